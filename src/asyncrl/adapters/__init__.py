@@ -1,0 +1,1 @@
+"""The edges: sockets, threads, logs, torch and files."""

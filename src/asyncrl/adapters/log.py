@@ -1,0 +1,25 @@
+"""Structured log lines, handed to the standard `logging` so that the host decides what shows."""
+
+import logging
+from collections.abc import MutableMapping
+from typing import Any
+
+import structlog
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on. Line breaks and tabs stay."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def _render(_logger: object, _level: str, fields: MutableMapping[str, Any]) -> str:
+    event, trace = fields.pop("event"), fields.pop("exception", None)
+    line = " ".join([event, *(f"{name}={value!r}" for name, value in fields.items())])
+    return f"{line}\n{printable(trace)}" if trace else line
+
+
+log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
+    logging.getLogger("asyncrl"),
+    processors=[structlog.stdlib.filter_by_level, structlog.processors.format_exc_info, _render],
+    wrapper_class=structlog.stdlib.BoundLogger,
+)

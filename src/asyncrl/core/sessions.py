@@ -1,0 +1,73 @@
+"""What a server remembers of one client, across its connections."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from asyncrl.core.credit import Credit, Lane
+from asyncrl.protocol.codec import Frames
+from asyncrl.protocol.nests import Nest
+
+
+@dataclass(slots=True)
+class Record:
+    """A request, kept until its reply has arrived, so that a resent one is not run again."""
+
+    lane: Lane
+    size: int
+    stop: Callable[[], object] | None = None
+    reply: Frames | None = None
+
+
+class Session:
+    def __init__(self, name: str, credit_bytes: int) -> None:
+        self.name = name
+        self.heard = 0.0
+        self.attempt = 0
+        """Counts the client's connections, so that a late hello on an old one is ignored."""
+        self.credit = Credit(credit_bytes)
+        self.records: dict[int, Record] = {}
+        self._holds: dict[int, Callable[[bool], object]] = {}
+
+    def open(self, number: int, lane: Lane, size: int) -> Record:
+        self.credit.take(lane, size)
+        self.records[number] = record = Record(lane, size)
+        return record
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if record := self.records.pop(number, None):
+                self.credit.give_back(record.lane, record.size)
+                if record.stop:
+                    record.stop()
+
+    def hold(self, number: int, settle: Callable[[bool], object]) -> None:
+        """Tie a pin or reserved items to a request. `settle(confirmed)` is called exactly once."""
+        self._holds[number] = settle
+
+    def confirm(self, number: int) -> None:
+        if settle := self._holds.pop(number, None):
+            settle(True)
+
+    def cancel(self, number: int) -> None:
+        if (record := self.records.get(number)) and record.stop:
+            record.stop()
+        if settle := self._holds.pop(number, None):
+            settle(False)
+
+    def end(self) -> None:
+        # Waiting requests stop first, or they would take what the holds give back.
+        self.forget(list(self.records))
+        for number in list(self._holds):
+            self.cancel(number)
+
+
+@dataclass(slots=True)
+class Request:
+    """What a service is given."""
+
+    session: Session
+    id: int
+    body: Nest
+
+    def hold(self, settle: Callable[[bool], object]) -> None:
+        self.session.hold(self.id, settle)

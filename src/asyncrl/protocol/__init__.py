@@ -1,0 +1,1 @@
+"""What travels between clients and servers: errors, nests, the codec and messages."""

@@ -1,0 +1,70 @@
+"""The errors that asyncrl raises, and how they cross the wire."""
+
+import traceback
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every asyncrl error."""
+
+
+class RemoteError(Error):
+    """The model, function or handler raised. The text holds its message and traceback."""
+
+
+class RequestError(Error):
+    """The request was refused: an unknown name, a limit, or a value that does not fit."""
+
+
+class Disconnected(Error):
+    """The server cannot be reached."""
+
+
+class SessionLost(Disconnected):
+    """The session ended, and took its pins and unanswered writes with it."""
+
+
+class ConfigError(Error, ValueError):
+    """A setting, an address or a path is wrong."""
+
+
+class CheckpointError(Error):
+    """A checkpoint cannot be read or written."""
+
+
+class DeviceError(Error):
+    """A model's device is broken, so that no later batch could succeed."""
+
+
+class RunError(Error):
+    """One of a run's processes failed."""
+
+
+Failure = tuple[str, str]
+"""An error on the wire: the name of its class, and its text."""
+
+_TRAVELLING = {
+    kind.__name__: kind for kind in (RemoteError, RequestError, Disconnected, CheckpointError)
+}
+
+
+def to_failure(error: Error) -> Failure:
+    name = next((n for n, kind in _TRAVELLING.items() if isinstance(error, kind)), "RemoteError")
+    return name, str(error).encode(errors="backslashreplace").decode()
+
+
+def from_failure(failure: Failure) -> Error:
+    name, text = failure
+    return _TRAVELLING.get(name, RemoteError)(text)
+
+
+def raised_by(culprit: str, error: BaseException) -> RemoteError:
+    """Describe an exception from the user's code, for a caller in another process."""
+    headline = traceback.format_exception_only(error)[0].strip()
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return RemoteError(f"{culprit} raised {headline}\n\n{trace}")
+
+
+def unknown_name(kind: str, name: str, address: str, known: Iterable[str]) -> RequestError:
+    served = ", ".join(sorted(known)) or "none"
+    return RequestError(f"no {kind} {name!r} on {address}; it serves: {served}")

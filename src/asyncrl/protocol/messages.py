@@ -1,0 +1,163 @@
+"""The kinds of message. Each is a header frame, then an encoded nest; see docs/protocol.md."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple, TypedDict
+
+import msgpack
+
+from asyncrl.protocol.codec import Frame
+from asyncrl.protocol.errors import RequestError
+from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.nests import Nest
+
+PROTOCOL_VERSION = 1
+EVERY_METHOD = "*"
+ENVELOPE_DEPTH = 4
+"""Containers that a message wraps around the user's nests."""
+
+
+class Notice(StrEnum):
+    """Messages about the connection, and the two kinds of reply."""
+
+    HELLO = "hello"
+    WELCOME = "welcome"
+    PING = "ping"
+    PONG = "pong"
+    ALIVE = "alive"
+    STRANGER = "stranger"
+    CATALOG = "catalog"
+    CLOSING = "closing"
+    RESULT = "result"
+    FAILURE = "failure"
+
+
+class Op(StrEnum):
+    """Requests. Each has an id, takes credit, and gets one reply. The prefix names the service."""
+
+    CANCEL = "session.cancel"
+    CONFIRM = "session.confirm"
+    LEAVE = "session.leave"
+    DESCRIBE = "server.describe"
+    STATS = "server.stats"
+    CHECKPOINT = "server.checkpoint"
+    INFER = "model.infer"
+    PUBLISH = "model.publish"
+    WEIGHTS = "model.weights"
+    VERSIONS = "model.versions"
+    PIN = "model.pin"
+    CALL = "function.call"
+    QUEUE_PUT = "queue.put"
+    QUEUE_GET = "queue.get"
+    STORE_GET = "store.get"
+    STORE_UPDATE = "store.update"
+    STORE_INCREMENT = "store.increment"
+    STORE_DELETE = "store.delete"
+    STORE_WAIT = "store.wait"
+
+
+WRITES = frozenset(
+    {
+        Op.CHECKPOINT,
+        Op.PUBLISH,
+        Op.CALL,
+        Op.QUEUE_PUT,
+        Op.STORE_UPDATE,
+        Op.STORE_INCREMENT,
+        Op.STORE_DELETE,
+    }
+)
+"""Requests that could apply twice if they were sent again in a new session."""
+
+
+class Header(NamedTuple):
+    kind: str
+    id: int = 0
+    name: str = ""
+    received: Sequence[int] = ()
+    """Ids whose replies have arrived. The server forgets them and returns their credit."""
+
+    def pack(self) -> bytes:
+        return msgpack.packb(self)
+
+    @classmethod
+    def unpack(cls, frame: Frame) -> "Header":
+        try:
+            match msgpack.unpackb(frame):
+                case [str(kind), int(number), str(name), list(received)]:
+                    if all(type(item) is int for item in received):
+                        return cls(kind, number, name, received)
+        except (ValueError, TypeError):
+            pass
+        raise RequestError("the message's header is malformed")
+
+
+class Entry(TypedDict):
+    """What a client knows of a bound key."""
+
+    max_batch: int
+    min_batch: int
+    collated: list[str]
+    """Methods that take their calls one by one, not stacked. EVERY_METHOD stands for all."""
+    replica: bool
+    ready: bool
+
+
+Catalog = dict[str, Entry | None]
+"""The names that can be called. An exposed function's entry is None."""
+
+
+class Form(StrEnum):
+    """How a run of rows is written."""
+
+    STACKED = "stacked"
+    LISTED = "listed"
+    FAILED = "failed"
+
+
+class Infer(NamedTuple):
+    """The body of an INFER request."""
+
+    method: str
+    options: bytes
+    """Unstacked keyword arguments, packed, so that equal ones compare equal."""
+    version: int | None
+    """A pinned version, or None for the newest."""
+    floor: int
+    """The newest version that the client has seen. A replica catches up with it first."""
+    whole: bool
+    """The rows are one call: they run on one version, and fail together."""
+    apart: bool
+    """The caller's last row failed, so this one should not share a batch."""
+    form: str
+    size: int
+    rows: Nest
+    """`(args, kwargs)` with a leading axis if stacked; a list of such pairs if listed."""
+
+
+class Part(NamedTuple):
+    """The outcome of consecutive rows. An INFER reply lists these in order."""
+
+    size: int
+    version: int
+    form: str
+    rows: Nest
+
+
+def check_size(op: str, size: int, limits: Limits) -> None:
+    name = "weights_bytes" if op in (Op.PUBLISH, Op.CHECKPOINT) else "message_bytes"
+    if size > (limit := getattr(limits, name)):
+        raise RequestError(f"a request of {size:,} bytes is over the limit {name} ({limit:,})")
+
+
+def topic(service: str, name: str) -> bytes:
+    """Subscriptions match by prefix. The length in front keeps `best` from hearing `best2`."""
+    return msgpack.packb(f"{service}/{name}")
+
+
+def read_topic(frame: Frame) -> tuple[str, str]:
+    try:
+        service, _, name = str(msgpack.unpackb(frame)).partition("/")
+    except (ValueError, TypeError):
+        return "", ""
+    return service, name
