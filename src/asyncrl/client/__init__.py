@@ -1,0 +1,1 @@
+"""The client: handles whose calls travel to one server or several."""

@@ -1,0 +1,1 @@
+"""The server: models, functions, queues and the store behind one address."""

@@ -1,0 +1,92 @@
+"""A server's directory: restoring from its last checkpoint, and taking new ones."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Awaitable, Iterable, Mapping
+from pathlib import Path
+
+from asyncrl.adapters.checkpoint_files import Checkpoint
+from asyncrl.adapters.checkpoint_folder import add_checkpoint, newest_checkpoint
+from asyncrl.adapters.files import lock_folder
+from asyncrl.adapters.ledger import Ledger
+from asyncrl.adapters.log import log
+from asyncrl.core.model import Weights
+from asyncrl.protocol.errors import CheckpointError, RequestError
+from asyncrl.protocol.nests import Nest
+from asyncrl.server.keys import Key
+
+
+class Archive:
+    def __init__(self, directory: Path | None) -> None:
+        self.directory = directory
+        self.restored_from: Path | None = None
+        self.unclaimed = Checkpoint({}, {}, {})
+        """What was restored and is not bound yet. It goes into new checkpoints, so it is not lost."""
+        self._versions = Ledger()
+        self._lock: int | None = None
+        self._writing: asyncio.Task[str] | None = None
+
+    def start_from(self, checkpoint: Checkpoint) -> None:
+        self.unclaimed, self.restored_from = checkpoint, checkpoint.path
+
+    async def open(self) -> None:
+        if self.directory is None:
+            return
+        self._lock = await lock_folder(self.directory)
+        self._versions = Ledger(self.directory, "versions")
+        if checkpoint := await asyncio.to_thread(newest_checkpoint, self.directory):
+            log.info("restoring", checkpoint=str(checkpoint.path))
+            self.start_from(checkpoint)
+
+    async def close(self) -> None:
+        try:
+            if self._writing:
+                await asyncio.wait([self._writing])
+        finally:
+            self._versions.close()
+            if self._lock is not None:
+                os.close(self._lock)
+
+    def restore_key(self, key: Key) -> None:
+        key.ledger = self._versions
+        if key.name not in self.unclaimed.weights:
+            return
+        try:
+            key.restore(self.unclaimed.weights[key.name], self.unclaimed.versions[key.name])
+        except RequestError as error:
+            raise CheckpointError(
+                f"cannot restore {key.name!r} from {self.restored_from}: {error}"
+            ) from None
+        del self.unclaimed.weights[key.name], self.unclaimed.versions[key.name]
+
+    def check(self, name: object) -> None:
+        if self.directory is None:
+            raise RequestError("this server takes no checkpoints; start it with directory=")
+        if not isinstance(name, str | None):
+            raise RequestError(f"a checkpoint's name is a string, not {name!r}")
+
+    async def idle(self) -> None:
+        while self._writing and not self._writing.done():
+            await asyncio.wait([self._writing])
+
+    def take(
+        self, keys: Iterable[Key], store: Mapping[str, Nest], name: str | None
+    ) -> Awaitable[str]:
+        """Fix the state of this moment, then write it while calls go on. Call it when `idle`."""
+        newest = {key: key.live.newest for key in keys if key.has_weights}
+        checkpoint = dataclasses.replace(
+            self.unclaimed,
+            weights=dict(self.unclaimed.weights),
+            versions=self.unclaimed.versions | {k.name: v.number for k, v in newest.items()},
+            store=dict(store),
+            name=name,
+        )
+        copies = {key.name: key.copy_weights(version) for key, version in newest.items()}
+        self._writing = asyncio.create_task(self._write(checkpoint, copies))
+        return asyncio.shield(self._writing)
+
+    async def _write(self, checkpoint: Checkpoint, copies: dict[str, Awaitable[Weights]]) -> str:
+        assert self.directory is not None
+        checkpoint.weights.update(zip(copies, await asyncio.gather(*copies.values()), strict=True))
+        return str(await asyncio.to_thread(add_checkpoint, self.directory, checkpoint))

@@ -1,0 +1,190 @@
+"""The batching coroutine of one key."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import time
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from asyncrl.adapters.threads import Threads, awaited
+from asyncrl.core.batching import Backlog, Batching, Span, Waiting, halve
+from asyncrl.core.model import Model
+from asyncrl.core.versions import Version, Versions
+from asyncrl.protocol.errors import DeviceError, RequestError, raised_by, to_failure
+from asyncrl.protocol.messages import Form, Infer, Part
+from asyncrl.protocol.nests import Nest
+from asyncrl.protocol.rows import as_batch, count_rows, layout_of, unstack
+from asyncrl.server.forward import BadOutput, Forward, Hooks
+
+
+class _Bucket(NamedTuple):
+    method: str
+    options: bytes
+    version: Version[Model] | None
+    layout: Hashable
+    alone: object = None
+    """Anything unique keeps the rows out of others' batches."""
+
+
+class _Message:
+    """The rows of one request, on their way through one batch or several."""
+
+    def __init__(self, call: Infer, rows: Nest, client: Hashable, bucket: _Bucket) -> None:
+        self.rows = rows
+        self.whole = call.whole
+        self.bucket = bucket
+        arrived = time.perf_counter() if call.size else -math.inf
+        self.waiting = Waiting(self, client, bucket, call.size, arrived)
+        self.reply: asyncio.Future[list[Part]] = asyncio.get_running_loop().create_future()
+        self._parts: list[Part] = []
+        self._unanswered = call.size
+
+    def answer(self, part: Part) -> None:
+        """Parts come in the order of their rows."""
+        if self.reply.done():
+            return
+        self._parts.append(part)
+        self._unanswered -= part.size
+        if not self._unanswered or (self.whole and part.form == Form.FAILED):
+            self.reply.set_result(self._parts)
+
+
+class Batcher:
+    def __init__(self, key: str, versions: Versions[Model], rules: Batching, hooks: Hooks) -> None:
+        self.rules = rules
+        self.hooks = hooks
+        self.wake = asyncio.Event()
+        self._key = key
+        self._versions = versions
+        self._backlog: Backlog[_Message] = Backlog()
+        self._thread = Threads(f"asyncrl-{key}")
+        self._rows = self._batches = 0
+        self._seconds = 0.0
+
+    def submit(self, call: Infer, client: Hashable) -> asyncio.Future[list[Part]]:
+        rows, layout = self._intake(call)
+        version = None if call.version is None else self._versions.find(call.version)
+        alone = object() if not call.size or (call.apart and self.rules.min_batch == 1) else None
+        bucket = _Bucket(call.method, call.options, version, layout, alone)
+        message = _Message(call, rows, client, bucket)
+        if version:
+            self._versions.hold(version)
+        message.reply.add_done_callback(lambda _: self._drop(message))
+        self._backlog.add(message.waiting)
+        self.wake.set()
+        return message.reply
+
+    async def serve(self) -> None:
+        """Run batches until cancelled, or until the device breaks."""
+        try:
+            while True:
+                if spans := self._backlog.take(self.rules, time.perf_counter()):
+                    await self._run_batch(spans)
+                else:
+                    await self._idle()
+        finally:
+            await self._thread.close()
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "rows": self._rows,
+            "batches": self._batches,
+            "forward_seconds": self._seconds,
+            "waiting_rows": self._backlog.rows(),
+        }
+
+    def _intake(self, call: Infer) -> tuple[Nest, Hashable]:
+        """Check a message's rows, and put them in the form that its method takes."""
+        if call.form == Form.LISTED and isinstance(call.rows, list):
+            if len(call.rows) == call.size:
+                return call.rows, Form.LISTED
+        elif isinstance(call.rows, tuple) and type(call.size) is int and call.size >= 0:
+            rows = as_batch(call.rows, call.size)
+            if call.size > self.rules.max_batch and call.whole:
+                count_rows(rows)  # Rows without arrays would cost the sender nothing.
+            if self.hooks.collate_for(call.method):
+                return unstack(rows, call.size), Form.LISTED
+            return rows, layout_of(rows)
+        raise RequestError("the rows of the request are malformed")
+
+    def _drop(self, message: _Message) -> None:
+        if message.waiting.taken < message.waiting.size or message.reply.cancelled():
+            self._backlog.discard(message.waiting)
+        if message.bucket.version:
+            self._versions.release(message.bucket.version)
+        del message.waiting.owner  # The cycle would keep the rows until the next collection.
+
+    async def _idle(self) -> None:
+        self.wake.clear()
+        deadline = self._backlog.deadline(self.rules)
+        if deadline == math.inf:
+            await self.wake.wait()
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(deadline - time.perf_counter(), 0.001)):
+                await self.wake.wait()
+
+    async def _run_batch(self, spans: list[Span[_Message]]) -> None:
+        bucket = spans[0].owner.bucket
+        with self._versions.held(bucket.version or self._versions.newest) as version:
+            last = spans[-1].owner
+            if last.whole and last.waiting.taken < last.waiting.size and not last.reply.done():
+                self._keep_on(version, last)
+            await self._run_spans(spans, bucket, version)
+
+    def _keep_on(self, version: Version[Model], message: _Message) -> None:
+        """The rest of a `many` runs on the version that it began on, and waits for no one."""
+        self._backlog.discard(message.waiting)
+        if message.bucket.version is None:
+            message.bucket = message.bucket._replace(version=self._versions.hold(version))
+        message.waiting.bucket, message.waiting.arrived = message.bucket, -math.inf
+        self._backlog.add(message.waiting)
+
+    async def _run_spans(
+        self, spans: list[Span[_Message]], bucket: _Bucket, version: Version[Model]
+    ) -> None:
+        spans = [span for span in spans if not span.owner.reply.done()]
+        if not spans:
+            return
+        label = repr(self._key if bucket.method == "forward" else f"{self._key}.{bucket.method}")
+        inputs = [Span(message.rows, start, stop) for message, start, stop in spans]
+        forward = Forward(label, version.model, self.hooks, bucket.method, bucket.options, inputs)
+        started = time.perf_counter()
+        try:
+            results = await self._thread.run(forward.run)
+            if inspect.isawaitable(results):
+                results = forward.finish(await awaited(results))
+        except DeviceError:
+            raise
+        except Exception as error:
+            failure = error
+        else:
+            self._batches += 1
+            for (message, start, stop), (form, rows) in zip(spans, results, strict=True):
+                self._rows += stop - start
+                message.answer(Part(stop - start, version.number, form, rows))
+            return
+        finally:
+            self._seconds += time.perf_counter() - started
+
+        callers = _by_caller(spans)
+        if len(callers) > 1:
+            # An output of a fixed, wrong length could pass for right in some half of the batch.
+            singly = isinstance(failure, BadOutput)
+            for part in [[caller] for caller in callers] if singly else halve(spans):
+                await self._run_spans(part, bucket, version)
+            return
+        if not isinstance(failure, BadOutput):
+            failure = raised_by(label + forward.describe_row(), failure)
+        message, start, stop = spans[0]
+        message.answer(Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
+
+
+def _by_caller(spans: list[Span[_Message]]) -> list[Span[_Message]]:
+    callers = []
+    for span in spans:
+        rows = range(span.start, span.stop)
+        callers += [span] if span.owner.whole else [Span(span.owner, i, i + 1) for i in rows]
+    return callers
