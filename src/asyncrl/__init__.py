@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from asyncrl.protocol.limits import Limits as Limits
     from asyncrl.rollout.actor import Actor as Actor
     from asyncrl.rollout.config import Config as Config
+    from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
     from asyncrl.rollout.learner import Learner as Learner
     from asyncrl.run.launch import train as train
     from asyncrl.run.loading import load_config as load_config
@@ -54,6 +55,7 @@ _EXPORTS = {
     "protocol.limits": ["Limits"],
     "rollout.actor": ["Actor"],
     "rollout.config": ["Config"],
+    "rollout.environment": ["EnvironmentFailed"],
     "rollout.learner": ["Learner"],
     "run.launch": ["train"],
     "run.loading": ["load_config"],

@@ -22,23 +22,26 @@ from asyncrl.protocol.errors import CheckpointError
 _KEPT = 3
 
 
-def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    """Read a checkpoint, or the newest whole one of a run or a server's directory."""
+def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) -> Checkpoint:
+    """Read a checkpoint, or the newest whole one (of that `name`) in a run or a server's directory."""
     path = Path(path).expanduser()
     if (path / MANIFEST).exists() or (path.parent.name == "checkpoints" and path.is_dir()):
         return read_checkpoint(path)
-    found = newest_checkpoint(path.parent if path.name == "checkpoints" else path)
+    found = newest_checkpoint(path.parent if path.name == "checkpoints" else path, name)
     if found is None:
-        raise CheckpointError(f"there is no checkpoint in {path}")
+        named = "" if name is None else f" named {name!r}"
+        raise CheckpointError(f"there is no checkpoint{named} in {path}")
     return found
 
 
-def newest_checkpoint(directory: Path) -> Checkpoint | None:
+def newest_checkpoint(directory: Path, name: str | None = None) -> Checkpoint | None:
     """None if there never was one. Damaged ones are passed over, with a warning."""
     while True:
         entries, damage = _entries(directory), []
         for entry in reversed(entries):
             try:
+                if name is not None and read_manifest(entry)["name"] != name:
+                    continue
                 checkpoint = read_checkpoint(entry)
             except NewerFormat:
                 raise

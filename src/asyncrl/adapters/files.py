@@ -27,11 +27,11 @@ def replace_text(path: Path, text: str) -> None:
     sync(path.parent)
 
 
-async def lock_folder(folder: Path) -> int:
-    """Make the folder and lock it until the returned descriptor is closed, or the process dies."""
+async def lock(folder: Path, name: str) -> int:
+    """Make the folder, and lock a file in it until the descriptor closes or the process dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise ConfigError(f"cannot use the folder {folder}: {error.strerror}") from None
     try:

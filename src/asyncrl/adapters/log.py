@@ -14,7 +14,9 @@ def printable(text: str) -> str:
 
 def _render(_logger: object, _level: str, fields: MutableMapping[str, Any]) -> str:
     event, trace = fields.pop("event"), fields.pop("exception", None)
-    line = " ".join([event, *(f"{name}={value!r}" for name, value in fields.items())])
+    pairs = {**fields.pop("figures", {}), **fields}  # Users name their figures, "event" included.
+    shown = (f"{n if n.isidentifier() else repr(n)}={value!r}" for n, value in pairs.items())
+    line = " ".join([event, *shown])
     return f"{line}\n{printable(trace)}" if trace else line
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from asyncrl.adapters.checkpoint_files import Checkpoint
 from asyncrl.adapters.checkpoint_folder import add_checkpoint, newest_checkpoint
-from asyncrl.adapters.files import lock_folder
+from asyncrl.adapters.files import lock
 from asyncrl.adapters.ledger import Ledger
 from asyncrl.adapters.log import log
 from asyncrl.core.model import Weights
@@ -33,7 +33,7 @@ class Archive:
     async def open(self) -> None:
         if self.directory is None:
             return
-        self._lock = await lock_folder(self.directory)
+        self._lock = await lock(self.directory, ".server.lock")
         self._versions = Ledger(self.directory, "versions")
         if checkpoint := await asyncio.to_thread(newest_checkpoint, self.directory):
             log.info("restoring", checkpoint=str(checkpoint.path))

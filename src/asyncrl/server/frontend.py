@@ -89,6 +89,12 @@ class Frontend:
         for peer in list(self._peers.values()):
             peer.stream.send(message)
 
+    def is_connected(self, name: str) -> bool:
+        """A send to a peer whose process has died fails, and that detaches it."""
+        if (session := self.sessions.get(name)) and (peer := self._peer_of.get(session)):
+            peer.stream.send(_message(Notice.PONG, None))
+        return session in self._peer_of
+
     def end_session(self, name: str) -> None:
         if session := self.sessions.pop(name, None):
             if peer := self._detach(session):

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from asyncrl.adapters.ledger import Ledger
 from asyncrl.adapters.threads import Threads
 from asyncrl.core.batching import Batching
@@ -92,7 +94,7 @@ class Key:
         if self.read_only:
             raise RequestError(f"cannot publish to {self.name!r}: {self.read_only}")
         async with self._loading:
-            model = await self._stage(request.body)
+            model = await self._stage(request.body, check=_refuse_nan)
             number = self.ledger.take(after=self.live.newest.number)
             self.live.advance(number, model)
         self.announce()
@@ -111,9 +113,9 @@ class Key:
             raise unknown_name("method", call.method, f"model {self.name!r}", self._methods)
         return self.batcher.submit(call, request.session)
 
-    async def _stage(self, weights: Any) -> Model:
+    async def _stage(self, weights: Any, check: Callable[[Weights], None] | None = None) -> Model:
         """Load into a model that no batch is using, so that calls go on and see all or nothing."""
-        load = functools.partial(_loaded, spare=self.live.take_spare(), weights=weights)
+        load = functools.partial(_loaded, spare=self.live.take_spare(), weights=weights, check=check)
         return await self._off_loop(self.live.newest, "publish to", load)
 
     def _off_loop(
@@ -136,8 +138,22 @@ def _weights_of(model: Model) -> Weights:
     return as_weights(snapshot(model.weights()))
 
 
-def _loaded(current: Model, spare: Model | None, weights: Mapping[str, Any]) -> Model:
+def _refuse_nan(weights: Weights) -> None:
+    """Infinities pass, since masks hold them."""
+    for name, array in weights.items():
+        if array.dtype.kind in "fc" and np.isnan(array).any():
+            raise RequestError(f"{name} holds NaN; the learner may have diverged")
+
+
+def _loaded(
+    current: Model,
+    spare: Model | None,
+    weights: Mapping[str, Any],
+    check: Callable[[Weights], None] | None = None,
+) -> Model:
     weights = as_weights(weights)
+    if check:
+        check(weights)
     if problem := misfits(current.weights(), weights):
         raise RequestError(f"the weights do not fit: {problem}")
     model = current.clone() if spare is None else spare

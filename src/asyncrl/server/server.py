@@ -235,9 +235,9 @@ def trained_server(checkpoint: Checkpoint, address: str | None, insecure: bool) 
     return server
 
 
-def end_session(server: Server, session: str) -> None:
-    """Free what a client holds now, for a caller that knows that it is dead."""
-    server._services.frontend.end_session(session)
+def services_of(server: Server) -> Services:
+    """For the runner, which needs more of its own server than programs do."""
+    return server._services
 
 
 def _listenable(text: str | None, insecure: bool) -> Address | None:

@@ -1,0 +1,21 @@
+"""Tying a child process to its parent, which holds the other end of its standard input."""
+
+import os
+import signal
+import threading
+
+
+def exit_with_parent() -> None:
+    """Exit as soon as the parent is gone, however it went, and leave Ctrl-C to the parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        while os.read(lifeline, 1024):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, name="asyncrl-lifeline", daemon=True).start()

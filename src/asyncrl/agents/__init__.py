@@ -1,0 +1,1 @@
+"""The built-in agents, written on the public library alone."""

@@ -1,0 +1,132 @@
+"""Any Gymnasium observation as a vector and images of fixed shapes, without torch."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import iterate
+from numpy.typing import NDArray
+
+Features = tuple[NDArray[Any], ...]
+"""A `float32` vector, then each image with its channels first."""
+_Reader = Callable[[Any], NDArray[Any]]
+
+_SMALLEST_IMAGE = 5  # pixels a side
+
+
+class Observations:
+    """Turns a space's observations into features, which are always new arrays."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self._vectors: list[tuple[tuple[Any, ...], _Reader]] = []
+        self._images: list[tuple[tuple[Any, ...], _Reader]] = []
+        self.image_shapes: list[tuple[int, ...]] = []
+        self.image_scales: list[float] = []
+        """The largest value of each image, or 1 if it has none."""
+        self.vector_size = 0
+        for path, part in _parts(space, ()):
+            if isinstance(part, spaces.Box) and (reader := _image_reader(part)):
+                self._images.append((path, reader))
+                self.image_shapes.append(reader(part.low).shape)
+                largest = float(np.abs([part.low, part.high], dtype=np.float64).max())
+                self.image_scales.append(largest if 0 < largest < 1e6 else 1.0)
+            else:
+                size, reader = _vector_reader(part)
+                self._vectors.append((path, reader))
+                self.vector_size += size
+        self._plain = isinstance(space, spaces.Box) and len(space.shape) == 1
+
+    def __call__(self, observation: Any) -> Features:
+        if self._plain:
+            return (np.array(observation, np.float32),)
+        vectors = [read(_at(observation, path)) for path, read in self._vectors]
+        vector = np.concatenate([[], *vectors]).astype(np.float32)
+        return (vector, *(read(_at(observation, path)) for path, read in self._images))
+
+    def collate(self, calls: list[tuple[Any, ...]]) -> Features:
+        """The `collate` of a method that takes observations as the environment gives them."""
+        rows = [self(observation) for (observation,) in calls]
+        if rows and rows[0][0].shape != (self.vector_size,):
+            raise ValueError(f"expected {self.vector_size} features, got shape {rows[0][0].shape}")
+        return stack_features(rows)
+
+
+def stack_features(rows: list[Features]) -> Features:
+    return tuple(np.array(column) for column in zip(*rows, strict=True))
+
+
+def _parts(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from _parts(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _parts(part, (*path, index))
+    else:
+        yield path, space
+
+
+def _at(observation: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        observation = observation[key]
+    return observation
+
+
+def _image_reader(box: spaces.Box) -> _Reader | None:
+    """For (H, W) of bytes, (C, H, W), (H, W, C), and stacks of the last two."""
+    shape = box.shape
+    if len(shape) < 2 or (len(shape) == 2 and box.dtype not in (np.uint8, np.bool)):
+        return None
+    channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+    size = shape[-3:-1] if channels_last else shape[-2:]
+    if min(size) < _SMALLEST_IMAGE:
+        return None
+    dtype = np.uint8 if box.dtype in (np.uint8, np.bool) else np.float32
+
+    def read(image: Any) -> NDArray[Any]:
+        image = np.reshape(image, shape)
+        image = np.moveaxis(image, -1, -3) if channels_last else image
+        return np.array(image, dtype, order="C").reshape(-1, *size)
+
+    return read
+
+
+def _vector_reader(space: Any) -> tuple[int, _Reader]:
+    """Discrete values become one-hot. Those of varying length become their mean and their count."""
+    if isinstance(space, spaces.Sequence):
+        size, pool = _pooled(space.feature_space)
+        if not space.stack:
+            return size, pool
+        return size, lambda value: pool(list(iterate(space.stacked_feature_space, value)))
+    if isinstance(space, spaces.Graph):
+        node_size, nodes = _pooled(space.node_space)
+        if space.edge_space is None:
+            return node_size, lambda graph: nodes(graph[0])
+        edge_size, edges = _pooled(space.edge_space)
+        return node_size + edge_size, lambda g: np.concatenate([nodes(g[0]), edges(g[1])])
+    if not _flattens(space):
+        raise ValueError(f"cannot turn observations of {space} into features; wrap the environment")
+    if isinstance(space, spaces.Discrete):
+        return int(space.n), lambda value: spaces.flatten(space, int(value))  # type: ignore[return-value]
+    return spaces.flatdim(space), lambda value: np.ravel(spaces.flatten(space, value))  # type: ignore[arg-type]
+
+
+def _flattens(space: Any) -> bool:
+    try:
+        return bool(space.is_np_flattenable)
+    except NotImplementedError:
+        return False
+
+
+def _pooled(space: Any) -> tuple[int, _Reader]:
+    parts = [(path, *_vector_reader(part)) for path, part in _parts(space, ())]
+    size = sum(size for _, size, _ in parts)
+
+    def pool(items: Any) -> NDArray[Any]:
+        items = [] if items is None else items
+        rows = [np.concatenate([read(_at(item, path)) for path, _, read in parts]) for item in items]
+        return np.append(np.mean(rows, 0) if rows else np.zeros(size), math.log1p(len(rows)))
+
+    return size + 1, pool

@@ -1,0 +1,11 @@
+"""Types for settings. A config whose value is out of range is refused when it is read."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Weight = Annotated[float, Meta(ge=0, le=1e30)]

@@ -1,0 +1,1 @@
+"""What an agent is handed: its config, actors, environments and learner."""

@@ -1,0 +1,87 @@
+"""A run's config, with a class for each table. docs/config.md describes the keys."""
+
+import inspect
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+@dataclass
+class EnvTable:
+    id: str | None = None
+    factory: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    mode: Literal["inline", "thread", "process"] = "inline"
+    timeout: Seconds = 60.0
+
+
+@dataclass
+class ServerTable:
+    device: str = "auto"
+    threads: Size | None = None
+    session_timeout: Seconds = 30.0
+
+
+@dataclass
+class LearnerTable:
+    device: str = "auto"
+    threads: Size | None = None
+
+
+@dataclass
+class RolloutTable:
+    workers: Count = 1
+    concurrency: Size = 64
+    inference: Literal["server", "local"] = "server"
+    devices: list[str] = field(default_factory=list)
+    roles: dict[str, Count] = field(default_factory=dict)
+
+
+@dataclass
+class StopTable:
+    env_steps: Size | None = None
+    mean_return: float | None = None
+    seconds: Seconds | None = None
+
+
+@dataclass
+class CheckpointTable:
+    every_seconds: Seconds = 60.0
+
+
+@dataclass
+class Config:
+    """The file's tables as attributes. `settings` is an instance of the agent's `Settings`."""
+
+    agent: str = "ppo"
+    seed: Count = 0
+    import_paths: list[str] = field(default_factory=list)
+    env: EnvTable = field(default_factory=EnvTable)
+    server: ServerTable = field(default_factory=ServerTable)
+    learner: LearnerTable = field(default_factory=LearnerTable)
+    rollout: RolloutTable = field(default_factory=RolloutTable)
+    stop: StopTable = field(default_factory=StopTable)
+    checkpoint: CheckpointTable = field(default_factory=CheckpointTable)
+    settings: Any = None
+    run_dir: Path | None = None
+    """The run's folder, in the processes that were started with it. It is not a key of the file."""
+
+    def make_env(self) -> Any:
+        """A new environment as Gymnasium or the factory makes it, for reading the spaces."""
+        from asyncrl.rollout.making import make_env  # Agents with their own games skip Gymnasium.
+
+        return make_env(self.env.id, self.env.factory, self.env.kwargs)
+
+    def spaces(self) -> tuple[Any, Any]:
+        """The observation space and the action space, from an environment that is closed again."""
+        env = self.make_env()
+        found = env.observation_space, env.action_space
+        if not inspect.iscoroutinefunction(close := getattr(env, "close", lambda: None)):
+            close()
+        return found

@@ -1,0 +1,64 @@
+"""Making the environment that a config names."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from asyncrl.protocol.errors import ConfigError
+
+_EXTRAS = {"ALE": ("ale_py", "atari")}
+"""Namespaces whose environments a package registers when it is imported, and its extra."""
+
+
+def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
+    if factory:
+        return _find_factory(factory)(**kwargs)
+    if not env_id:
+        raise ConfigError("the config names no environment; set env.id or env.factory")
+    _check_id(env_id)
+    try:
+        return gymnasium.make(env_id, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ConfigError(f"env.id {env_id!r}: {error}") from None
+
+
+def check(env_id: str | None, factory: str | None) -> None:
+    if factory:
+        _find_factory(factory)
+    elif env_id:
+        _check_id(env_id)
+
+
+def _find_factory(name: str) -> Callable[..., Any]:
+    module, _, function = name.rpartition(":")
+    if not module:
+        raise ConfigError(f'env.factory must look like "module:function", not {name!r}')
+    found = getattr(_import(module.removesuffix(".py"), "env.factory"), function, None)
+    if not callable(found):
+        raise ConfigError(f"env.factory: {module} has no function {function!r}")
+    return found
+
+
+def _check_id(env_id: str) -> None:
+    """Import whatever registers the environment, and see that it did."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        _import(module, "env.id")
+    elif (namespace := name.partition("/")[0]) in _EXTRAS:
+        module, extra = _EXTRAS[namespace]
+        _import(module, "env.id", f"install asyncrl's extra [{extra}]")
+    if any(name in (known, known.rpartition("-v")[0]) for known in gymnasium.registry):
+        return
+    try:
+        gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        raise ConfigError(f"env.id {env_id!r}: {error}") from None
+
+
+def _import(module: str, key: str, fix: str = "install it, or put it beside the config") -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ModuleNotFoundError, TypeError) as error:
+        raise ConfigError(f"{key}: cannot import {module}: {error}; {fix}") from None

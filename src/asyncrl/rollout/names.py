@@ -1,0 +1,16 @@
+"""The names that a run adds to its server, beside the agent's own."""
+
+# Functions
+CONFIG = "run.config"
+JOIN = "run.join"
+REPORT = "run.report"
+AWAIT_END = "run.await_end"
+LEARNER_JOIN = "run.learner_join"
+LEARNER_REPORT = "run.learner_report"
+LEARNER_LEAVE = "run.learner_leave"
+AWAIT_STOP = "run.await_stop"
+
+# Store keys
+PROGRESS = "run/progress"
+INITIAL = "run/initial"
+KEPT = "run/kept/"

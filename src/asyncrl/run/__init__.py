@@ -1,0 +1,1 @@
+"""Running an agent: configs, processes, the run folder and the command line."""

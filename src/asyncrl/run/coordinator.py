@@ -1,0 +1,232 @@
+"""The run's bookkeeping, beside its server: who has joined, what they did, and when to stop."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asyncrl.adapters.ledger import Ledger
+from asyncrl.adapters.log import log
+from asyncrl.client.client import Client
+from asyncrl.protocol.errors import CheckpointError
+from asyncrl.rollout import names
+from asyncrl.rollout.config import Config, StopTable
+from asyncrl.rollout.metrics import Means
+from asyncrl.run.folder import SUMMARY, MetricsFile, write_summary
+from asyncrl.run.loading import table_of
+from asyncrl.run.progress import Progress
+from asyncrl.run.tasks import first_of
+from asyncrl.server.server import Server, services_of
+
+_TICK_SECONDS = 0.1
+_METRICS_SECONDS = 1.0
+_START_SECONDS = 10.0  # after a worker joins, `stop.seconds` counts even if it makes no step
+_STALL_SECONDS = 5.0  # without steps after `learn` has returned, the run is over
+_LEARNER_SECONDS = 120.0  # for its last update
+
+
+class Coordinator:
+    def __init__(
+        self, server: Server, config: Config, folder: Path, show: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self.progress = Progress()
+        self._config = config
+        self._folder = folder
+        self._show = show
+        self._services = services_of(server)
+        self._metrics = Means()
+        self._metrics_file = MetricsFile(folder)
+        self._opened, self._stopping, self._ended = (asyncio.Event() for _ in range(3))
+        self._stopped_by: str | None = None
+        self._origin: float | None = None
+        """The time at which `progress.seconds` would have been zero."""
+        self._first_join: float | None = None
+        self._last_step = self._last_checkpoint = time.monotonic()
+        self._last_line = (0.0, 0)
+        self._learner: str | None = None
+        """The session of the learner that is running."""
+        self._learner_token = 0
+        self._learner_returned = False
+        self._replaced = asyncio.Event()
+        for name, function in {
+            names.CONFIG: self._get_config,
+            names.JOIN: self._join,
+            names.REPORT: self._report,
+            names.AWAIT_END: self._ended.wait,
+            names.LEARNER_JOIN: self._learner_join,
+            names.LEARNER_REPORT: self._learner_report,
+            names.LEARNER_LEAVE: self._learner_leave,
+            names.AWAIT_STOP: self._await_stop,
+        }.items():
+            server.expose(name, function)
+
+    def stop(self, cause: str) -> None:
+        if self._stopped_by is None:
+            self._stopped_by = cause
+            self._stopping.set()
+
+    async def run(self, client: Client) -> dict[str, Any]:
+        """Let workers and the learner in. When the run has stopped, return its summary."""
+        self.progress = Progress(**await client.store.get(names.PROGRESS, {}))
+        self._last_line = self.progress.seconds, self.progress.env_steps
+        self._actors = Ledger(self._folder, "actors", block=0)
+        self._next_actor = 0
+        (self._folder / SUMMARY).unlink(missing_ok=True)
+        self._last_checkpoint = next_line = time.monotonic()
+        self._check_rules()
+        self._opened.set()
+        while not await _within(_TICK_SECONDS, self._stopping):
+            self._check_rules()
+            now = time.monotonic()
+            if now >= next_line and self._origin is not None:
+                next_line = now + _METRICS_SECONDS
+                self._write_line()
+            if self._checkpoint_is_due() and not self._learner_is_there():
+                try:
+                    await client.checkpoint(name=self._begin_checkpoint())
+                except CheckpointError as error:
+                    log.error("the run goes on without this checkpoint", cause=str(error))
+        try:
+            return await self._finish(client)
+        finally:
+            self._ended.set()
+            await asyncio.sleep(0.02)  # for the replies that tell the workers
+
+    async def _finish(self, client: Client) -> dict[str, Any]:
+        # Workers play on, uncounted, so that the learner can finish the update that it is in.
+        deadline = time.monotonic() + _LEARNER_SECONDS
+        while self._learner_is_there() and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        self._write_line()
+        await client.checkpoint(name=self._begin_checkpoint())
+        summary = self.progress.figures() | {"version": self._version()}
+        summary["stopped_by"] = self._stopped_by
+        write_summary(self._folder, summary)
+        return summary
+
+    async def _get_config(self) -> dict[str, Any]:
+        return table_of(self._config)
+
+    async def _join(self, actors: int) -> int:
+        """The first of `actors` unused ids."""
+        await self._opened.wait()
+        first = self._actors.take(after=self._next_actor - 1, count=actors)
+        self._next_actor = first + actors
+        self._first_join = self._first_join or time.monotonic()
+        return first
+
+    async def _report(
+        self, steps: int, returns: list[float], env_errors: int, metrics: Any, seconds: float
+    ) -> None:
+        """`seconds` is the time in which the steps were made."""
+        await self._opened.wait()
+        if self._stopped_by:
+            return
+        if steps or returns:
+            self._last_step = time.monotonic()
+            if self._origin is None:
+                self._origin = self._last_step - seconds - self.progress.seconds
+            self.progress.seconds = self._last_step - self._origin
+        self.progress.env_steps += steps
+        self.progress.env_errors += env_errors
+        self.progress.add_episodes(returns, self._config.stop)
+        self._metrics.merge(metrics)
+        self._check_rules()
+
+    async def _learner_join(self, session: str) -> int:
+        await self._opened.wait()
+        if self._learner not in (None, session):
+            log.warning("a new learner replaces the last one")
+            if not self._learner_is_there():  # Free its reserved items without the usual wait.
+                self._services.frontend.end_session(self._learner or "")
+        self._replaced.set()
+        self._replaced = asyncio.Event()
+        self._learner, self._learner_returned = session, False
+        self._learner_token += 1
+        return self._learner_token
+
+    async def _learner_report(
+        self, token: int, updates: int, metrics: Any, final: bool
+    ) -> dict[str, Any]:
+        self._check_token(token)
+        self.progress.updates += updates
+        self._metrics.merge(metrics)
+        due = not final and self._checkpoint_is_due()
+        return {
+            "checkpoint": due,
+            "name": self._begin_checkpoint() if due else None,
+            "env_steps": self.progress.env_steps,
+            "episodes": self.progress.episodes,
+        }
+
+    async def _learner_leave(self, token: int) -> None:
+        self._check_token(token)
+        self._learner, self._learner_returned = None, True
+
+    async def _await_stop(self, token: int) -> None:
+        self._check_token(token)
+        await first_of(self._stopping.wait(), self._replaced.wait())
+        self._check_token(token)
+
+    def _check_token(self, token: int) -> None:
+        if token != self._learner_token:
+            raise RuntimeError("another learner has joined this run, and only one may publish")
+
+    def _learner_is_there(self) -> bool:
+        return self._learner is not None and self._services.frontend.is_connected(self._learner)
+
+    def _checkpoint_is_due(self) -> bool:
+        waited = time.monotonic() - self._last_checkpoint
+        return waited >= self._config.checkpoint.every_seconds and self._origin is not None
+
+    def _begin_checkpoint(self) -> str | None:
+        """Bring the store up to date, and return the checkpoint's name."""
+        self._last_checkpoint = time.monotonic()
+        best = self.progress.is_best(self.progress.mean_return)
+        self._save_progress()
+        return "best" if best else None
+
+    def _save_progress(self) -> None:
+        self._services.store.set_all({names.PROGRESS: self.progress.saved()})
+
+    def _check_rules(self) -> None:
+        now, stop = time.monotonic(), self._config.stop
+        seconds = self.progress.seconds
+        if self._origin is not None:
+            seconds = now - self._origin
+        elif self._first_join is not None:
+            seconds += now - self._first_join - _START_SECONDS
+        if rule := self.progress.rule_that_holds(stop, seconds):
+            if rule == "seconds" and not self._stopped_by:
+                self.progress.seconds = seconds
+            self.stop(rule)
+        elif self._learner_returned and stop.seconds is None:
+            last = max(self._last_step, self._first_join or now)
+            if stop == StopTable() or now - last > _STALL_SECONDS:
+                self.stop("learner")
+
+    def _version(self) -> int:
+        keys = self._services.keys
+        chosen = [keys["policy"]] if "policy" in keys else keys.values()
+        return max((key.live.newest.number for key in chosen), default=0)
+
+    def _write_line(self) -> None:
+        figures = self.progress.figures() | {"version": self._version()}
+        now = self.progress.seconds, self.progress.env_steps
+        seconds, steps = now[0] - self._last_line[0], now[1] - self._last_line[1]
+        figures["steps_per_second"] = steps / seconds if seconds > 0 else 0.0
+        self._last_line = now
+        for name, value in self._metrics.take_means().items():
+            figures[f"agent_{name}" if name in figures else name] = value
+        self._save_progress()
+        self._metrics_file.write(figures)
+        self._show(figures)
+
+
+async def _within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

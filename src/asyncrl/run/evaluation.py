@@ -1,0 +1,74 @@
+"""Playing evaluation episodes, which enter neither the training data nor its counters."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.adapters.checkpoint_files import Checkpoint
+from asyncrl.client.client import Client, connect
+from asyncrl.rollout.actor import Actor
+from asyncrl.rollout.config import Config
+from asyncrl.rollout.metrics import Means, Tally
+from asyncrl.run.agent import load_agent
+from asyncrl.run.hosting import serving_trained
+from asyncrl.run.tasks import all_of
+
+FIRST_SEED = 1 << 30
+"""Evaluation actors have the ids from here on, which no training actor reaches."""
+
+
+async def play_greedily(client: Client, config: Config, actor: Actor) -> float:
+    """The evaluation of an agent that defines none."""
+    greedy = client.model("policy").method("greedy")
+    observation, _ = await actor.env.reset()
+    total, over = 0.0, False
+    while not over:
+        observation, reward, terminated, truncated, _ = await actor.env.step(await greedy(observation))
+        total, over = total + float(reward), terminated or truncated
+    return total
+
+
+async def play_episode(client: Client, config: Config, number: int) -> dict[str, Any]:
+    """The figures of evaluation episode `number`, with its return as "return"."""
+    evaluate = load_agent(config.agent, config.import_paths).evaluate or play_greedily
+    tally = Tally()
+    actor = Actor(FIRST_SEED + number, config, tally)
+    try:
+        outcome = await evaluate(client, config, actor)
+    finally:
+        await actor.env.close()
+    figures = Means()
+    figures.add(outcome if isinstance(outcome, Mapping) else {"return": outcome})
+    means = figures.take_means()
+    for other in ("episode_return", "mean_return"):
+        if other in means:
+            means.setdefault("return", means.pop(other))
+    return ({"return": tally.returns[-1]} if tally.returns else {}) | means
+
+
+def sum_up(episodes: list[dict[str, Any]]) -> dict[str, Any]:
+    returns = [episode["return"] for episode in episodes if "return" in episode]
+    returns = [value for value in returns if math.isfinite(value)]
+    others = Means()
+    for episode in episodes:
+        others.add({name: value for name, value in episode.items() if name != "return"})
+    return others.take_means() | {
+        "episodes": len(episodes),
+        "mean_return": statistics.fmean(returns) if returns else None,
+        "std_return": statistics.pstdev(returns) if returns else None,
+    }
+
+
+async def evaluate_run(config: Config, checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
+    """Play a checkpoint's weights, in this process."""
+    version = checkpoint.versions.get("policy", max(checkpoint.versions.values(), default=0))
+    numbers, results = iter(range(episodes)), {}
+
+    async def play_some(client: Client) -> None:
+        for number in numbers:
+            results[number] = await play_episode(client, config, number)
+
+    async with serving_trained(config, checkpoint) as server, connect(server) as client:
+        await all_of(*(play_some(client) for _ in range(config.rollout.concurrency)))
+    return sum_up([results[number] for number in range(episodes)]) | {"version": version}

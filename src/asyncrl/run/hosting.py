@@ -1,0 +1,93 @@
+"""Running an agent's `setup` and `learn` in this process."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+from asyncrl.adapters.checkpoint_files import Checkpoint
+from asyncrl.client.client import connect
+from asyncrl.protocol.errors import ConfigError
+from asyncrl.rollout import names
+from asyncrl.rollout.config import Config
+from asyncrl.rollout.learner import run_learner
+from asyncrl.run.agent import load_agent
+from asyncrl.run.coordinator import Coordinator
+from asyncrl.run.initial import publish_initial
+from asyncrl.run.process_setup import prepare_torch
+from asyncrl.run.tasks import first_of
+from asyncrl.server.server import Server, services_of, trained_server
+
+Emit = Callable[[str, Any], None]
+"""Takes an event's name and its value."""
+
+
+async def set_up(server: Server, config: Config, threads: int | None = None) -> None:
+    prepare_torch(config, threads or config.server.threads)
+    done = load_agent(config.agent, config.import_paths).setup(server, config)
+    if inspect.isawaitable(done):
+        await done
+
+
+async def host_run(
+    config: Config,
+    address: str | None,
+    stop: asyncio.Future[str],
+    emit: Emit,
+    *,
+    insecure: bool = False,
+    init_from: str | None = None,
+) -> dict[str, Any]:
+    """Serve the run until a rule holds or `stop` gives a cause, and return the summary.
+
+    Emits "address" once it serves, and "progress" every second.
+    """
+    assert config.run_dir is not None
+    timeout = config.server.session_timeout
+    server = Server(address, insecure=insecure, directory=config.run_dir, session_timeout=timeout)
+    coordinator = Coordinator(server, config, config.run_dir, lambda line: emit("progress", line))
+    stop.add_done_callback(lambda _: coordinator.stop(stop.result()))
+    await set_up(server, config)
+    async with server, connect(server) as client:
+        # A requeued job repeats its command line, and must not go back to the first weights.
+        if init_from and await client.store.get(names.PROGRESS, None) is None:
+            await publish_initial(client, Path(init_from))
+        emit("address", server.address)
+        return await first_of(coordinator.run(client), server.serve_forever())
+
+
+async def host_learner(config: Config, address: str, timeout: float) -> None:
+    learn = load_agent(config.agent, config.import_paths).learn
+    if learn is None:
+        raise ConfigError(f"the agent {config.agent!r} defines no learn")
+    prepare_torch(config, config.learner.threads)
+    async with connect(address, timeout=timeout) as client:
+        await run_learner(client, config, lambda learner: learn(client, config, learner))
+
+
+@contextlib.asynccontextmanager
+async def serving_trained(
+    config: Config, checkpoint: Checkpoint, address: str | None = None, insecure: bool = False
+) -> AsyncIterator[Server]:
+    server = trained_server(checkpoint, address, insecure)
+    await set_up(server, config)
+    async with server:
+        yield server
+
+
+@contextlib.asynccontextmanager
+async def serving_replica(
+    config: Config,
+    primary: str,
+    address: str | None = None,
+    insecure: bool = False,
+    threads: int | None = None,
+) -> AsyncIterator[Server]:
+    server = Server(address, insecure=insecure, follow=primary)
+    await set_up(server, config, threads)
+    if not services_of(server).keys:
+        raise ConfigError(f"the agent {config.agent!r} binds no model for a replica to serve")
+    async with server:
+        yield server

@@ -1,0 +1,135 @@
+"""One worker: many actors on one client."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from asyncrl.adapters.log import log
+from asyncrl.client.client import Client, Target, connect, router_of
+from asyncrl.protocol.errors import ConfigError, Disconnected, SessionLost
+from asyncrl.rollout import names
+from asyncrl.rollout.actor import Actor
+from asyncrl.rollout.config import Config
+from asyncrl.rollout.environment import EnvironmentFailed
+from asyncrl.rollout.metrics import Tally
+from asyncrl.run.agent import Role, load_agent
+from asyncrl.run.hosting import serving_replica
+from asyncrl.run.loading import config_from, imports_of
+from asyncrl.run.tables import suggest
+from asyncrl.run.tasks import first_of
+
+_REPORT_SECONDS = 0.05
+_HEALTHY_SECONDS = 10.0  # after which a worker that makes no steps has got past its start
+
+
+async def servers_config(address: str, timeout: float) -> Config:
+    """The config of the run at `address`, as long as it names nothing to import."""
+    async with connect(address, timeout=timeout) as client:
+        if names.CONFIG not in router_of(client).entries:
+            raise ConfigError(f"{address} is not serving a run; start one with `asyncrl serve`")
+        table = await client.call(names.CONFIG)
+    if imports := imports_of(table):
+        raise ConfigError(
+            f"the server's config imports {', '.join(map(repr, imports))}, and code is never named "
+            "by the network; give CONFIG on the command line"
+        )
+    return config_from(table | {"import_paths": []})
+
+
+def find_role(config: Config, name: str) -> Role:
+    roles = load_agent(config.agent, config.import_paths).roles
+    if name not in roles:
+        raise ConfigError(f"the agent has no role {name!r}; {suggest(name, roles)}")
+    return roles[name]
+
+
+async def run_worker(
+    config: Config,
+    addresses: list[str],
+    role: str,
+    index: int,
+    timeout: float,
+    on_healthy: Callable[[], None],
+) -> None:
+    """Play until the run ends. `index` picks the device of a local replica."""
+    async with contextlib.AsyncExitStack() as exits:
+        target: Target = addresses
+        if config.rollout.inference == "local":
+            devices = config.rollout.devices or [config.server.device]
+            table = dataclasses.replace(config.server, device=devices[index % len(devices)])
+            local = dataclasses.replace(config, server=table)
+            replica = await exits.enter_async_context(serving_replica(local, addresses[0], threads=1))
+            target = [*addresses, replica]
+        client = await exits.enter_async_context(connect(target, timeout=timeout))
+        if config.rollout.inference == "local":
+            router_of(client).preferred = router_of(client).connections[-1]
+        await first_of(_await_end(client), _play(client, config, role, on_healthy))
+
+
+async def await_run_end(address: str, timeout: float) -> None:
+    """For a replica, which outlasts any absence of its primary. Never returns if it has no run."""
+    async with connect(address, timeout=timeout) as client:
+        while names.AWAIT_END in router_of(client).entries:
+            with contextlib.suppress(Disconnected):
+                return await _await_end(client)
+    await asyncio.Future()
+
+
+async def _await_end(client: Client) -> None:
+    while True:
+        with contextlib.suppress(SessionLost):
+            return await client.call(names.AWAIT_END)
+
+
+async def _play(client: Client, config: Config, role: str, on_healthy: Callable[[], None]) -> None:
+    function, tally, count = find_role(config, role), Tally(), config.rollout.concurrency
+    first = await client.call(names.JOIN, count)
+    _seed_globals(config.seed, first)
+    actors = [Actor(first + offset, config, tally) for offset in range(count)]
+    try:
+        playing = (_act(function, client, config, actor, tally) for actor in actors)
+        await first_of(_report(client, tally, on_healthy), *playing)
+    finally:
+        await asyncio.gather(*(actor.env.close() for actor in actors))
+
+
+async def _act(function: Role, client: Client, config: Config, actor: Actor, tally: Tally) -> None:
+    while True:
+        try:
+            await function(client, config, actor)
+        except EnvironmentFailed:
+            pass
+        except SessionLost as error:
+            if tally.is_news(f"session {router_of(client).first.generation}"):
+                log.warning("actors start again in a new session", cause=str(error))
+        await (tally.resumed.wait() if tally.resumed else asyncio.sleep(0))
+
+
+async def _report(client: Client, tally: Tally, on_healthy: Callable[[], None]) -> None:
+    started = last = time.monotonic()
+    healthy = False
+    while True:
+        await asyncio.sleep(_REPORT_SECONDS)
+        report, now = tally.take(), time.monotonic()
+        if not healthy and (report["steps"] or now - started > _HEALTHY_SECONDS):
+            healthy = True
+            on_healthy()
+        if any(report.values()):
+            with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
+                await client.call(names.REPORT, **report, seconds=now - last)
+        last = now
+
+
+def _seed_globals(seed: int, first_actor: int) -> None:
+    """Workers must differ even where an agent draws from the global generators."""
+    own = int(np.random.SeedSequence([seed, first_actor]).generate_state(1)[0])
+    random.seed(own)
+    np.random.seed(own)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(own)
