@@ -14,7 +14,7 @@ def to_torch(nest: Nest, device: str | torch.device | None = None) -> Nest:
 
     Dtypes are kept, so `uint8` frames reach the device as `uint8`. Other leaves stay as they are.
     """
-    target = None if device is None else pick_device(device)
+    target = pick_device(device) if isinstance(device, str) else device
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":

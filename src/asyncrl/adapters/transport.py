@@ -19,7 +19,7 @@ import zmq
 from asyncrl.protocol.addresses import Address, parse_address
 from asyncrl.protocol.codec import Frames
 from asyncrl.protocol.errors import ConfigError
-from asyncrl.protocol.pieces import PIECE_BYTES
+from asyncrl.protocol.stream import PIECE_BYTES
 
 # Plain integers, because arithmetic on pyzmq's enums costs as much as a send.
 _EVENTS, _IN, _OUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
@@ -64,6 +64,8 @@ class _Watched:
 
     def send(self, frames: Frames) -> bool:
         """Never blocks. False if the peer is gone or has stopped reading."""
+        if self._socket.closed:
+            return False
         send = self._socket.send
         try:
             for frame in frames[:-1]:

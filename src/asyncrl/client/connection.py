@@ -27,7 +27,7 @@ from asyncrl.protocol.messages import (
     check_size,
 )
 from asyncrl.protocol.nests import Nest
-from asyncrl.protocol.pieces import PIECE_BYTES, Stream
+from asyncrl.protocol.stream import PIECE_BYTES, Stream
 
 _SETTLING = (Op.CANCEL, Op.CONFIRM)
 _LAGGING_SECONDS = 2.0  # of silence, after which a replica's calls go elsewhere
@@ -145,7 +145,8 @@ class Connection:
             self._notify(Notice.PING)  # Later requests will overtake this one, and need the credit.
         received, self._received = self._received, []
         header = Header(pending.op, pending.id, pending.name, received).pack()
-        self._stream.send([header, *pending.body], overtake=pending.op != Op.CANCEL)
+        urgent, overtake = pending.op == Op.INFER, pending.op != Op.CANCEL
+        self._stream.send([header, *pending.body], urgent=urgent, overtake=overtake)
 
     def _notify(self, kind: str, body: Nest = None) -> None:
         received, self._received = self._received, []
@@ -168,13 +169,15 @@ class Connection:
 
     def _receive(self, frames: Frames) -> None:
         self._heard = self._ticker.now
+        stream = self._stream
         try:
-            if (message := self._stream.receive(frames)) is None:
-                return
-            header, body = Header.unpack(message[0]), decode(message[1:], depth=400)
+            for message in stream.receive(frames):
+                if stream is self._stream and not self.lost:
+                    self._dispatch(Header.unpack(message[0]), decode(message[1:], depth=400))
         except RequestError as error:
             self._end(Disconnected(f"{self.address} is not an asyncrl server: {error}"))
-            return
+
+    def _dispatch(self, header: Header, body: Nest) -> None:
         if header.kind == Notice.RESULT:
             self._on_reply(header.id, body, None)
         elif header.kind == Notice.FAILURE:
@@ -291,7 +294,7 @@ class Connection:
     def _dial(self) -> None:
         self._dialled = self._ticker.now
         self._dealer = Dealer(self.address, self._receive, self._on_linked)
-        self._stream = Stream(self._dealer.send, math.inf)
+        self._stream = Stream(self._dealer.send, asyncio.get_running_loop().call_soon, math.inf)
 
     def _hang_up(self) -> None:
         self._welcomed = self.responsive = False

@@ -10,7 +10,7 @@ from asyncrl.protocol.codec import encode
 from asyncrl.protocol.errors import Error, RequestError, from_failure
 from asyncrl.protocol.messages import EVERY_METHOD, Entry, Form, Infer, Part
 from asyncrl.protocol.nests import Nest, size_of
-from asyncrl.protocol.pieces import PIECE_BYTES
+from asyncrl.protocol.stream import PIECE_BYTES
 from asyncrl.protocol.rows import Layout, assemble, unstack
 
 LISTED = Form.LISTED

@@ -3,7 +3,6 @@
 What msgpack cannot say is a list whose first item is a tag, an empty extension value.
 """
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -22,6 +21,7 @@ _OWN_FRAME_BYTES = 16 << 10  # below this, a frame costs more than a copy
 _TAGS = {code: msgpack.ExtType(code, b"") for code in range(1, 7)}
 _TUPLE, _ARRAY, _SCALAR, _TEXTS, _BIG_INTEGER, _COMPLEX = _TAGS.values()
 _NATIVE = frozenset({type(None), bool, float, bytes})
+_FLAT = _NATIVE | {int, str}
 _DTYPE = re.compile(rf"[<>|][{RAW_KINDS}][1-9]\d*(\[\w+\])?")
 
 
@@ -37,7 +37,8 @@ def pack(nest: Nest) -> bytes:
 
 
 def _lower(value: Any, arrays: Frames | None, copy: bool, depth: int) -> Any:
-    if type(value) in _NATIVE:
+    kind = type(value)
+    if kind in _NATIVE or (kind is int and 0 <= value < 1 << 64):
         return value
     value = plain(value)
     kind = type(value)
@@ -96,33 +97,34 @@ def _lift(value: Any, arrays: Iterator[Frame], depth: int) -> Nest:
     if kind is dict:
         return {key: _lift(item, arrays, depth - 1) for key, item in plain(value).items()}
     if tag is None:
-        return [_lift(item, arrays, depth - 1) for item in value]
-    return tuple([_lift(item, arrays, depth - 1) for item in value[1:]])
+        return _lift_items(value, arrays, depth - 1)
+    return tuple(_lift_items(value[1:], arrays, depth - 1))
+
+
+def _lift_items(items: list[Any], arrays: Iterator[Frame], depth: int) -> list[Nest]:
+    return [item if type(item) in _FLAT else _lift(item, arrays, depth) for item in items]
 
 
 def _lift_leaf(tag: Any, fields: list[Any], arrays: Iterator[Frame]) -> Any:
     if tag is _ARRAY:
         dtype, shape, data = fields
-        array = np.frombuffer(next(arrays) if data is None else data, _dtype(dtype))
-        array = _shaped(array, shape)
-        return array if array.flags.writeable and array.flags.aligned else array.copy()
+        array = _view(next(arrays) if data is None else data, dtype, shape)
+        return array if data is None and array.flags.behaved else array.copy()
     if tag is _SCALAR:
         dtype, data = fields
-        return _shaped(np.frombuffer(data, _dtype(dtype)), [1])[0]
+        return _view(data, dtype, [1])[0]
     if tag is _TEXTS:
         shape, texts = fields
         if type(texts) is not list or not all(type(text) in (str, bytes) for text in texts):
             raise ValueError("a text array holds something else")
-        return _shaped(text_array(texts), shape)
+        return text_array(texts).reshape(shape)
     if tag is _BIG_INTEGER:
         return int.from_bytes(fields[0], "little", signed=True)
     return complex(*fields)
 
 
-def _shaped(flat: Array, shape: list[int]) -> Array:
-    if not all(type(n) is int and n >= 0 for n in shape) or math.prod(shape[:64]) != len(flat):
-        raise ValueError(f"{len(flat)} items do not fill their shape")
-    return flat.reshape(shape)
+def _view(data: Frame, dtype: str, shape: list[int]) -> Array:
+    return np.frombuffer(data, _dtype(dtype)).reshape(shape)
 
 
 @lru_cache(maxsize=256)

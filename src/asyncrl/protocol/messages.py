@@ -83,10 +83,9 @@ class Header(NamedTuple):
     @classmethod
     def unpack(cls, frame: Frame) -> "Header":
         try:
-            match msgpack.unpackb(frame):
-                case [str(kind), int(number), str(name), list(received)]:
-                    if all(type(item) is int for item in received):
-                        return cls(kind, number, name, received)
+            kind, number, name, received = msgpack.unpackb(frame)
+            if type(kind) is type(name) is str and {type(number), *map(type, received)} == {int}:
+                return cls(kind, number, name, received)
         except (ValueError, TypeError):
             pass
         raise RequestError("the message's header is malformed")

@@ -27,10 +27,21 @@ _BASES: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
 )
 
 
-def plain(value: object) -> Any:
+def plain(value: Any) -> Any:
     """Return one node as an exact built-in or NumPy type, or refuse it. Arrays are not copied."""
-    if type(value) in _PLAIN:
+    kind = type(value)
+    if kind in _PLAIN:
         return value
+    if kind is np.ndarray and value.dtype.kind in RAW_KINDS:
+        return value
+    if kind is str and value.isascii():
+        return value
+    if kind is dict and all(type(key) is str and key.isascii() for key in value):
+        return value
+    return _convert(value)
+
+
+def _convert(value: object) -> Any:
     if isinstance(value, np.ndarray):
         return _plain_array(value)
     if isinstance(value, str):

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-import inspect
+import types
 import uuid
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -28,7 +28,7 @@ from asyncrl.protocol.messages import (
     topic,
 )
 from asyncrl.protocol.nests import Nest
-from asyncrl.protocol.pieces import Stream
+from asyncrl.protocol.stream import Stream
 
 
 class Backend(Protocol):
@@ -98,7 +98,7 @@ class Frontend:
     def end_session(self, name: str) -> None:
         if session := self.sessions.pop(name, None):
             if peer := self._detach(session):
-                _tell(peer.route, Notice.STRANGER)
+                peer.stream.send(_message(Notice.STRANGER, None))
             session.end()
 
     async def close(self, cause: str | None) -> None:
@@ -134,8 +134,9 @@ class Frontend:
                 self._from_stranger(route, Header.unpack(frames[1]), frames[2:])
                 return
             peer.session.heard = self._ticker.now
-            if message := peer.stream.receive(frames[1:]):
-                self._from_peer(peer, Header.unpack(message[0]), message[1:])
+            for message in peer.stream.receive(frames[1:]):
+                if route in self._peers:
+                    self._from_peer(peer, Header.unpack(message[0]), message[1:])
         except RequestError as error:
             if peer:
                 self._detach(peer.session)
@@ -176,7 +177,7 @@ class Frontend:
                 self._detach(session)
 
         largest = max(self._limits.message_bytes, self._limits.weights_bytes) + (1 << 20)
-        peer = _Peer(route, session, Stream(transmit, largest))
+        peer = _Peer(route, session, Stream(transmit, asyncio.get_running_loop().call_soon, largest))
         self._peers[route] = self._peer_of[session] = peer
         welcome = {
             "epoch": self.epoch,
@@ -221,7 +222,9 @@ class Frontend:
         except Exception as error:
             answer(None, error)
             return
-        if not inspect.isawaitable(result):
+        if isinstance(result, asyncio.Future) and result.done() and not result.exception():
+            result = result.result()
+        if not isinstance(result, asyncio.Future | types.CoroutineType):
             answer(result, None)
             return
 
@@ -254,7 +257,7 @@ class Frontend:
                 error = raised_by(f"{header.kind} on {header.name!r}", error)
             record.reply = _message(Notice.FAILURE, to_failure(error), header.id)
         if record.reply and header.id in session.records and (peer := self._peer_of.get(session)):
-            peer.stream.send(record.reply)
+            peer.stream.send(record.reply, urgent=header.kind == Op.INFER)
 
 
 def _message(notice: Notice, body: Nest, number: int = 0) -> Frames:
