@@ -47,7 +47,11 @@ def stable_baselines3(seed):
     start = time.perf_counter()
     model.learn(MAX_STEPS, callback=callback)
     seconds = time.perf_counter() - start
-    return {"seconds": seconds, "env_steps": model.num_timesteps, "mean_return": callback.mean_return}
+    return {
+        "seconds": seconds,
+        "env_steps": model.num_timesteps,
+        "mean_return": callback.mean_return,
+    }
 
 
 def run_peer(seed):
@@ -57,7 +61,14 @@ def run_peer(seed):
 
 def run_asyncrl(seed):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "asyncrl", "train", f"--set=seed={seed}", f"--out={folder}"]
+        command = [
+            sys.executable,
+            "-m",
+            "asyncrl",
+            "train",
+            f"--set=seed={seed}",
+            f"--out={folder}",
+        ]
         subprocess.run(command, check=True, capture_output=True)
         return json.loads(Path(folder, "summary.json").read_text())
 
@@ -84,7 +95,9 @@ def main():
     print(f"{'':20}{'solved':8}{'training, s':22}{'command, s':22}steps")
     for name, runs in results.items():
         solved = f"{sum(run['mean_return'] >= TARGET for run in runs)}/{len(runs)}"
-        training, command = (spread([run[key] for run in runs], ".1f") for key in ("seconds", "command"))
+        training, command = (
+            spread([run[key] for run in runs], ".1f") for key in ("seconds", "command")
+        )
         steps = spread([run["env_steps"] for run in runs], ",.0f")
         print(f"{name:20}{solved:8}{training:22}{command:22}{steps}")
 

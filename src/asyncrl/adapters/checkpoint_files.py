@@ -109,7 +109,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 def _write_frames(frames: Frames, path: Path) -> None:
     with path.open("wb") as file:
         file.write(msgpack.packb([len(frame) for frame in frames]))
-        for frame in map(memoryview, frames):
+        for frame in frames:
             for start in range(0, len(frame), _CHUNK_BYTES):
                 file.write(msgpack.packb(frame[start : start + _CHUNK_BYTES]))
 

@@ -23,7 +23,7 @@ _KEPT = 3
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) -> Checkpoint:
-    """Read a checkpoint, or the newest whole one (of that `name`) in a run or a server's directory."""
+    """Read a checkpoint, or the newest whole one (of that `name`) in a run or a directory."""
     path = Path(path).expanduser()
     if (path / MANIFEST).exists() or (path.parent.name == "checkpoints" and path.is_dir()):
         return read_checkpoint(path)
@@ -54,7 +54,9 @@ def newest_checkpoint(directory: Path, name: str | None = None) -> Checkpoint | 
         if not damage:
             return None
         if entries == _entries(directory):  # Otherwise a live server pruned them as we read.
-            raise CheckpointError(f"every checkpoint in {directory} is damaged: {'; '.join(damage)}")
+            raise CheckpointError(
+                f"every checkpoint in {directory} is damaged: {'; '.join(damage)}"
+            )
 
 
 def add_checkpoint(directory: Path, checkpoint: Checkpoint) -> Path:

@@ -20,7 +20,9 @@ class Ledger:
         self._first = 0
         if self._prefix:
             self._prefix.parent.mkdir(exist_ok=True)
-            suffixes = (path.name[len(name) + 1 :] for path in self._prefix.parent.glob(f"{name}-*"))
+            suffixes = (
+                path.name[len(name) + 1 :] for path in self._prefix.parent.glob(f"{name}-*")
+            )
             self._first = max((int(text) for text in suffixes if text.isdecimal()), default=0)
             Path(f"{self._prefix}{self._first}").touch()
         self._reserved = self._unused = self._first

@@ -79,7 +79,9 @@ class TorchModel:
         offered = to_torch(dict(weights))
         for name, tensor in offered.items():
             if not torch.can_cast(tensor.dtype, own[name].dtype):
-                raise RequestError(f"{name} is {np.asarray(weights[name]).dtype}, not {own[name].dtype}")
+                raise RequestError(
+                    f"{name} is {np.asarray(weights[name]).dtype}, not {own[name].dtype}"
+                )
         with torch.inference_mode():
             self._module.load_state_dict(offered, strict=False)
         if self._stream is not None:

@@ -111,7 +111,7 @@ class _Watched:
 
 
 class Dealer(_Watched):
-    """A client's socket. `linked(True)` says that it has connected, `linked(False)` that it broke."""
+    """A client's socket. `linked` hears when it has connected (True) and when it broke."""
 
     def __init__(
         self, address: Address, receive: Callable[[Frames], None], linked: Callable[[bool], None]
@@ -221,7 +221,7 @@ class Listener:
             opened.bind(str(_bindable(address)))
         except (zmq.ZMQError, OSError) as error:
             opened.close()
-            cause = os.strerror(error.errno) if isinstance(error, zmq.ZMQError) else error.strerror
+            cause = error.strerror if isinstance(error, OSError) else os.strerror(error.errno or 0)
             raise ConfigError(f"cannot listen on {address}: {cause}; use another address") from None
         if address.scheme == "ipc":
             self._paths.append(address.host)

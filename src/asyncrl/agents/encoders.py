@@ -1,5 +1,6 @@
 """Network parts for the features of `Observations`."""
 
+import itertools
 import math
 
 import torch
@@ -61,7 +62,7 @@ class Encoder(nn.Module):
 
 def mlp(sizes: list[int], activation: type[nn.Module], last_gain: float = 1.0) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in zip(sizes[:-2], sizes[1:-1], strict=True):
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
         layers += [_orthogonal(nn.Linear(inputs, outputs)), activation()]
     return nn.Sequential(*layers, _orthogonal(nn.Linear(*sizes[-2:]), last_gain))  # type: ignore[arg-type]
 

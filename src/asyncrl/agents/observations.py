@@ -126,7 +126,9 @@ def _pooled(space: Any) -> tuple[int, _Reader]:
 
     def pool(items: Any) -> NDArray[Any]:
         items = [] if items is None else items
-        rows = [np.concatenate([read(_at(item, path)) for path, _, read in parts]) for item in items]
+        rows = [
+            np.concatenate([read(_at(item, path)) for path, _, read in parts]) for item in items
+        ]
         return np.append(np.mean(rows, 0) if rows else np.zeros(size), math.log1p(len(rows)))
 
     return size + 1, pool

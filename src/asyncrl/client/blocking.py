@@ -39,7 +39,9 @@ class Blocking:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._target, name)
-        return Blocking(value, self._thread) if inspect.ismethod(value) else self._thread.wrap(value)
+        return (
+            Blocking(value, self._thread) if inspect.ismethod(value) else self._thread.wrap(value)
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._thread.wrap(self._thread.run(lambda: self._target(*args, **kwargs)))

@@ -139,6 +139,10 @@ def router_of(client: Client) -> Router:
 
 
 def _name(name: str) -> str:
-    if not isinstance(name, str) or len(name) > 1000 or name.encode(errors="ignore").decode() != name:
+    if (
+        not isinstance(name, str)
+        or len(name) > 1000
+        or name.encode(errors="ignore").decode() != name
+    ):
         raise RequestError(f"a name is a string of at most 1000 characters, not {name!r:.80}")
     return name

@@ -224,7 +224,9 @@ class Connection:
     def _on_welcome(self, welcome: Nest) -> None:
         if not welcome["resumed"] or self.epoch != welcome["epoch"]:
             self.generation += 1
-            self._lose_session("restarted" if self.epoch != welcome["epoch"] else "ended the session")
+            self._lose_session(
+                "restarted" if self.epoch != welcome["epoch"] else "ended the session"
+            )
         self.epoch, self._farewell = welcome["epoch"], ""
         known = {field.name for field in dataclasses.fields(Limits)}
         self.limits = Limits(**{k: v for k, v in welcome["limits"].items() if k in known})

@@ -121,7 +121,9 @@ class ModelHandle:
         """The weights of the handle's version, and its number."""
         self._check_pin()
         home, body = await self._home(), encode(self.version)
-        (weights, version), _ = await exchange(home, Op.WEIGHTS, self.key, body, tied=bool(self._pin))
+        (weights, version), _ = await exchange(
+            home, Op.WEIGHTS, self.key, body, tied=bool(self._pin)
+        )
         self._stacker.router.saw(self.key, version)
         return weights, version
 

@@ -10,8 +10,8 @@ from asyncrl.protocol.codec import encode
 from asyncrl.protocol.errors import Error, RequestError, from_failure
 from asyncrl.protocol.messages import EVERY_METHOD, Entry, Form, Infer, Part
 from asyncrl.protocol.nests import Nest, size_of
-from asyncrl.protocol.stream import PIECE_BYTES
 from asyncrl.protocol.rows import Layout, assemble, unstack
+from asyncrl.protocol.stream import PIECE_BYTES
 
 LISTED = Form.LISTED
 """In place of a layout: the row is a whole `(args, kwargs)`, for a method with `collate`."""
@@ -179,10 +179,18 @@ class Stacker:
             self._former_peak, self._peak = self._peak, 0
 
     def _infer(
-        self, route: Route, form: Form, size: int, rows: Nest, whole: bool = False, apart: bool = False
+        self,
+        route: Route,
+        form: Form,
+        size: int,
+        rows: Nest,
+        whole: bool = False,
+        apart: bool = False,
     ) -> Infer:
         floor = self.router.seen[self.key]
-        return Infer(route.method, route.options, route.version, floor, whole, apart, form, size, rows)
+        return Infer(
+            route.method, route.options, route.version, floor, whole, apart, form, size, rows
+        )
 
     def _saw(self, call: Infer, version: int) -> None:
         if call.version is None and version < call.floor:

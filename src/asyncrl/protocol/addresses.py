@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from asyncrl.protocol.errors import ConfigError
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7750"
-_TCP = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+|\*)):(?P<port>\d{1,5})", re.ASCII)
+_TCP = re.compile(
+    r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+|\*)):(?P<port>\d{1,5})", re.ASCII
+)
 _MAX_SOCKET_PATH = 107  # bytes in sockaddr_un, less the terminator
 
 

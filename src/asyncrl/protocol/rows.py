@@ -1,7 +1,7 @@
 """Turning rows into nests with a leading row axis, and back."""
 
 import struct
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from asyncrl.protocol.nests import (
     too_deep,
 )
 
-Layout: TypeAlias = Hashable
+Layout: TypeAlias = Any
 """A row's containers, shapes and dtypes. Rows of one layout can be stacked.
 
 It is None, `(shape, dtype)`, `(tuple or list, children)` or `(dict, children, keys)`.

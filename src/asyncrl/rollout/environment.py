@@ -106,8 +106,8 @@ class Environment:
         return self._env
 
     def _seed_spaces(self, env: Any) -> None:
-        if hasattr(space := getattr(env, "action_space", None), "seed"):
-            space.seed(self._draw_seed())
+        if seed := getattr(getattr(env, "action_space", None), "seed", None):
+            seed(self._draw_seed())
 
     def _draw_seed(self) -> int:
         return int(self._rng.integers(1 << 31))
@@ -119,7 +119,9 @@ class Environment:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise TimeoutError(f"it took over env.timeout, {self._config.env.timeout:g} s") from None
+            raise TimeoutError(
+                f"it took over env.timeout, {self._config.env.timeout:g} s"
+            ) from None
 
     async def _failed(self, action: str, error: Exception) -> Exception:
         self._failures = 1 if self._steps > _STEPS_TO_RECOVER else self._failures + 1
@@ -130,7 +132,9 @@ class Environment:
         if self._failures >= _FAILURES_IN_A_ROW:
             return RuntimeError(f"the environment failed {self._failures} times in a row: {cause}")
         trace = error if self._tally.is_news(cause) else None
-        log.warning("remaking an environment that failed", during=action, cause=cause, exc_info=trace)
+        log.warning(
+            "remaking an environment that failed", during=action, cause=cause, exc_info=trace
+        )
         return EnvironmentFailed(f"the environment's {action} failed: {cause}")
 
 

@@ -90,10 +90,10 @@ class InProcess(InThread):
 def _serve(pipe: "multiprocessing.connection.Connection[Any, Any]") -> None:
     exit_with_parent()
     sys.path[:], config = pipe.recv()
-    env = None
+    env: Any = None
     with contextlib.suppress(EOFError, OSError):
         while True:
-            call = None if env is None else pipe.recv()
+            call: Any = None if env is None else pipe.recv()
             try:
                 if call is None:
                     env, result = config.make_env(), None

@@ -39,7 +39,10 @@ async def _run(job: dict[str, Any], emit: Emit) -> None:
     loop.add_signal_handler(signal.SIGTERM, request_stop, "interrupt")
     loop.add_signal_handler(signal.SIGUSR1, request_stop, "failure")
     if job["kind"] == "server":
-        emit("summary", await host_run(config, job["address"], stop, emit, init_from=job["init_from"]))
+        emit(
+            "summary",
+            await host_run(config, job["address"], stop, emit, init_from=job["init_from"]),
+        )
     elif job["kind"] == "learner":
         # A scheduler signals every process at once. The learner waits to hear it from the server.
         await host_learner(config, job["address"], job["timeout"])

@@ -23,7 +23,13 @@ from asyncrl.run.evaluation import evaluate_run
 from asyncrl.run.folder import holds_run, run_config, to_json
 from asyncrl.run.hosting import host_learner, serving_replica, serving_trained
 from asyncrl.run.launch import run_serving, run_training, run_workers
-from asyncrl.run.loading import DEFAULT_CONFIG, check_environment, config_with, load_config, parse_overrides
+from asyncrl.run.loading import (
+    DEFAULT_CONFIG,
+    check_environment,
+    config_with,
+    load_config,
+    parse_overrides,
+)
 from asyncrl.run.process_setup import log_to_stderr
 from asyncrl.run.tasks import first_of
 from asyncrl.run.worker import await_run_end, find_role, servers_config
@@ -93,7 +99,9 @@ def serve(
     out: Out = None,
     resume: Resume = None,
     init_from: InitFrom = None,
-    learner: Annotated[bool, typer.Option(help="Start the learner, or leave it to `learn`.")] = True,
+    learner: Annotated[
+        bool, typer.Option(help="Start the learner, or leave it to `learn`.")
+    ] = True,
     follow: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Be a replica of this server.")
     ] = None,
@@ -200,7 +208,9 @@ def evaluate(
 
     async def play() -> None:
         figures = await evaluate_run(*_trained(run, sets, best), episodes)
-        lines = (f"{name}: {round(v, 4) if isinstance(v, float) else v}" for name, v in figures.items())
+        lines = (
+            f"{name}: {round(v, 4) if isinstance(v, float) else v}" for name, v in figures.items()
+        )
         print(to_json(figures) if as_json else printable("\n".join(lines)))
 
     _run(lambda stop: first_of(play(), stop))

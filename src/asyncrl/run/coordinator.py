@@ -50,7 +50,7 @@ class Coordinator:
         self._learner_token = 0
         self._learner_returned = False
         self._replaced = asyncio.Event()
-        for name, function in {
+        functions: dict[str, Callable[..., Any]] = {
             names.CONFIG: self._get_config,
             names.JOIN: self._join,
             names.REPORT: self._report,
@@ -59,7 +59,8 @@ class Coordinator:
             names.LEARNER_REPORT: self._learner_report,
             names.LEARNER_LEAVE: self._learner_leave,
             names.AWAIT_STOP: self._await_stop,
-        }.items():
+        }
+        for name, function in functions.items():
             server.expose(name, function)
 
     def stop(self, cause: str) -> None:

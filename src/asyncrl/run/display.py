@@ -43,10 +43,14 @@ class Display(Watcher, logging.Handler):
         elif name == "address" and self._show_address:
             log.info("serving", address=value)
         elif name == "progress" and self._live:
-            self._live.update(Text(describe(value), no_wrap=True, overflow="ellipsis"), refresh=True)
+            self._live.update(
+                Text(describe(value), no_wrap=True, overflow="ellipsis"), refresh=True
+            )
         elif name == "progress" and time.monotonic() >= self._next_log:
             self._next_log = time.monotonic() + _LOG_SECONDS
-            rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in value.items()}
+            rounded = {
+                k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in value.items()
+            }
             log.info("progress", figures=rounded)
 
     def echo(self, line: str) -> None:

@@ -24,7 +24,9 @@ async def play_greedily(client: Client, config: Config, actor: Actor) -> float:
     observation, _ = await actor.env.reset()
     total, over = 0.0, False
     while not over:
-        observation, reward, terminated, truncated, _ = await actor.env.step(await greedy(observation))
+        observation, reward, terminated, truncated, _ = await actor.env.step(
+            await greedy(observation)
+        )
         total, over = total + float(reward), terminated or truncated
     return total
 

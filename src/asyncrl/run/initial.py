@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 from asyncrl.adapters.checkpoint_folder import load_checkpoint
 from asyncrl.client.client import Client
@@ -14,7 +15,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
 async def publish_initial(client: Client, path: Path) -> None:
-    """Give each key the weights of its own name, or else any that fit, and offer all to the learner."""
+    """Give each key the weights of its name, or else any that fit. The learner is offered all."""
     offers = _read(path)
     problems, fitted = [], False
     for key in (await client.stats())["keys"]:
@@ -56,6 +57,7 @@ def _read_file(path: Path) -> Weights:
     import safetensors.torch  # Unlike the NumPy reader, it knows bfloat16.
     import torch
 
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = safetensors.torch.load_file(path)

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,9 @@ async def run_training(
                 def tell_server(_: object) -> None:
                     if "address" not in server.events:
                         server.signal(signal.SIGKILL)  # Nothing has run, so nothing is lost.
-                    server.signal(signal.SIGTERM if stop.result() == "interrupt" else signal.SIGUSR1)
+                    server.signal(
+                        signal.SIGTERM if stop.result() == "interrupt" else signal.SIGUSR1
+                    )
 
                 stop.add_done_callback(tell_server)
                 counts = {"play": config.rollout.workers, **config.rollout.roles}
@@ -137,7 +139,11 @@ async def run_learner_process(config: Config, address: str, watcher: Watcher) ->
 
 
 async def run_workers(
-    config: Config, addresses: list[str], counts: Mapping[str, int], timeout: float, watcher: Watcher
+    config: Config,
+    addresses: list[str],
+    counts: Mapping[str, int],
+    timeout: float,
+    watcher: Watcher,
 ) -> None:
     """Keep `counts[role]` workers of each role going, until the run ends."""
     starts: list[Callable[[], Child]] = []
@@ -146,13 +152,15 @@ async def run_workers(
             name = f"{'worker' if role == 'play' else role} {index}"
             job = {"addresses": addresses, "role": role, "index": index, "timeout": timeout}
             starts.append(
-                functools.partial(Child, name, config, watcher.event, watcher.echo, kind="worker", **job)
+                functools.partial(
+                    Child, name, config, watcher.event, watcher.echo, kind="worker", **job
+                )
             )
     await first_of(*map(keep_working, starts))
 
 
 async def _until_served(
-    serving: Awaitable[Any], helpers: list[Awaitable[None]], stop: asyncio.Future[str]
+    serving: Awaitable[Any], helpers: Sequence[Awaitable[None]], stop: asyncio.Future[str]
 ) -> Any:
     """Wait for the server. If a helper fails first, the server saves the run before it ends."""
     failures: list[Error] = []
@@ -194,4 +202,4 @@ async def _prepared(
     folder = (given or new_folder(config)).absolute()
     async with claimed(folder, config, resume):
         watcher.event("folder", str(folder))
-        yield dataclasses.replace(config, run_dir=folder), initial and str(initial)
+        yield dataclasses.replace(config, run_dir=folder), str(initial) if initial else None

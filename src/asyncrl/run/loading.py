@@ -35,9 +35,8 @@ def load_config(
     path = Path(source).expanduser()
     if not path.is_file() or str(source) in shipped_configs():
         if str(source) not in shipped_configs():
-            raise ConfigError(
-                f"no file or shipped config {str(source)!r}; {suggest(str(source), shipped_configs())}"
-            )
+            hint = suggest(str(source), shipped_configs())
+            raise ConfigError(f"no file or shipped config {str(source)!r}; {hint}")
         path = shipped_configs()[str(source)]
     table = _read(path)
     _override(table, overrides or {})

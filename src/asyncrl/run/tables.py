@@ -82,5 +82,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
         if typing.get_origin(hint) is typing.Literal:
             cause = suggest(str(value), map(str, typing.get_args(hint)))
         else:
-            cause = str(error).replace("`", "").replace(" | null", "").replace("Expected", "expected")
+            cause = (
+                str(error).replace("`", "").replace(" | null", "").replace("Expected", "expected")
+            )
         raise ConfigError(f"{key} cannot be {value!r}: {cause}") from None

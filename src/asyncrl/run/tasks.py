@@ -1,7 +1,7 @@
 """Running coroutines side by side, so that none is left behind."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 
@@ -27,7 +27,7 @@ async def all_of(*awaitables: Awaitable[Any]) -> list[Any]:
         await _cancel(tasks)
 
 
-async def _cancel(tasks: list[asyncio.Future[Any]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -64,7 +64,9 @@ async def run_worker(
             devices = config.rollout.devices or [config.server.device]
             table = dataclasses.replace(config.server, device=devices[index % len(devices)])
             local = dataclasses.replace(config, server=table)
-            replica = await exits.enter_async_context(serving_replica(local, addresses[0], threads=1))
+            replica = await exits.enter_async_context(
+                serving_replica(local, addresses[0], threads=1)
+            )
             target = [*addresses, replica]
         client = await exits.enter_async_context(connect(target, timeout=timeout))
         if config.rollout.inference == "local":
@@ -77,7 +79,8 @@ async def await_run_end(address: str, timeout: float) -> None:
     async with connect(address, timeout=timeout) as client:
         while names.AWAIT_END in router_of(client).entries:
             with contextlib.suppress(Disconnected):
-                return await _await_end(client)
+                await _await_end(client)
+                return
     await asyncio.Future()
 
 

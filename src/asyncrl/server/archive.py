@@ -22,7 +22,7 @@ class Archive:
         self.directory = directory
         self.restored_from: Path | None = None
         self.unclaimed = Checkpoint({}, {}, {})
-        """What was restored and is not bound yet. It goes into new checkpoints, so it is not lost."""
+        """What was restored and is not bound yet. It goes into new checkpoints too."""
         self._versions = Ledger()
         self._lock: int | None = None
         self._writing: asyncio.Task[str] | None = None

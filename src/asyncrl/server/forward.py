@@ -63,7 +63,9 @@ class Forward:
         if split:
             output = list(split(output, [args for args, _ in self._calls()]))
             if len(output) != count:
-                raise BadOutput(f"split of {self.label} gave {len(output)} results for {count} calls")
+                raise BadOutput(
+                    f"split of {self.label} gave {len(output)} results for {count} calls"
+                )
         results: Results = []
         done = 0
         try:
@@ -94,7 +96,7 @@ class Forward:
         return _stack_alike(calls)
 
     def _calls(self) -> list[Nest]:
-        calls = []
+        calls: list[Nest] = []
         for rows, start, stop in self.spans:
             listed = isinstance(rows, list)
             calls += rows[start:stop] if listed else unstack(cut(rows, start, stop), stop - start)

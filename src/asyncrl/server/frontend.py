@@ -33,7 +33,7 @@ from asyncrl.protocol.stream import Stream
 
 class Backend(Protocol):
     def handler(self, op: str, name: str) -> Callable[[Request], Any]:
-        """What answers a request, with a nest or an awaitable of one. Nothing may change it after."""
+        """What answers a request, with a nest that nothing will change, or an awaitable of one."""
 
     def catalog(self) -> Catalog: ...
 
@@ -177,7 +177,9 @@ class Frontend:
                 self._detach(session)
 
         largest = max(self._limits.message_bytes, self._limits.weights_bytes) + (1 << 20)
-        peer = _Peer(route, session, Stream(transmit, asyncio.get_running_loop().call_soon, largest))
+        peer = _Peer(
+            route, session, Stream(transmit, asyncio.get_running_loop().call_soon, largest)
+        )
         self._peers[route] = self._peer_of[session] = peer
         welcome = {
             "epoch": self.epoch,
@@ -212,10 +214,11 @@ class Frontend:
         try:
             check_size(header.kind, record.size, self._limits)
             nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
+            result: Any = None
             if header.kind == Op.CANCEL:
-                result: Any = session.cancel(nest)
+                session.cancel(nest)
             elif header.kind == Op.CONFIRM:
-                result = session.confirm(nest)
+                session.confirm(nest)
             else:
                 handler = self._backend.handler(header.kind, header.name)
                 result = handler(Request(session, header.id, nest))
@@ -231,7 +234,9 @@ class Frontend:
         def finish(done: asyncio.Future[Nest]) -> None:
             self._running.discard(done)
             record.stop = None
-            error = RequestError("the request was cancelled") if done.cancelled() else done.exception()
+            error = (
+                RequestError("the request was cancelled") if done.cancelled() else done.exception()
+            )
             answer(None if error else done.result(), error)
 
         future = asyncio.ensure_future(result)

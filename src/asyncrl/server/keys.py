@@ -115,7 +115,9 @@ class Key:
 
     async def _stage(self, weights: Any, check: Callable[[Weights], None] | None = None) -> Model:
         """Load into a model that no batch is using, so that calls go on and see all or nothing."""
-        load = functools.partial(_loaded, spare=self.live.take_spare(), weights=weights, check=check)
+        load = functools.partial(
+            _loaded, spare=self.live.take_spare(), weights=weights, check=check
+        )
         return await self._off_loop(self.live.newest, "publish to", load)
 
     def _off_loop(

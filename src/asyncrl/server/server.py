@@ -61,7 +61,9 @@ class Server:
         self._private = Address("inproc", f"asyncrl-{uuid.uuid4().hex[:12]}")
         self._limits = limits
         self._primary = None if follow is None else Client(follow)
-        self._archive = Archive(None if directory is None else Path(directory).expanduser().absolute())
+        self._archive = Archive(
+            None if directory is None else Path(directory).expanduser().absolute()
+        )
         following = self._primary.address if self._primary else None
         self._services = Services(self._archive, limits, session_timeout, following)
         self._services.address = str(self._public or self._private)

@@ -55,7 +55,9 @@ class Services:
         return getattr(self._named[service][name], action)
 
     def catalog(self) -> Catalog:
-        return dict.fromkeys(self.functions) | {name: key.entry() for name, key in self.keys.items()}
+        return dict.fromkeys(self.functions) | {
+            name: key.entry() for name, key in self.keys.items()
+        }
 
     def send_catalog(self) -> None:
         self.frontend.notify_all(Notice.CATALOG, self.catalog())

@@ -23,7 +23,9 @@ class Actions:
         elif isinstance(space, spaces.MultiBinary):
             self.choices, self._start = [2] * int(np.prod(space.shape)), 0
         elif isinstance(space, spaces.Box):
-            self._low, self._high = (np.ravel(x).astype(np.float64) for x in (space.low, space.high))
+            self._low, self._high = (
+                np.ravel(x).astype(np.float64) for x in (space.low, space.high)
+            )
             bounded = (np.abs(self._low) < 1e6) & (np.abs(self._high) < 1e6)
             low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
             self._middle, self._reach = (high + low) / 2, (high - low) / 2
@@ -40,7 +42,9 @@ class Actions:
         if self.choices:
             action = action + self._start
         else:
-            action = np.minimum(np.maximum(self._middle + self._reach * action, self._low), self._high)
+            action = np.minimum(
+                np.maximum(self._middle + self._reach * action, self._low), self._high
+            )
             action = action if self._space.dtype.kind == "f" else action.round()
         return action.astype(self._space.dtype).reshape(self._space.shape)
 

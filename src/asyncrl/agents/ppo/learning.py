@@ -101,9 +101,14 @@ def update(
         order = torch.randperm(count, device=batch.actions.device)
         for rows in order.tensor_split(max(1, count // settings.minibatch_size)):
             encoded = network.encoder(*(column[rows] for column in batch.features))
-            log_probabilities, entropy = network.head.judge(network.actor(encoded), batch.actions[rows])
+            log_probabilities, entropy = network.head.judge(
+                network.actor(encoded), batch.actions[rows]
+            )
             ratio = (log_probabilities - batch.log_probabilities[rows]).clamp(max=20).exp()
-            clipped, gain = ratio.clamp(1 - settings.clip, 1 + settings.clip), batch.advantages[rows]
+            clipped, gain = (
+                ratio.clamp(1 - settings.clip, 1 + settings.clip),
+                batch.advantages[rows],
+            )
             policy_loss = -torch.minimum(ratio * gain, clipped * gain).mean()
             value_loss = (network.critic(encoded).squeeze(1) - batch.returns[rows]).square().mean()
             loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy

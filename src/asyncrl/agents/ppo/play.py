@@ -20,7 +20,9 @@ async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Ac
         try:
             for left in reversed(range(config.settings.unroll)):
                 (action, log_probability), version = await policy(*features)
-                observation, reward, terminated, truncated, _ = await env.step(actions.for_env(action))
+                observation, reward, terminated, truncated, _ = await env.step(
+                    actions.for_env(action)
+                )
                 seen.append(features)
                 features = features_of(observation)
                 # Where the episode is cut short, the value of what it saw last stands for the rest.
@@ -33,7 +35,9 @@ async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Ac
         except asyncrl.EnvironmentFailed:
             await client.call("give_turns", 1)
             raise
-        await unrolls.put(_unroll(steps, stack_features(seen + last_seen), time.monotonic() - started))
+        await unrolls.put(
+            _unroll(steps, stack_features(seen + last_seen), time.monotonic() - started)
+        )
 
 
 def _unroll(steps: list[tuple[Any, ...]], features: Any, seconds: float) -> dict[str, Any]:

@@ -1,0 +1,145 @@
+import asyncio
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import asyncrl
+from asyncrl.agents import ppo
+from asyncrl.agents.observations import Observations
+from asyncrl.agents.ppo.actions import Actions
+from asyncrl.agents.ppo.advantages import advantages
+from asyncrl.agents.ppo.learning import prepare, update
+from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.supply import Supply
+from asyncrl.rollout.metrics import Tally
+
+UNIT = spaces.Box(-1, 1, (2,))
+OBSERVATIONS = [
+    spaces.Box(-5, 5, (3,), np.float64),
+    spaces.Box(0, 1, ()),
+    spaces.Box(0, 255, (40, 40, 3), np.uint8),
+    spaces.Box(0, 255, (4, 36, 36), np.uint8),
+    spaces.Box(0, 1, (10, 10, 4), bool),
+    spaces.Discrete(4, start=-2),
+    spaces.MultiDiscrete([[2, 3], [4, 2]]),
+    spaces.MultiBinary(3),
+    spaces.Tuple([spaces.Discrete(3), UNIT]),
+    spaces.Dict({"z": UNIT, "a": spaces.Box(0, 255, (8, 8), np.uint8)}),
+    spaces.Sequence(UNIT),
+    spaces.Text(4),
+    spaces.Graph(UNIT, spaces.Discrete(2)),
+]
+ACTIONS = [
+    spaces.Discrete(3, start=5),
+    spaces.MultiDiscrete([2, 4], start=[1, -1]),
+    spaces.MultiBinary([2, 2]),
+    spaces.Box(np.float32([0, -3]), np.float32([1, 10])),
+    spaces.Box(-np.inf, np.inf, (2, 2)),
+]
+
+
+class Strict(gymnasium.Env):
+    """Refuses an action outside its space, and is truncated after three steps."""
+
+    def __init__(self, case):
+        self.observation_space = OBSERVATIONS[case]
+        self.action_space = ACTIONS[case % len(ACTIONS)]
+
+    def reset(self, seed=None, options=None):
+        self._steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self._steps += 1
+        return self.observation_space.sample(), 1.0, False, self._steps == 3, {}
+
+
+class Clock(gymnasium.Env):
+    """Shows its step count, always in the same buffer. Every second episode also terminates."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self):
+        self._buffer, self._episodes = np.zeros(1, np.float32), 0
+
+    def reset(self, seed=None, options=None):
+        self._buffer[:], self._episodes = 0, self._episodes + 1
+        return self._buffer, {}
+
+    def step(self, action):
+        self._buffer += 1
+        over = self._buffer[0] == 2
+        return self._buffer, 1.0, over and self._episodes % 2 == 0, over, {}
+
+
+def config_for(factory, **kwargs):
+    settings = ppo.Settings(unroll=5, batch_size=10, minibatch_size=5, epochs=1)
+    config = asyncrl.Config(settings=settings)
+    config.env.factory, config.env.kwargs = f"{__name__}:{factory}", kwargs
+    return config
+
+
+async def played(server, client, config):
+    ppo.setup(server, config)
+    tally, supply = Tally(), Supply(client, config.settings)
+    playing = asyncio.create_task(ppo.play(client, config, asyncrl.Actor(0, config, tally)))
+    await supply.open()
+    batch = asyncio.create_task(supply.batch(0))
+    await next(asyncio.as_completed([batch, playing]))
+    playing.cancel()
+    assert not tally.env_errors
+    return await batch
+
+
+@pytest.mark.parametrize("case", range(len(OBSERVATIONS)))
+async def test_every_space_is_played_learned_from_and_answered_greedily(server, client, case):
+    config, env = config_for("Strict", case=case), Strict(case)
+    unrolls = await played(server, client, config)
+    network = Network(
+        Observations(env.observation_space), Actions(env.action_space), config.settings
+    )
+    assert len(network.encoder.cnns) == (case in (2, 3, 4, 9))
+    before = network.actor[-1].weight.clone()
+    batch = prepare(network, unrolls, config.settings, torch.device("cpu"))
+    figures = update(network, torch.optim.SGD(network.parameters(), 0.1), batch, config.settings, 0)
+    assert figures["loss"].isfinite()
+    assert not torch.equal(before, network.actor[-1].weight)
+    action = await client.model("policy").method("greedy")(env.reset()[0])
+    assert env.action_space.contains(action)
+
+
+async def test_truncation_bootstraps_from_the_last_observation_and_termination_never(
+    server, client
+):
+    unroll = (await played(server, client, config_for("Clock")))[0]
+    assert unroll["features"][0].ravel().tolist() == [0, 1, 0, 1, 0, 2, 1]
+    assert unroll["terminated"].tolist() == [False, False, False, True, False]
+    assert unroll["cut"].tolist() == [False, True, False, False, True]
+
+
+def test_advantages_match_worked_numbers():
+    got = advantages(
+        rewards=np.float32([[1, 2, 3, 4, 5]]),
+        values=np.float32([[10, 20, 30, 40, 50]]),
+        terminated=np.array([[0, 0, 0, 1, 0]], bool),
+        cut=np.array([[0, 1, 0, 0, 1]], bool),
+        cut_values=np.float32([100, 200]),
+        gamma=0.5,
+        gae_lambda=0.5,
+    )
+    # The errors are 1 + 10 - 10, 2 + 50 - 20, 3 + 20 - 30, 4 - 40 and 5 + 100 - 50.
+    assert got.tolist() == [[1 + 32 / 4, 32, -7 - 36 / 4, -36, 55]]
+
+
+async def test_unrolls_beyond_the_lag_bound_are_dropped_and_counted(server, client):
+    config = config_for("Clock")
+    ppo.setup(server, config)
+    for oldest in (5, 6, 10):
+        await client.queue("unrolls").put({"versions": np.array([oldest, 10]), "seconds": 0.0})
+    supply = Supply(client, config.settings)
+    assert [unroll["versions"][0] for unroll in await supply.batch(10)] == [6, 10]
+    assert supply.dropped_steps == 5

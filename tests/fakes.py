@@ -1,0 +1,69 @@
+"""Models and waits that many tests share."""
+
+import asyncio
+import inspect
+import socket
+
+import numpy as np
+
+
+class Scale:
+    """A NumPy `Model` whose answer shows which weights it ran on."""
+
+    def __init__(self, factor=0.0, size=1):
+        self.factor = np.full(size, factor, np.float64)
+
+    def run(self, method, args, kwargs):
+        return args[0] * self.factor[0]
+
+    def weights(self):
+        return {"factor": self.factor}
+
+    def load(self, weights):
+        self.factor[:] = weights["factor"]
+
+    def clone(self):
+        return Scale(self.factor[0], len(self.factor))
+
+
+def factor(value, size=1):
+    return {"factor": np.full(size, float(value))}
+
+
+async def until(condition, seconds=20):
+    """Wait for something that has no event of its own."""
+    async with asyncio.timeout(seconds):
+        while True:
+            result = condition()
+            if result := (await result if inspect.isawaitable(result) else result):
+                return result
+            await asyncio.sleep(0.005)
+
+
+async def stat_is(client, path, expected):
+    async def matches():
+        value = await client.stats()
+        for key in path.split("."):
+            value = value[key]
+        return value == expected
+
+    await until(matches)
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def assert_same(got, wanted):
+    """Equal in containers, dtypes, shapes and values."""
+    assert type(got) is type(wanted), (got, wanted)
+    if isinstance(wanted, dict):
+        assert list(got) == list(wanted)
+        got, wanted = list(got.values()), list(wanted.values())
+    if isinstance(wanted, tuple | list):
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair)
+    else:
+        np.testing.assert_array_equal(got, wanted, strict=True)

@@ -1,0 +1,64 @@
+import asyncio
+
+import numpy as np
+import pytest
+from fakes import assert_same
+
+import asyncrl
+
+
+async def test_get_set_update_and_delete(client):
+    store = client.store
+    await store.set("nest", {"a": (np.arange(3), None)})
+    await store.update({"x": 1, "y": None})
+    assert_same(await store.get("nest"), {"a": (np.arange(3), None)})
+    assert await store.get_many(["y", "x"]) == {"y": None, "x": 1}
+    assert await store.get("y", "default") is None
+    await store.delete("x")
+    await store.delete("x")
+    assert await store.get("x", "default") == "default"
+    for call in (store.get("x"), store.get_many(["y", "x"])):
+        with pytest.raises(KeyError, match="x"):
+            await call
+
+
+async def test_increments_are_atomic(server, client):
+    async with asyncrl.connect(server.address) as other:
+        calls = [each.store.increment("n") for each in (client, other) for _ in range(500)]
+        assert sorted(await asyncio.gather(*calls)) == list(range(1, 1001))
+    assert await client.store.increment("n", -0.5) == 999.5
+    await client.store.set("text", "a")
+    with pytest.raises(asyncrl.RequestError, match="its value is a str"):
+        await client.store.increment("text")
+
+
+async def test_wait_sees_a_value_that_lasts_for_one_write(client):
+    store = client.store
+    waits = [
+        asyncio.create_task(wait)
+        for wait in (store.wait("n"), store.wait("n", equals=2), store.wait("n", at_least=2.5))
+    ]
+    await client.stats()
+    await asyncio.gather(*(store.increment("n") for _ in range(5)))
+    assert await asyncio.gather(*waits) == [1, 2, 3]
+    await store.set("flags", {"a": np.ones(2)})
+    assert list(await store.wait("flags", equals={"a": np.ones(2)})) == ["a"]
+
+
+async def test_what_a_reader_writes_to_does_not_change_the_store(server):
+    async with asyncrl.connect(server) as client:
+        await client.store.set("big", np.ones(100_000))
+        (await client.store.get("big"))[:] = 0
+        assert (await client.store.get("big")).all()
+
+
+async def test_a_full_store_refuses_the_whole_update():
+    limits = asyncrl.Limits(store_bytes=10_000)
+    async with asyncrl.Server(limits=limits) as server, asyncrl.connect(server) as client:
+        for _ in range(3):
+            await client.store.set("a", bytes(6000))
+        with pytest.raises(asyncrl.RequestError, match="store_bytes"):
+            await client.store.update({"small": 1, "b": bytes(6000)})
+        assert await client.store.get("small", None) is None
+        await client.store.delete("a")
+        await client.store.set("b", bytes(6000))

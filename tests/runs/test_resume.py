@@ -1,0 +1,71 @@
+"""Runs that go on from a checkpoint, or start from other weights."""
+
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from commands import TOY, Command, checkpoints, metrics, run, sets, summary
+
+import asyncrl
+
+
+@pytest.mark.timeout(600)
+def test_a_run_killed_at_20_random_moments_goes_on_from_a_whole_checkpoint(tmp_path):
+    dice, folder = random.Random(0), tmp_path / "run"
+    options = sets(stop__env_steps="none", checkpoint__every_seconds=0.05)
+    steps = version = updates = 0
+    for _ in range(20):
+        known, lines = checkpoints(folder)[-1:], len(metrics(folder))
+        with Command("train", TOY, "--resume", folder, *options) as train:
+            if not known or dice.random() < 0.8:
+                train.until(lambda known=known: checkpoints(folder)[-1:] != known)
+            time.sleep(dice.uniform(0, 0.6))
+            train.signal_all(signal.SIGKILL)
+            train.ends_with(-signal.SIGKILL)
+        last = asyncrl.load_checkpoint(checkpoints(folder)[-1])
+        state = last.store.get("run/kept/state", {"state": {"updates": 0, "stale": 0}})["state"]
+        assert state["updates"] == last.weights["policy"]["updates"] >= updates
+        assert not state["stale"]
+        assert all(line["env_steps"] >= steps for line in metrics(folder)[lines:])
+        assert last.store["run/progress"]["env_steps"] >= steps
+        assert last.versions["policy"] >= version
+        steps, version = last.store["run/progress"]["env_steps"], last.versions["policy"]
+        updates = state["updates"]
+    assert updates > 200
+    assert len(state["actors"]) >= 4 * 8  # Each start had new ids.
+    run("train", "--resume", folder, *sets(stop__env_steps=steps + 500))
+    assert summary(folder)["env_steps"] >= steps + 500
+
+
+def test_a_damaged_last_checkpoint_is_named_and_the_one_before_is_used(tmp_path):
+    options = sets(checkpoint__every_seconds=0.05, stop__env_steps="none", stop__seconds=1.5)
+    run("train", TOY, "--out", tmp_path, *options)
+    *_, good, bad = checkpoints(tmp_path)
+    (bad / "policy.safetensors").write_bytes(b"cut")
+    done = run("train", "--resume", tmp_path, *sets(stop__seconds=2))
+    assert str(bad / "policy.safetensors") in done.err
+    assert f"using='{good}'" in done.err
+
+
+def test_ppo_starts_from_a_run_a_safetensors_file_or_a_pt_file(tmp_path):
+    brief = sets(stop__env_steps=3000, settings__learning_rate=1e-9)
+    run("train", "--out", tmp_path / "first", *brief)
+    first = asyncrl.load_checkpoint(tmp_path / "first")
+    weights = first.weights["policy"]
+    assert first.store["run/kept/optimizer"]["state"]["state"][0]["step"] > 0
+    torch.save(asyncrl.to_torch(weights), tmp_path / "w.pt")
+    for index, source in enumerate(["first", first.path / "policy.safetensors", "w.pt"]):
+        folder = tmp_path / str(index)
+        run("train", "--out", folder, "--init-from", tmp_path / source, *brief, *sets(seed=9))
+        got = asyncrl.load_checkpoint(folder).weights["policy"]
+        np.testing.assert_allclose(got["actor.0.weight"], weights["actor.0.weight"], atol=1e-5)
+
+
+def test_first_weights_that_do_not_fit_are_refused(tmp_path):
+    safetensors.numpy.save_file({"other": np.zeros(2)}, tmp_path / "w.safetensors")
+    arguments = "--out", tmp_path / "run", "--init-from", tmp_path / "w.safetensors"
+    assert "updates is missing" in run("train", TOY, *arguments, status=2).err

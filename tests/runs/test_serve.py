@@ -1,0 +1,79 @@
+"""`serve`, `rollout` and `learn`, each in a process of its own."""
+
+import signal
+
+import numpy as np
+import pytest
+from commands import TOY, Command, checkpoints, evaluate, metrics, run, sets, summary
+from fakes import free_address
+
+import asyncrl
+
+
+def grows(command, folder, name):
+    """Wait for the metric to pass its value of the next line."""
+    lines = len(metrics(folder))
+    command.until(lambda: len({line[name] for line in metrics(folder)[lines:]}) > 1)
+
+
+@pytest.mark.timeout(300)
+def test_serve_and_rollout_solve_cartpole_and_any_client_can_play_the_run(tmp_path):
+    import gymnasium
+
+    address = free_address()
+    with (
+        Command("rollout", "--workers", 2, "--connect", address.removeprefix("tcp://")) as workers,
+        Command("serve", "--bind", address, "--out", tmp_path) as serve,
+    ):
+        serve.ends_with(0, 250)
+        workers.ends_with(0)
+    assert summary(tmp_path)["stopped_by"] == "mean_return"
+    assert summary(tmp_path)["mean_return"] >= 475
+    assert evaluate(tmp_path, "--episodes", 10)["mean_return"] > 300
+    before = checkpoints(tmp_path)
+    with (
+        Command("serve", "--trained", tmp_path, "--bind", address),
+        asyncrl.connect_blocking(address) as client,
+    ):
+        greedy, env = client.model("policy").method("greedy"), gymnasium.make("CartPole-v1")
+        observation, _ = env.reset(seed=0)
+        for _ in range(150):
+            observation, _, fallen, _, _ = env.step(greedy(observation))
+            assert not fallen
+        with pytest.raises(asyncrl.RequestError, match="only answers calls"):
+            client.model("policy").publish(client.model("policy").weights()[0])
+    assert checkpoints(tmp_path) == before
+
+
+@pytest.mark.timeout(300)
+def test_learner_replica_and_server_are_each_killed_and_the_rest_carry_on(tmp_path):
+    address, second = free_address(), free_address()
+    options = sets(stop__env_steps="none", checkpoint__every_seconds=0.2)
+    serving = "serve", TOY, "--no-learner", "--bind", address, "--resume", tmp_path, *options
+    learning = "learn", TOY, "--connect", address
+    with (
+        Command(*serving) as serve,
+        Command("serve", TOY, "--follow", address, "--bind", second) as replica,
+        Command("rollout", TOY, "--connect", address, "--connect", second) as workers,
+    ):
+        with Command(*learning), asyncrl.connect_blocking(second) as direct:
+            serve.until(lambda: direct.stats()["keys"]["policy"]["rows"] > 100)
+            serve.until(lambda: direct.model("policy")(np.zeros(1))[0] > 300)
+        replica.signal_all(signal.SIGKILL)
+        assert "imports" in run("rollout", "--connect", address, status=2).err
+        with Command(*learning) as learner:
+            grows(serve, tmp_path, "updates")
+            serve.process.kill()
+            with Command(*serving) as again:
+                grows(again, tmp_path, "updates")
+                again.process.terminate()
+                again.ends_with(130)
+            learner.ends_with(0)
+        workers.ends_with(0)
+    assert "restarting a worker" not in workers.err
+    assert asyncrl.load_checkpoint(tmp_path).store["run/kept/state"]["state"]["updates"] > 300
+
+
+def test_rollout_gives_up_on_an_absent_server():
+    done = run("rollout", "--connect", free_address(), "--timeout", 0.5, status=1)
+    assert "is a server running there?" in done.err
