@@ -1,6 +1,7 @@
 """Models and waits that many tests share."""
 
 import asyncio
+import contextlib
 import inspect
 import socket
 
@@ -38,6 +39,18 @@ async def until(condition, seconds=20):
             if result := (await result if inspect.isawaitable(result) else result):
                 return result
             await asyncio.sleep(0.005)
+
+
+@contextlib.asynccontextmanager
+async def running(coroutine):
+    """Run it beside the block, and cancel it afterwards. It must not have failed."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
 
 
 async def stat_is(client, path, expected):

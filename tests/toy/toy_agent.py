@@ -1,4 +1,4 @@
-"""A one-file agent whose weights count its updates, so that a test can tell what is being played."""
+"""A one-file agent whose weights count its updates, so a test can tell which are played."""
 
 import asyncio
 import os
@@ -6,8 +6,6 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-
-import asyncrl
 
 
 @dataclass

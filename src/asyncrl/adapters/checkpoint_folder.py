@@ -19,6 +19,8 @@ from asyncrl.adapters.files import sync
 from asyncrl.adapters.log import log
 from asyncrl.protocol.errors import CheckpointError
 
+BEST = "best"
+"""The name of a run's best checkpoint, and the folder of those that evaluation chose."""
 _KEPT = 3
 
 
@@ -27,6 +29,8 @@ def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) ->
     path = Path(path).expanduser()
     if (path / MANIFEST).exists() or (path.parent.name == "checkpoints" and path.is_dir()):
         return read_checkpoint(path)
+    if name == BEST and _entries(path / BEST):
+        path /= BEST
     found = newest_checkpoint(path.parent if path.name == "checkpoints" else path, name)
     if found is None:
         named = "" if name is None else f" named {name!r}"
@@ -66,7 +70,7 @@ def add_checkpoint(directory: Path, checkpoint: Checkpoint) -> Path:
     partial = directory / ".partial"
     try:
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        partial.mkdir(parents=True)
         write_checkpoint(checkpoint, partial)
         target.parent.mkdir(exist_ok=True)
         partial.rename(target)

@@ -14,14 +14,14 @@ from asyncrl.core.model import Weights, misfits
 from asyncrl.protocol.errors import ConfigError, DeviceError, RequestError
 from asyncrl.protocol.nests import Nest, map_leaves
 
-_PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
 
 
 class TorchModel:
     """Serves its own copy of `module`, in eval mode and without gradients.
 
     `methods` names what clients may call besides `forward`. A lower `precision` runs under
-    autocast, and the weights keep their dtype. With a `seed`, the module samples from a
+    autocast, and the weights keep their dtype; "auto" is bfloat16 on CUDA alone. With a `seed`, the module samples from a
     generator of its own instead of torch's global one.
     """
 
@@ -45,6 +45,8 @@ class TorchModel:
         self.device = pick_device(device)
         self._module = copy.deepcopy(module).to(self.device).eval().requires_grad_(False)
         self._autocast = _PRECISIONS[precision]
+        if precision == "auto" and self.device.type == "cuda":
+            self._autocast = torch.bfloat16
         self._generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         self._stream = None
         if self.device.type == "cuda":

@@ -3,18 +3,21 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
 from asyncrl.client.client import Client, Target
+from asyncrl.client.jobs import JobsHandle
 from asyncrl.client.model import ModelHandle
 from asyncrl.client.queue import QueueHandle
+from asyncrl.client.replay import ReplayHandle
 from asyncrl.client.store import StoreHandle
 from asyncrl.protocol.errors import Disconnected
 
-_HANDLES = (Client, ModelHandle, QueueHandle, StoreHandle)
+_HANDLES = (Client, JobsHandle, ModelHandle, QueueHandle, ReplayHandle, StoreHandle)
 
 
 @contextlib.contextmanager
@@ -44,6 +47,9 @@ class Blocking:
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._target, "__func__", None) is JobsHandle.work:
+            handler = _off_loop(args[0] if args else kwargs.pop("handler"))
+            args = (handler, *args[1:])
         return self._thread.wrap(self._thread.run(lambda: self._target(*args, **kwargs)))
 
     def __dir__(self) -> list[str]:
@@ -51,6 +57,13 @@ class Blocking:
 
     def __repr__(self) -> str:
         return f"<blocking {self._target!r}>"
+
+
+def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A plain handler runs in a thread, where it can use the blocking client."""
+    if inspect.iscoroutinefunction(handler):
+        return handler
+    return functools.partial(asyncio.to_thread, handler)
 
 
 class _LoopThread:

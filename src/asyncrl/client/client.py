@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias
 
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
+from asyncrl.client.jobs import JobsHandle
 from asyncrl.client.model import ModelHandle
 from asyncrl.client.queue import QueueHandle
+from asyncrl.client.replay import ReplayHandle
 from asyncrl.client.requests import Call, exchange, refuse, request
 from asyncrl.client.router import Router
 from asyncrl.client.stacker import Stacker
@@ -38,7 +41,7 @@ def connect(target: Target, *, timeout: float = 30.0) -> "Client":
 
     `timeout` is how long a server may be unreachable before calls raise `Disconnected`. It does
     not limit a slow call to a live server. Of a list, the first server holds the weights, pins,
-    store and queues, and model calls are spread over all that bind the key.
+    store, queues, replays and jobs, and model calls are spread over all that bind the key.
     """
     return Client(target, timeout)
 
@@ -72,6 +75,12 @@ class Client:
 
     def queue(self, name: str) -> QueueHandle:
         return QueueHandle(self._first, _name(name))
+
+    def replay(self, name: str) -> ReplayHandle:
+        return ReplayHandle(self._first, _name(name))
+
+    def jobs(self, name: str) -> JobsHandle:
+        return JobsHandle(self._first, self._listen_to(self._first), _name(name))
 
     def call(self, name: str, /, *args: Nest, **kwargs: Nest) -> Call[Nest]:
         """Run one row on a bound key, or call an exposed function once."""
@@ -136,6 +145,13 @@ class Client:
 def router_of(client: Client) -> Router:
     """For the layers above the client, which need more of it than programs do."""
     return client._router
+
+
+def with_models(client: Client, models: Mapping[str, ModelHandle]) -> Client:
+    """A view of the client that gives these handles for their keys."""
+    view = copy.copy(client)
+    view._models = client._models | dict(models)
+    return view
 
 
 def _name(name: str) -> str:

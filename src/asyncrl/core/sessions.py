@@ -22,6 +22,7 @@ class Session:
     def __init__(self, name: str, credit_bytes: int) -> None:
         self.name = name
         self.heard = 0.0
+        self.ended = False
         self.attempt = 0
         """Counts the client's connections, so that a late hello on an old one is ignored."""
         self.credit = Credit(credit_bytes)
@@ -41,7 +42,7 @@ class Session:
                     record.stop()
 
     def hold(self, number: int, settle: Callable[[bool], object]) -> None:
-        """Tie a pin or reserved items to a request. `settle(confirmed)` is called exactly once."""
+        """Tie a pin, lease or reserved items to a request. `settle(confirmed)` is called once."""
         self._holds[number] = settle
 
     def confirm(self, number: int) -> None:
@@ -55,6 +56,7 @@ class Session:
             settle(False)
 
     def end(self) -> None:
+        self.ended = True
         # Waiting requests stop first, or they would take what the holds give back.
         self.forget(list(self.records))
         for number in list(self._holds):

@@ -54,6 +54,14 @@ class Op(StrEnum):
     STORE_INCREMENT = "store.increment"
     STORE_DELETE = "store.delete"
     STORE_WAIT = "store.wait"
+    REPLAY_ADD = "replay.add"
+    REPLAY_SAMPLE = "replay.sample"
+    REPLAY_PRIORITIZE = "replay.prioritize"
+    REPLAY_SIZE = "replay.size"
+    JOBS_SUBMIT = "jobs.submit"
+    JOBS_LEASE = "jobs.lease"
+    JOBS_FINISH = "jobs.finish"
+    JOBS_WATCH = "jobs.watch"
 
 
 WRITES = frozenset(
@@ -65,6 +73,8 @@ WRITES = frozenset(
         Op.STORE_UPDATE,
         Op.STORE_INCREMENT,
         Op.STORE_DELETE,
+        Op.REPLAY_ADD,
+        Op.REPLAY_PRIORITIZE,
     }
 )
 """Requests that could apply twice if they were sent again in a new session."""

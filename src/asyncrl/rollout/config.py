@@ -1,6 +1,7 @@
 """A run's config, with a class for each table. docs/config.md describes the keys."""
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +25,7 @@ class EnvTable:
 @dataclass
 class ServerTable:
     device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
     threads: Size | None = None
     session_timeout: Seconds = 30.0
 
@@ -44,9 +46,18 @@ class RolloutTable:
 
 
 @dataclass
+class EvalTable:
+    every_steps: Size | None = None
+    episodes: Size = 16
+    pause: bool = False
+    timeout: Seconds = 600.0
+
+
+@dataclass
 class StopTable:
     env_steps: Size | None = None
     mean_return: float | None = None
+    eval_return: float | None = None
     seconds: Seconds | None = None
 
 
@@ -66,6 +77,7 @@ class Config:
     server: ServerTable = field(default_factory=ServerTable)
     learner: LearnerTable = field(default_factory=LearnerTable)
     rollout: RolloutTable = field(default_factory=RolloutTable)
+    eval: EvalTable = field(default_factory=EvalTable)
     stop: StopTable = field(default_factory=StopTable)
     checkpoint: CheckpointTable = field(default_factory=CheckpointTable)
     settings: Any = None
@@ -77,6 +89,13 @@ class Config:
         from asyncrl.rollout.making import make_env  # Agents with their own games skip Gymnasium.
 
         return make_env(self.env.id, self.env.factory, self.env.kwargs)
+
+    def served(self, module: Any, methods: Iterable[str] = ()) -> Any:
+        """A `TorchModel` of the module, with the options of `[server]`."""
+        from asyncrl.adapters.torch_model import TorchModel  # Workers never load torch.
+
+        table = self.server
+        return TorchModel(module, device=table.device, precision=table.precision, methods=methods)
 
     def spaces(self) -> tuple[Any, Any]:
         """The observation space and the action space, from an environment that is closed again."""

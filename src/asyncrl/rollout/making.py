@@ -8,8 +8,13 @@ import gymnasium
 
 from asyncrl.protocol.errors import ConfigError
 
-_EXTRAS = {"ALE": ("ale_py", "atari")}
-"""Namespaces whose environments a package registers when it is imported, and its extra."""
+_EXTRAS = {
+    "asyncrl/Atari": ("atari", ["ale_py", "cv2", "asyncrl.envs"]),
+    "asyncrl/": ("", ["asyncrl.envs"]),
+    "ALE/": ("atari", ["ale_py"]),
+    "MinAtar/": ("minatar", ["minatar.gym"]),
+}
+"""By the start of an id: the extra that it needs, and the modules that register it."""
 
 
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
@@ -46,15 +51,22 @@ def _check_id(env_id: str) -> None:
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module, "env.id")
-    elif (namespace := name.partition("/")[0]) in _EXTRAS:
-        module, extra = _EXTRAS[namespace]
-        _import(module, "env.id", f"install asyncrl's extra [{extra}]")
+    elif prefix := next(filter(name.startswith, _EXTRAS), None):
+        extra, modules = _EXTRAS[prefix]
+        for module in modules:
+            imported = _import(module, "env.id", f"install asyncrl's extra [{extra}]")
+        if hasattr(imported, "register_envs") and not _any_registered(prefix):
+            imported.register_envs()
     if any(name in (known, known.rpartition("-v")[0]) for known in gymnasium.registry):
         return
     try:
         gymnasium.spec(name)
     except gymnasium.error.Error as error:
         raise ConfigError(f"env.id {env_id!r}: {error}") from None
+
+
+def _any_registered(prefix: str) -> bool:
+    return any(known.startswith(prefix) for known in gymnasium.registry)
 
 
 def _import(module: str, key: str, fix: str = "install it, or put it beside the config") -> Any:

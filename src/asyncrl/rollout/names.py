@@ -8,7 +8,11 @@ AWAIT_END = "run.await_end"
 LEARNER_JOIN = "run.learner_join"
 LEARNER_REPORT = "run.learner_report"
 LEARNER_LEAVE = "run.learner_leave"
+AWAIT_RESUME = "run.await_resume"
 AWAIT_STOP = "run.await_stop"
+
+# Jobs
+EVALUATE = "run.evaluate"
 
 # Store keys
 PROGRESS = "run/progress"

@@ -18,11 +18,11 @@ from typing import Any
 import uvloop
 
 from asyncrl.adapters.lifeline import exit_with_parent
+from asyncrl.adapters.tasks import first_of
 from asyncrl.protocol.errors import ConfigError, Disconnected, Error, RemoteError, RequestError
 from asyncrl.run.hosting import Emit, host_learner, host_run
 from asyncrl.run.loading import config_from
 from asyncrl.run.process_setup import log_to_stderr
-from asyncrl.run.tasks import first_of
 from asyncrl.run.worker import run_worker
 
 

@@ -15,11 +15,13 @@ import uvloop
 from asyncrl.adapters.checkpoint_files import Checkpoint
 from asyncrl.adapters.checkpoint_folder import load_checkpoint
 from asyncrl.adapters.log import log, printable
+from asyncrl.adapters.tasks import first_of
+from asyncrl.client.client import Client
 from asyncrl.protocol.addresses import DEFAULT_ADDRESS, parse_address
 from asyncrl.protocol.errors import ConfigError, Error
 from asyncrl.rollout.config import Config
 from asyncrl.run.display import Display, describe
-from asyncrl.run.evaluation import evaluate_run
+from asyncrl.run.evaluation import evaluate as play_episodes
 from asyncrl.run.folder import holds_run, run_config, to_json
 from asyncrl.run.hosting import host_learner, serving_replica, serving_trained
 from asyncrl.run.launch import run_serving, run_training, run_workers
@@ -31,7 +33,6 @@ from asyncrl.run.loading import (
     parse_overrides,
 )
 from asyncrl.run.process_setup import log_to_stderr
-from asyncrl.run.tasks import first_of
 from asyncrl.run.worker import await_run_end, find_role, servers_config
 
 app = typer.Typer(
@@ -207,7 +208,9 @@ def evaluate(
     """Play a run's policy, and print its mean return."""
 
     async def play() -> None:
-        figures = await evaluate_run(*_trained(run, sets, best), episodes)
+        config, checkpoint = _trained(run, sets, best)
+        async with serving_trained(config, checkpoint) as server, Client(server) as client:
+            figures = await play_episodes(client, config, checkpoint.versions, episodes)
         lines = (
             f"{name}: {round(v, 4) if isinstance(v, float) else v}" for name, v in figures.items()
         )

@@ -9,15 +9,17 @@ from typing import Any
 
 from asyncrl.adapters.ledger import Ledger
 from asyncrl.adapters.log import log
+from asyncrl.adapters.tasks import first_of
 from asyncrl.client.client import Client
 from asyncrl.protocol.errors import CheckpointError
 from asyncrl.rollout import names
 from asyncrl.rollout.config import Config, StopTable
 from asyncrl.rollout.metrics import Means
+from asyncrl.run.evaluation import version_of
 from asyncrl.run.folder import SUMMARY, MetricsFile, write_summary
+from asyncrl.run.judging import Judge
 from asyncrl.run.loading import table_of
 from asyncrl.run.progress import Progress
-from asyncrl.run.tasks import first_of
 from asyncrl.server.server import Server, services_of
 
 _TICK_SECONDS = 0.1
@@ -50,6 +52,8 @@ class Coordinator:
         self._learner_token = 0
         self._learner_returned = False
         self._replaced = asyncio.Event()
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
         functions: dict[str, Callable[..., Any]] = {
             names.CONFIG: self._get_config,
             names.JOIN: self._join,
@@ -58,6 +62,7 @@ class Coordinator:
             names.LEARNER_JOIN: self._learner_join,
             names.LEARNER_REPORT: self._learner_report,
             names.LEARNER_LEAVE: self._learner_leave,
+            names.AWAIT_RESUME: self._unpaused.wait,
             names.AWAIT_STOP: self._await_stop,
         }
         for name, function in functions.items():
@@ -75,9 +80,18 @@ class Coordinator:
         self._actors = Ledger(self._folder, "actors", block=0)
         self._next_actor = 0
         (self._folder / SUMMARY).unlink(missing_ok=True)
-        self._last_checkpoint = next_line = time.monotonic()
+        self._last_checkpoint = time.monotonic()
         self._check_rules()
         self._opened.set()
+        await first_of(self._keep_time(client), self._keep_evaluating(client))
+        try:
+            return await self._finish(client)
+        finally:
+            self._ended.set()
+            await asyncio.sleep(0.02)  # for the replies that tell the workers
+
+    async def _keep_time(self, client: Client) -> None:
+        next_line = time.monotonic()
         while not await _within(_TICK_SECONDS, self._stopping):
             self._check_rules()
             now = time.monotonic()
@@ -89,11 +103,28 @@ class Coordinator:
                     await client.checkpoint(name=self._begin_checkpoint())
                 except CheckpointError as error:
                     log.error("the run goes on without this checkpoint", cause=str(error))
-        try:
-            return await self._finish(client)
-        finally:
-            self._ended.set()
-            await asyncio.sleep(0.02)  # for the replies that tell the workers
+
+    async def _keep_evaluating(self, client: Client) -> None:
+        table, progress = self._config.eval, self.progress
+        if not table.every_steps:
+            await asyncio.Future()
+            return
+        keys = [name for name, key in self._services.keys.items() if key.has_weights]
+        judge = Judge(client, self._config, self._folder, keys)
+        while True:
+            due = (progress.evaluated_at // table.every_steps + 1) * table.every_steps
+            while progress.env_steps < due or self._stopped_by:
+                await asyncio.sleep(_TICK_SECONDS / 4)
+            progress.evaluated_at = progress.env_steps
+            if table.pause:
+                self._unpaused.clear()
+            try:
+                figures = await judge.evaluate() | {"env_steps": progress.evaluated_at}
+                progress.eval_return = figures["mean_return"]
+                self._write_line({f"eval_{name}": value for name, value in figures.items()})
+                self._check_rules()
+            finally:
+                self._unpaused.set()
 
     async def _finish(self, client: Client) -> dict[str, Any]:
         # Workers play on, uncounted, so that the learner can finish the update that it is in.
@@ -120,11 +151,11 @@ class Coordinator:
 
     async def _report(
         self, steps: int, returns: list[float], env_errors: int, metrics: Any, seconds: float
-    ) -> None:
-        """`seconds` is the time in which the steps were made."""
+    ) -> bool:
+        """`seconds` is the time in which the steps were made. Returns whether to pause."""
         await self._opened.wait()
         if self._stopped_by:
-            return
+            return False
         if steps or returns:
             self._last_step = time.monotonic()
             if self._origin is None:
@@ -135,6 +166,7 @@ class Coordinator:
         self.progress.add_episodes(returns, self._config.stop)
         self._metrics.merge(metrics)
         self._check_rules()
+        return not self._unpaused.is_set()
 
     async def _learner_join(self, session: str) -> int:
         await self._opened.wait()
@@ -154,6 +186,7 @@ class Coordinator:
         self._check_token(token)
         self.progress.updates += updates
         self._metrics.merge(metrics)
+        await self._unpaused.wait()
         due = not final and self._checkpoint_is_due()
         return {
             "checkpoint": due,
@@ -185,7 +218,9 @@ class Coordinator:
     def _begin_checkpoint(self) -> str | None:
         """Bring the store up to date, and return the checkpoint's name."""
         self._last_checkpoint = time.monotonic()
-        best = self.progress.is_best(self.progress.mean_return)
+        best = not self._config.eval.every_steps and self.progress.is_best(
+            self.progress.mean_return
+        )
         self._save_progress()
         return "best" if best else None
 
@@ -209,11 +244,9 @@ class Coordinator:
                 self.stop("learner")
 
     def _version(self) -> int:
-        keys = self._services.keys
-        chosen = [keys["policy"]] if "policy" in keys else keys.values()
-        return max((key.live.newest.number for key in chosen), default=0)
+        return version_of({name: k.live.newest.number for name, k in self._services.keys.items()})
 
-    def _write_line(self) -> None:
+    def _write_line(self, extra: dict[str, Any] | None = None) -> None:
         figures = self.progress.figures() | {"version": self._version()}
         now = self.progress.seconds, self.progress.env_steps
         seconds, steps = now[0] - self._last_line[0], now[1] - self._last_line[1]
@@ -221,6 +254,7 @@ class Coordinator:
         self._last_line = now
         for name, value in self._metrics.take_means().items():
             figures[f"agent_{name}" if name in figures else name] = value
+        figures |= extra or {}
         self._save_progress()
         self._metrics_file.write(figures)
         self._show(figures)

@@ -46,7 +46,9 @@ class Display(Watcher, logging.Handler):
             self._live.update(
                 Text(describe(value), no_wrap=True, overflow="ellipsis"), refresh=True
             )
-        elif name == "progress" and time.monotonic() >= self._next_log:
+        elif name == "progress" and (
+            "eval_episodes" in value or time.monotonic() >= self._next_log
+        ):
             self._next_log = time.monotonic() + _LOG_SECONDS
             rounded = {
                 k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in value.items()

@@ -5,14 +5,12 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from asyncrl.adapters.checkpoint_files import Checkpoint
-from asyncrl.client.client import Client, connect
+from asyncrl.adapters.tasks import all_of
+from asyncrl.client.client import Client
 from asyncrl.rollout.actor import Actor
 from asyncrl.rollout.config import Config
 from asyncrl.rollout.metrics import Means, Tally
 from asyncrl.run.agent import load_agent
-from asyncrl.run.hosting import serving_trained
-from asyncrl.run.tasks import all_of
 
 FIRST_SEED = 1 << 30
 """Evaluation actors have the ids from here on, which no training actor reaches."""
@@ -49,7 +47,7 @@ async def play_episode(client: Client, config: Config, number: int) -> dict[str,
     return ({"return": tally.returns[-1]} if tally.returns else {}) | means
 
 
-def sum_up(episodes: list[dict[str, Any]]) -> dict[str, Any]:
+def sum_up(episodes: list[dict[str, Any]], versions: Mapping[str, int]) -> dict[str, Any]:
     returns = [episode["return"] for episode in episodes if "return" in episode]
     returns = [value for value in returns if math.isfinite(value)]
     others = Means()
@@ -59,18 +57,23 @@ def sum_up(episodes: list[dict[str, Any]]) -> dict[str, Any]:
         "episodes": len(episodes),
         "mean_return": statistics.fmean(returns) if returns else None,
         "std_return": statistics.pstdev(returns) if returns else None,
+        "version": version_of(versions),
     }
 
 
-async def evaluate_run(config: Config, checkpoint: Checkpoint, episodes: int) -> dict[str, Any]:
-    """Play a checkpoint's weights, in this process."""
-    version = checkpoint.versions.get("policy", max(checkpoint.versions.values(), default=0))
+def version_of(versions: Mapping[str, int]) -> int:
+    """The one version that stands for a run: that of "policy", or else the highest."""
+    return versions.get("policy", max(versions.values(), default=0))
+
+
+async def evaluate(
+    client: Client, config: Config, versions: Mapping[str, int], episodes: int
+) -> dict[str, Any]:
     numbers, results = iter(range(episodes)), {}
 
-    async def play_some(client: Client) -> None:
+    async def play_some() -> None:
         for number in numbers:
             results[number] = await play_episode(client, config, number)
 
-    async with serving_trained(config, checkpoint) as server, connect(server) as client:
-        await all_of(*(play_some(client) for _ in range(config.rollout.concurrency)))
-    return sum_up([results[number] for number in range(episodes)]) | {"version": version}
+    await all_of(*(play_some() for _ in range(config.rollout.concurrency)))
+    return sum_up([results[number] for number in range(episodes)], versions)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.adapters.checkpoint_files import Checkpoint
+from asyncrl.adapters.tasks import first_of
 from asyncrl.client.client import connect
 from asyncrl.protocol.errors import ConfigError
 from asyncrl.rollout import names
@@ -17,7 +18,6 @@ from asyncrl.run.agent import load_agent
 from asyncrl.run.coordinator import Coordinator
 from asyncrl.run.initial import publish_initial
 from asyncrl.run.process_setup import prepare_torch
-from asyncrl.run.tasks import first_of
 from asyncrl.server.server import Server, services_of, trained_server
 
 Emit = Callable[[str, Any], None]

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from pathlib import Path
 from typing import Any
 
+from asyncrl.adapters.tasks import first_of
 from asyncrl.protocol.errors import ConfigError, Error
 from asyncrl.rollout.config import Config
 from asyncrl.run.agent import load_agent
@@ -19,7 +20,6 @@ from asyncrl.run.children import Child, keep_working
 from asyncrl.run.folder import claimed, new_folder
 from asyncrl.run.hosting import host_run
 from asyncrl.run.loading import check_environment, config_from, table_of
-from asyncrl.run.tasks import first_of
 
 _START_SECONDS = 600.0  # for children, whose parent knows at once if their server has died
 _PathLike = str | os.PathLike[str]

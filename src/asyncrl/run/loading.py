@@ -82,6 +82,8 @@ def config_from(table: Mapping[str, Any]) -> Config:
         raise ConfigError(f"settings must be a table, not {settings!r}")
     if config.env.id and config.env.factory:
         raise ConfigError('give env.id or env.factory, not both; "none" clears one')
+    if config.stop.eval_return is not None and not config.eval.every_steps:
+        raise ConfigError("stop.eval_return needs evaluations; set eval.every_steps")
     for role in config.rollout.roles:
         if role == "play" or role not in agent.roles:
             others = agent.roles.keys() - {"play"}

@@ -24,6 +24,7 @@ class Progress:
     best_return: float | None = None
     evaluated_at: int = 0
     """The step count of the last evaluation."""
+    eval_return: float | None = None
 
     @property
     def mean_return(self) -> float | None:
@@ -48,6 +49,9 @@ class Progress:
     def rule_that_holds(self, stop: StopTable, seconds: float) -> str | None:
         if self._return_reached(stop):
             return "mean_return"
+        latest = self.eval_return
+        if stop.eval_return is not None and latest is not None and latest >= stop.eval_return:
+            return "eval_return"
         if stop.env_steps is not None and self.env_steps >= stop.env_steps:
             return "env_steps"
         if stop.seconds is not None and seconds >= stop.seconds:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from asyncrl.adapters.log import log
+from asyncrl.adapters.tasks import first_of
 from asyncrl.client.client import Client, Target, connect, router_of
 from asyncrl.protocol.errors import ConfigError, Disconnected, SessionLost
 from asyncrl.rollout import names
@@ -20,9 +21,9 @@ from asyncrl.rollout.environment import EnvironmentFailed
 from asyncrl.rollout.metrics import Tally
 from asyncrl.run.agent import Role, load_agent
 from asyncrl.run.hosting import serving_replica
+from asyncrl.run.judging import work_on_evaluations
 from asyncrl.run.loading import config_from, imports_of
 from asyncrl.run.tables import suggest
-from asyncrl.run.tasks import first_of
 
 _REPORT_SECONDS = 0.05
 _HEALTHY_SECONDS = 10.0  # after which a worker that makes no steps has got past its start
@@ -97,7 +98,8 @@ async def _play(client: Client, config: Config, role: str, on_healthy: Callable[
     actors = [Actor(first + offset, config, tally) for offset in range(count)]
     try:
         playing = (_act(function, client, config, actor, tally) for actor in actors)
-        await first_of(_report(client, tally, on_healthy), *playing)
+        judging = [work_on_evaluations(client, config)] if role == "play" else []
+        await first_of(_report(client, tally, on_healthy), *judging, *playing)
     finally:
         await asyncio.gather(*(actor.env.close() for actor in actors))
 
@@ -106,11 +108,11 @@ async def _act(function: Role, client: Client, config: Config, actor: Actor, tal
     while True:
         try:
             await function(client, config, actor)
-        except EnvironmentFailed:
+        except* EnvironmentFailed:  # The agent may have run it in a TaskGroup.
             pass
-        except SessionLost as error:
+        except* SessionLost as errors:
             if tally.is_news(f"session {router_of(client).first.generation}"):
-                log.warning("actors start again in a new session", cause=str(error))
+                log.warning("actors start again in a new session", cause=str(errors.exceptions[0]))
         await (tally.resumed.wait() if tally.resumed else asyncio.sleep(0))
 
 
@@ -125,8 +127,18 @@ async def _report(client: Client, tally: Tally, on_healthy: Callable[[], None]) 
             on_healthy()
         if any(report.values()):
             with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
-                await client.call(names.REPORT, **report, seconds=now - last)
+                if await client.call(names.REPORT, **report, seconds=now - last):
+                    await _pause(client, tally)
         last = now
+
+
+async def _pause(client: Client, tally: Tally) -> None:
+    resumed = tally.resumed = asyncio.Event()
+    try:
+        await client.call(names.AWAIT_RESUME)
+    finally:
+        tally.resumed = None
+        resumed.set()
 
 
 def _seed_globals(seed: int, first_actor: int) -> None:

@@ -1,6 +1,7 @@
 """A server's directory: restoring from its last checkpoint, and taking new ones."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 from collections.abc import Awaitable, Iterable, Mapping
@@ -12,9 +13,11 @@ from asyncrl.adapters.files import lock
 from asyncrl.adapters.ledger import Ledger
 from asyncrl.adapters.log import log
 from asyncrl.core.model import Weights
+from asyncrl.core.replay.buffer import begin_era
 from asyncrl.protocol.errors import CheckpointError, RequestError
 from asyncrl.protocol.nests import Nest
 from asyncrl.server.keys import Key
+from asyncrl.server.replays import ServedReplay
 
 
 class Archive:
@@ -60,6 +63,18 @@ class Archive:
             ) from None
         del self.unclaimed.weights[key.name], self.unclaimed.versions[key.name]
 
+    def restore_replay(self, name: str, served: ServedReplay) -> None:
+        if name in self.unclaimed.replays:
+            try:
+                served.restore(self.unclaimed.replays[name])
+            except (RequestError, LookupError, TypeError, ValueError, AttributeError) as error:
+                raise CheckpointError(
+                    f"cannot restore the replay {name!r} from {self.restored_from}: {error}"
+                ) from None
+        eras = self.unclaimed.replays.pop(name, {}).get("eras", [(0, -1)])
+        era = Ledger(self.directory, "replays", block=0).take(after=eras[-1][1])
+        begin_era(served.replay, era)
+
     def check(self, name: object) -> None:
         if self.directory is None:
             raise RequestError("this server takes no checkpoints; start it with directory=")
@@ -67,23 +82,36 @@ class Archive:
             raise RequestError(f"a checkpoint's name is a string, not {name!r}")
 
     async def idle(self) -> None:
-        while self._writing and not self._writing.done():
+        while self._writing:
             await asyncio.wait([self._writing])
 
     def take(
-        self, keys: Iterable[Key], store: Mapping[str, Nest], name: str | None
+        self,
+        keys: Iterable[Key],
+        replays: Mapping[str, ServedReplay],
+        store: Mapping[str, Nest],
+        name: str | None,
     ) -> Awaitable[str]:
         """Fix the state of this moment, then write it while calls go on. Call it when `idle`."""
         newest = {key: key.live.newest for key in keys if key.has_weights}
+        holds = contextlib.ExitStack()
+        saved = {name: holds.enter_context(replay.saved()) for name, replay in replays.items()}
         checkpoint = dataclasses.replace(
             self.unclaimed,
             weights=dict(self.unclaimed.weights),
             versions=self.unclaimed.versions | {k.name: v.number for k, v in newest.items()},
             store=dict(store),
+            replays=self.unclaimed.replays | saved,
             name=name,
         )
         copies = {key.name: key.copy_weights(version) for key, version in newest.items()}
         self._writing = asyncio.create_task(self._write(checkpoint, copies))
+
+        def finish(_: object) -> None:
+            self._writing = None
+            holds.close()
+
+        self._writing.add_done_callback(finish)
         return asyncio.shield(self._writing)
 
     async def _write(self, checkpoint: Checkpoint, copies: dict[str, Awaitable[Weights]]) -> str:

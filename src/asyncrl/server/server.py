@@ -16,6 +16,7 @@ from asyncrl.adapters.log import log
 from asyncrl.client.client import Client, Target, router_of
 from asyncrl.core.batching import Batching
 from asyncrl.core.model import FunctionModel, Model
+from asyncrl.core.replay.buffer import Replay
 from asyncrl.protocol.addresses import Address, parse_address
 from asyncrl.protocol.errors import ConfigError
 from asyncrl.protocol.limits import Limits
@@ -25,6 +26,7 @@ from asyncrl.server.forward import Collate, Hooks, Split
 from asyncrl.server.functions import Function
 from asyncrl.server.keys import Key
 from asyncrl.server.queues import Queue
+from asyncrl.server.replays import ServedReplay
 from asyncrl.server.replica import ReplicaKey
 from asyncrl.server.services import Services
 
@@ -32,7 +34,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Server:
-    """Serves models, functions, queues and a store, as an async context manager.
+    """Serves models, functions, queues, replays, jobs and a store, as an async context manager.
 
     Without an `address`, only clients in this process can reach it. `directory` is where
     checkpoints go, and the server starts from the last one there. With `follow`, it is a replica
@@ -135,6 +137,16 @@ class Server:
         self._check_new(name, self._services.queues)
         self._services.queues[name] = Queue(name, capacity)
 
+    def add_replay(self, name: str, replay: Replay) -> None:
+        """Serve a replay, which the server owns from now on, and saves in its checkpoints."""
+        self._check_new(name, self._services.replays)
+        if not isinstance(replay, Replay):
+            raise ConfigError(f"add_replay takes an asyncrl.Replay, not a {type(replay).__name__}")
+        served = ServedReplay(replay, self._limits.message_bytes)
+        if self._loop:
+            self._archive.restore_replay(name, served)
+        self._services.replays[name] = served
+
     def configure(
         self,
         key: str,
@@ -176,6 +188,8 @@ class Server:
             self._exits.push_async_callback(self._stop_threads)
             for key in self._services.keys.values():
                 self._start(key)
+            for name, replay in self._services.replays.items():
+                self._archive.restore_replay(name, replay)
             frontend.start()
             self._exits.push_async_callback(self._stop_listening)
             frontend.listen(self._private)
@@ -232,7 +246,7 @@ class Server:
 def trained_server(checkpoint: Checkpoint, address: str | None, insecure: bool) -> Server:
     """A server that answers calls with a checkpoint's weights, and leaves its folder alone."""
     server = Server(address, insecure=insecure)
-    server._archive.start_from(checkpoint)
+    server._archive.start_from(dataclasses.replace(checkpoint, replays={}))
     server._read_only = True
     return server
 

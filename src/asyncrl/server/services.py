@@ -1,5 +1,6 @@
 """Everything that a server serves, by name: finds what answers each request."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,10 @@ from asyncrl.protocol.nests import Nest
 from asyncrl.server.archive import Archive
 from asyncrl.server.frontend import Frontend
 from asyncrl.server.functions import Function
+from asyncrl.server.jobs import Jobs
 from asyncrl.server.keys import Key
 from asyncrl.server.queues import Queue
+from asyncrl.server.replays import ServedReplay
 from asyncrl.server.store import Store
 
 _ROUTES = {op.value: tuple(op.split(".")) for op in Op}
@@ -30,6 +33,8 @@ class Services:
         self.keys: dict[str, Key] = {}
         self.functions: dict[str, Function] = {}
         self.queues: dict[str, Queue] = {}
+        self.replays: dict[str, ServedReplay] = {}
+        self.jobs: dict[str, Jobs] = {}
         self.store = Store(limits.store_bytes)
         self._archive = archive
         self._follow = follow
@@ -37,6 +42,8 @@ class Services:
             "model": self.keys,
             "function": self.functions,
             "queue": self.queues,
+            "replay": self.replays,
+            "jobs": self.jobs,
         }
 
     def handler(self, op: str, name: str) -> Callable[[Request], Any]:
@@ -48,6 +55,10 @@ class Services:
                 f"{self.address} is a replica and has no {service}; put {self._follow} first "
                 "among the client's addresses"
             )
+        if service == "jobs" and name not in self.jobs:
+            for idle in [other for other, jobs in self.jobs.items() if jobs.idle]:
+                del self.jobs[idle]
+            self.jobs[name] = Jobs(name, functools.partial(self.frontend.announce, "jobs", name))
         if service not in self._named:
             return getattr(self.store if service == "store" else self, action)
         if name not in self._named[service]:
@@ -69,6 +80,8 @@ class Services:
         """Announce again, since a change may have come while the subscription was on its way."""
         if service == "model" and name in self.keys and self.keys[name].entry()["ready"]:
             self.keys[name].announce()
+        elif service == "jobs" and name in self.jobs:
+            self.jobs[name].announce()
 
     def describe(self, request: Request) -> Catalog:
         return self.catalog()
@@ -79,6 +92,8 @@ class Services:
             "clients": len(self.frontend.sessions),
             "keys": {name: key.stats() for name, key in self.keys.items()},
             "queues": {name: queue.stats() for name, queue in self.queues.items()},
+            "replays": {name: replay.stats() for name, replay in self.replays.items()},
+            "jobs": {name: jobs.stats() for name, jobs in self.jobs.items() if not jobs.idle},
             "store": self.store.stats(),
         }
 
@@ -87,4 +102,6 @@ class Services:
         self._archive.check(name)
         await self._archive.idle()
         self.store.set_all(update)
-        return await self._archive.take(self.keys.values(), self.store.values.items, name)
+        return await self._archive.take(
+            self.keys.values(), self.replays, self.store.values.items, name
+        )

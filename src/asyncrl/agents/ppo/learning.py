@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import asyncrl
+from asyncrl.agents.optimising import adam, descend
 from asyncrl.agents.ppo.advantages import advantages
 from asyncrl.agents.ppo.network import Network, spaces_of
 from asyncrl.agents.ppo.settings import Settings
@@ -30,7 +31,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     entropy_weight = settings.entropy_weight
     if entropy_weight is None:
         entropy_weight = 0.01 if actions.choices else 0.0
-    optimizer = torch.optim.Adam(network.parameters(), rate, eps=1e-5, fused=True)
+    optimizer = adam(network, rate)
     counters = {"dropped_steps": 0}
     await learner.keep(network=network, optimizer=optimizer, counters=counters)
 
@@ -96,7 +97,7 @@ def update(
     entropy_weight: float,
 ) -> dict[str, Tensor]:
     """Several epochs on the clipped objective. Returns the figures of the last minibatch."""
-    parameters, count = optimizer.param_groups[0]["params"], len(batch.actions)
+    count = len(batch.actions)
     for _ in range(settings.epochs):
         order = torch.randperm(count, device=batch.actions.device)
         for rows in order.tensor_split(max(1, count // settings.minibatch_size)):
@@ -112,10 +113,7 @@ def update(
             policy_loss = -torch.minimum(ratio * gain, clipped * gain).mean()
             value_loss = (network.critic(encoded).squeeze(1) - batch.returns[rows]).square().mean()
             loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
-            optimizer.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(parameters, settings.max_gradient_norm, foreach=True)
-            optimizer.step()
+            descend(optimizer, loss, settings.max_gradient_norm)
     return {
         "loss": loss,
         "policy_loss": policy_loss,

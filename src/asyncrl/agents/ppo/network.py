@@ -1,4 +1,4 @@
-"""PPO's policy and value networks."""
+"""PPO's policy and value networks, and what it puts on the server."""
 
 import math
 
@@ -10,6 +10,7 @@ from asyncrl.agents.encoders import Encoder, RunningMoments, mlp
 from asyncrl.agents.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
+from asyncrl.agents.ppo.turns import Turns
 
 
 class Categorical(nn.Module):
@@ -89,3 +90,21 @@ class Network(nn.Module):
 def spaces_of(config: asyncrl.Config) -> tuple[Observations, Actions]:
     observation_space, action_space = config.spaces()
     return Observations(observation_space), Actions(action_space)
+
+
+def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
+    observations, actions = spaces_of(config)
+    network = Network(observations, actions, config.settings)
+    server.bind(
+        "policy",
+        config.served(network, methods=["greedy"]),
+        max_batch=1024,
+        collate={"greedy": observations.collate},
+        split={"greedy": actions.split},
+    )
+    server.add_queue("unrolls", capacity=config.settings.turns)
+    turns = Turns()
+    server.expose("take_turn", turns.take)
+    server.expose("give_turns", turns.give)
+    server.expose("reset_turns", turns.reset)
+    server.expose("top_up_turns", turns.top_up)

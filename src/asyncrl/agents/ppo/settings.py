@@ -1,4 +1,4 @@
-"""PPO's `[settings]`. docs/agents.md describes them."""
+"""PPO's `[settings]`. docs/agents/ppo.md describes them."""
 
 from dataclasses import dataclass
 

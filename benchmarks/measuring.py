@@ -1,0 +1,68 @@
+"""What the benchmarks share: child processes, alternating runs, and tables."""
+
+import argparse
+import contextlib
+import multiprocessing
+import statistics
+
+import uvloop
+
+
+def arguments(doc, rounds=5, **defaults):
+    parser = argparse.ArgumentParser(description=doc)
+    for name, default in {"rounds": rounds, **defaults}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    return parser.parse_args()
+
+
+def _run_coroutine(function, *args):
+    uvloop.run(function(*args))
+
+
+@contextlib.contextmanager
+def in_another_process(function, *args):
+    """Run `async function(pipe, *args)`, and yield the first thing that it sends."""
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    process = spawn.Process(target=_run_coroutine, args=(function, theirs, *args))
+    process.start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def from_another_process(function, *args):
+    with in_another_process(function, *args) as result:
+        return result
+
+
+def alternate(sides, rounds):
+    """Call each of `sides` in turn, `rounds` times, so that noise falls on all alike."""
+    results = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, measure in sides.items():
+            results[name].append(measure())
+    return results
+
+
+def spread(values, form=",.0f"):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_table(heading, rows):
+    print(f"\n| {' | '.join(heading)} |\n|{'---|' * len(heading)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def print_rates(title, unit, results):
+    """Each side's median and range, and how many times as fast the first side is."""
+    ours = statistics.median(next(iter(results.values())))
+    rows = [
+        (name, spread(rates), f"{ours / statistics.median(rates):.2f}")
+        for name, rates in results.items()
+    ]
+    print_table([title, unit, "First row ÷ this"], rows)

@@ -1,0 +1,24 @@
+"""Naming an agent's `setup` and `learn` without importing them, so workers never load torch."""
+
+import importlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import asyncrl
+
+Setup = Callable[[asyncrl.Server, asyncrl.Config], None]
+Learn = Callable[[asyncrl.Client, asyncrl.Config, asyncrl.Learner], Coroutine[Any, Any, None]]
+
+
+def setup_and_learn(package: str) -> tuple[Setup, Learn]:
+    """Those of the package's modules `network` and `learning`."""
+
+    def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
+        importlib.import_module(f"{package}.network").setup(server, config)
+
+    async def learn(
+        client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner
+    ) -> None:
+        await importlib.import_module(f"{package}.learning").learn(client, config, learner)
+
+    return setup, learn

@@ -1,0 +1,17 @@
+"""The gradient step that the built-in learners share."""
+
+import torch
+from torch import Tensor, nn
+
+
+def adam(network: nn.Module, learning_rate: float, weight_decay: float = 0.0) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
+        network.parameters(), learning_rate, eps=1e-5, weight_decay=weight_decay, fused=True
+    )
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_gradient_norm: float) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_gradient_norm, foreach=True)
+    optimizer.step()
