@@ -14,6 +14,9 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest
 
+learning: .venv/.installed-dev
+	$(BIN)/python benchmarks/learning.py
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

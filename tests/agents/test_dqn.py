@@ -15,7 +15,9 @@ SETTINGS = Settings(gamma=0.5, n_step=2)
 def unroll(terminated):
     """Step t sees t, has the values (t, 10 t), takes action 0 and is paid t + 1."""
     steps = [((np.float32([t]),), np.float32([t, 10 * t]), 0, t + 1.0, True) for t in range(3)]
-    return unroll_of([*steps, ((np.float32([3]),), np.float32([3, 30]), 0, 0, not terminated)], SETTINGS)
+    return unroll_of(
+        [*steps, ((np.float32([3]),), np.float32([3, 30]), 0, 0, not terminated)], SETTINGS
+    )
 
 
 @pytest.mark.parametrize(

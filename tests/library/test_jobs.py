@@ -150,7 +150,10 @@ async def test_episodes_have_their_own_parameters_and_one_version(server, client
 
     async def play(model, number, parameters):
         await client.model("policy").publish(factor(9))
-        return await model(parameters["x"]), {"n": number, "odd": number if number % 2 else math.nan}
+        return await model(parameters["x"]), {
+            "n": number,
+            "odd": number if number % 2 else math.nan,
+        }
 
     async with running(asyncrl.work_episodes(client, play, worker="me")):
         episodes = await asyncrl.run_episodes(client, "policy", [{"x": 1}, {"x": 5}], first=10)

@@ -21,8 +21,8 @@ class TorchModel:
     """Serves its own copy of `module`, in eval mode and without gradients.
 
     `methods` names what clients may call besides `forward`. A lower `precision` runs under
-    autocast, and the weights keep their dtype; "auto" is bfloat16 on CUDA alone. With a `seed`, the module samples from a
-    generator of its own instead of torch's global one.
+    autocast, and the weights keep their dtype; "auto" is bfloat16 on CUDA alone. With a `seed`,
+    the module samples from a generator of its own instead of torch's global one.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The gradient step that the built-in learners share."""
+"""The optimiser, gradient step and loss that the built-in learners share."""
 
 import torch
 from torch import Tensor, nn
@@ -15,3 +15,9 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_gradient_norm: f
     loss.backward()
     nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_gradient_norm, foreach=True)
     optimizer.step()
+
+
+def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """PPO's objective, negated. `log_ratio` is of the policy now to the one that acted."""
+    ratio = log_ratio.clamp(max=20).exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -63,7 +62,7 @@ def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A plain handler runs in a thread, where it can use the blocking client."""
     if inspect.iscoroutinefunction(handler):
         return handler
-    return functools.partial(asyncio.to_thread, handler)
+    return lambda task: asyncio.to_thread(handler, task)
 
 
 class _LoopThread:

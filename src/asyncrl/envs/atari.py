@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 
@@ -28,6 +29,6 @@ def make(
         render_mode=render_mode,
         disable_env_checker=True,
     )
-    env.observation_space = gymnasium.spaces.Box(0, 255, (210, 160, 3), "uint8")  # type: ignore[arg-type]
+    env.observation_space = gymnasium.spaces.Box(0, 255, (210, 160, 3), np.uint8)
     env = AtariPreprocessing(env, screen_size=size, grayscale_obs=grey)
     return FrameStackObservation(env, stack) if stack > 1 else env

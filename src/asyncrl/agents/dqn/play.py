@@ -26,7 +26,7 @@ async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Ac
         features = features_of((await env.reset())[0])
         values, over = await policy(*features), False
         while not over:
-            steps = []
+            steps: list[tuple[Any, ...]] = []
             while not over and len(steps) < settings.unroll:
                 action = int(
                     rng.integers(len(values)) if rng.random() < epsilon else values.argmax()

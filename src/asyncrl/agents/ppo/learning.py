@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import asyncrl
-from asyncrl.agents.optimising import adam, descend
+from asyncrl.agents.optimising import adam, clipped_loss, descend
 from asyncrl.agents.ppo.advantages import advantages
 from asyncrl.agents.ppo.network import Network, spaces_of
 from asyncrl.agents.ppo.settings import Settings
@@ -105,12 +105,8 @@ def update(
             log_probabilities, entropy = network.head.judge(
                 network.actor(encoded), batch.actions[rows]
             )
-            ratio = (log_probabilities - batch.log_probabilities[rows]).clamp(max=20).exp()
-            clipped, gain = (
-                ratio.clamp(1 - settings.clip, 1 + settings.clip),
-                batch.advantages[rows],
-            )
-            policy_loss = -torch.minimum(ratio * gain, clipped * gain).mean()
+            log_ratio = log_probabilities - batch.log_probabilities[rows]
+            policy_loss = clipped_loss(log_ratio, batch.advantages[rows], settings.clip)
             value_loss = (network.critic(encoded).squeeze(1) - batch.returns[rows]).square().mean()
             loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
             descend(optimizer, loss, settings.max_gradient_norm)
@@ -119,5 +115,5 @@ def update(
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "clipped": (ratio != clipped).float().mean(),
+        "clipped": ((log_ratio.exp() - 1).abs() > settings.clip).float().mean(),
     }

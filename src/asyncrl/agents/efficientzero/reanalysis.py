@@ -1,0 +1,79 @@
+"""The role `reanalyse`: fresh targets for stored games, from the lagging key `target`."""
+
+import asyncio
+from typing import Any
+
+import numpy as np
+
+import asyncrl
+from asyncrl.agents.efficientzero import targets
+from asyncrl.agents.efficientzero.planning import plan
+from asyncrl.agents.efficientzero.settings import Settings
+from asyncrl.agents.efficientzero.targets import Array
+
+
+async def reanalyse(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
+    settings: Settings = config.settings
+    updates = await client.store.wait("updates")
+    beta = settings.beta + (1 - settings.beta) * min(1, updates / settings.total_updates)
+    sample = await client.replay("steps").sample(
+        settings.batch_size, beta, window=settings.window, min_size=settings.min_size
+    )
+    async with client.model("target").pinned() as target:
+        batch = await make_batch(sample, target, updates, settings, actor.rng)
+    await client.queue("batches").put(batch)
+
+
+async def make_batch(
+    sample: asyncrl.Sample,
+    target: asyncrl.ModelHandle,
+    updates: int,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> dict[str, Array]:
+    """Past a game's end, actions pay nothing and have no policy. Past a cut, nothing is known."""
+    assert sample.mask is not None
+    before, count = settings.frames - 1, settings.unroll + 1
+    frames, present = sample.items["frame"], sample.mask[:, before:]
+    steps = {name: column[:, before:] for name, column in sample.items.items()}
+    acted = present[:, 1 : count + 1]
+    ended = (present & ~steps["alive"]).any(1, keepdims=True)
+    horizons = targets.horizons_for(updates - steps["born"][:, 0], settings)
+    ends = targets.bootstrap_steps(present, horizons, count)
+
+    # Which steps need a fresh policy, and which a value.
+    rows = np.arange(len(present))[:, None]
+    renewed, valued = np.zeros((2, *present.shape), bool)
+    renewed[:, :count] = acted & (rng.random(rows.shape) < settings.reanalysed_share)
+    valued[rows, ends] = True
+    valued &= steps["alive"]
+    values, policies = np.zeros(present.shape, np.float32), steps["policy"]
+
+    async def refresh(row: int, step: int) -> None:
+        root = await target.method("initial")(frames[row, step : step + settings.frames])
+        values[row, step] = root[2]
+        if renewed[row, step] or settings.value_from_search:
+            found = await plan(target, root, settings, rng)
+            if renewed[row, step]:
+                policies[row, step] = found.policy
+            if settings.value_from_search:
+                values[row, step] = found.value
+
+    async with asyncio.TaskGroup() as tasks:
+        for row, step in np.argwhere(renewed | valued).tolist():
+            tasks.create_task(refresh(row, step))
+    any_action = rng.integers(policies.shape[2], size=acted.shape)
+    batch: dict[str, Any] = {
+        "ids": sample.ids,
+        "weights": sample.weights,
+        "frames": frames[:, : before + count],
+        "actions": np.where(acted, steps["action"][:, :count], any_action)[:, :-1],
+        "prefixes": targets.value_prefixes(
+            steps["reward"][:, : count - 1], settings.prefix_horizon
+        ),
+        "values": targets.value_targets(steps["reward"], ends, values[rows, ends], settings.gamma),
+        "policies": policies[:, :count] * acted[..., None],
+        "seen": present[:, :count],
+        "known": present[:, :count] | ended,
+    }
+    return batch

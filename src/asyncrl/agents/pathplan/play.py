@@ -1,0 +1,72 @@
+"""Path planning's actor, which takes episodes as jobs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import asyncrl
+from asyncrl.agents.pathplan.baselines import greedy_walk, random_walk
+from asyncrl.agents.pathplan.settings import Settings
+from asyncrl.agents.pathplan.world import Walk, World, draw_parameters
+
+_FIELDS = ("nodes", "at", "allowed", "memory", "action", "log_probability", "value", "reward")
+_FLOOR = 0.1  # added to a trace before its logarithm
+
+
+async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
+    settings: Settings = config.settings
+
+    async def episode(model: asyncrl.ModelHandle, number: int, parameters: Any) -> Any:
+        world = World(parameters, settings)
+        walk, steps = await follow_policy(model, world, settings, actor.rng)
+        if settings.picture_every and number % settings.picture_every == 0:
+            from asyncrl.agents.pathplan.picture import draw  # matplotlib is slow to import.
+
+            await client.call("save_picture", number, draw(world, walk))
+        actor.report(steps=len(steps), episode_return=sum(step[-1] for step in steps))
+        experience = dict(zip(_FIELDS, map(np.array, zip(*steps, strict=True)), strict=True))
+        return experience, _metrics(world, walk)
+
+    await asyncrl.work_episodes(client, episode, worker=actor.id)
+
+
+async def evaluate(
+    client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor
+) -> dict[str, float]:
+    world = World(draw_parameters(config.settings, actor.rng), config.settings)
+    walk, steps = await follow_policy(client.model("policy"), world, config.settings, None)
+    return {
+        "return": sum(step[-1] for step in steps),
+        "mean_trace": world.trace(walk),
+        "random_trace": world.trace(random_walk(world, actor.rng)),
+        "greedy_trace": world.trace(greedy_walk(world)),
+    }
+
+
+async def follow_policy(
+    model: asyncrl.ModelHandle, world: World, settings: Settings, rng: np.random.Generator | None
+) -> tuple[Walk, list[tuple[Any, ...]]]:
+    """The reward is the drop in the logarithm of the trace. Without `rng`, moves are greedy."""
+    walk, steps = world.start, []
+    memory, trace = np.zeros((2, settings.width), np.float32), world.trace(walk)
+    while (allowed := world.allowed(walk)).any():
+        inputs = world.features(walk), walk.path[-1], allowed, memory
+        log_probabilities, value, memory = await model(*inputs)
+        noise = 0 if rng is None else rng.gumbel(size=len(allowed))
+        action = int((log_probabilities + noise).argmax())
+        walk = world.move(walk, action)
+        before, trace = trace, world.trace(walk)
+        reward = math.log((before + _FLOOR) / (trace + _FLOOR))
+        steps.append((*inputs, action, log_probabilities[action], value, reward))
+    return walk, steps
+
+
+def _metrics(world: World, walk: Walk) -> dict[str, float]:
+    truth, mean = world.field(world.grid), walk.belief.mean[len(world.nodes) :]
+    errors = (truth - mean)[world.interest(walk)[len(world.nodes) :]]
+    return {
+        "trace": world.trace(walk),
+        "budget_left": walk.budget,
+        "error_where_interesting": math.sqrt(np.square(errors).mean()) if len(errors) else math.nan,
+    }
