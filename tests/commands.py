@@ -3,14 +3,22 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pytest
+
 TOY = str(Path(__file__).parent / "toy" / "toy.toml")
 ASYNCRL = [sys.executable, "-m", "asyncrl"]
+_LOOPBACK_UP = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS, IFF_UP
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 def sets(**values):
@@ -40,6 +48,9 @@ class Command:
 
     def read(self, descriptor=None):
         return os.pread(descriptor or self._err, 1 << 24, 0).decode()
+
+    def output(self):
+        return self.read(self._out)
 
     def signal_all(self, number):
         with contextlib.suppress(ProcessLookupError):
@@ -78,6 +89,14 @@ class Command:
         while self.family() and time.monotonic() < deadline:
             time.sleep(0.01)
         assert not self.family()
+
+
+def in_own_network(*program):
+    """The program in a network namespace with only loopback, or a skip where that is not allowed."""
+    unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("this machine allows no network namespace")
+    return [*unshare, sys.executable, "-c", _LOOPBACK_UP, *program]
 
 
 def run(*args, status=0, **options):

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import socket
+import time
 
 import numpy as np
 
@@ -25,6 +27,29 @@ class Scale:
 
     def clone(self):
         return Scale(self.factor[0], len(self.factor))
+
+
+class Moody:
+    """Each action names how its step goes."""
+
+    def reset(self, seed=None):
+        return np.zeros(1), {"seed": seed}
+
+    def step(self, action):
+        if action == "raise":
+            raise OSError("the simulator broke")
+        if action == "exit":
+            os._exit(3)
+        if action == "hang":
+            time.sleep(3)
+        observation = {"x": np.full(2, np.nan if action == "nan" else 0)}
+        return observation, np.nan if action == "nan reward" else 1, action == "end", False, {}
+
+
+class Awaited(Moody):
+    async def step(self, action):
+        await asyncio.sleep(3 * (action == "hang"))
+        return super().step(action)
 
 
 def factor(value, size=1):

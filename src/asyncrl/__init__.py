@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from asyncrl.adapters.checkpoint_files import Checkpoint as Checkpoint
     from asyncrl.adapters.checkpoint_folder import load_checkpoint as load_checkpoint
     from asyncrl.adapters.tensors import to_torch as to_torch
-    from asyncrl.adapters.torch_model import TorchModel as TorchModel
+    from asyncrl.adapters.torch_model.model import TorchModel as TorchModel
     from asyncrl.client.blocking import connect_blocking as connect_blocking
     from asyncrl.client.client import Client as Client
     from asyncrl.client.client import connect as connect
@@ -46,7 +46,7 @@ _EXPORTS = {
     "adapters.checkpoint_files": ["Checkpoint"],
     "adapters.checkpoint_folder": ["load_checkpoint"],
     "adapters.tensors": ["to_torch"],
-    "adapters.torch_model": ["TorchModel"],
+    "adapters.torch_model.model": ["TorchModel"],
     "client.blocking": ["connect_blocking"],
     "client.client": ["Client", "connect"],
     "client.model": ["ModelHandle"],

@@ -85,7 +85,7 @@ def config_for(factory, **kwargs):
 
 async def played(server, client, config):
     ppo.setup(server, config)
-    tally, supply = Tally(), Supply(client, config.settings)
+    tally, supply = Tally(), Supply(client, config)
     playing = asyncio.create_task(ppo.play(client, config, asyncrl.Actor(0, config, tally)))
     await supply.open()
     batch = asyncio.create_task(supply.batch(0))
@@ -95,9 +95,14 @@ async def played(server, client, config):
     return await batch
 
 
-@pytest.mark.parametrize("case", range(len(OBSERVATIONS)))
-async def test_every_space_is_played_learned_from_and_answered_greedily(server, client, case):
+@pytest.mark.parametrize(
+    ("case", "vector"), [(c, None) for c in range(13)] + [(c, 2) for c in range(10)]
+)
+async def test_every_space_is_played_learned_from_and_answered_greedily(
+    server, client, case, vector
+):
     config, env = config_for("Strict", case=case), Strict(case)
+    config.env.vector = vector
     unrolls = await played(server, client, config)
     network = Network(
         Observations(env.observation_space), Actions(env.action_space), config.settings
@@ -117,8 +122,23 @@ async def test_truncation_bootstraps_from_the_last_observation_and_termination_n
 ):
     unroll = (await played(server, client, config_for("Clock")))[0]
     assert unroll["features"][0].ravel().tolist() == [0, 1, 0, 1, 0, 2, 1]
-    assert unroll["terminated"].tolist() == [False, False, False, True, False]
-    assert unroll["cut"].tolist() == [False, True, False, False, True]
+    assert unroll["terminated"].tolist() == [[False, False, False, True, False]]
+    assert unroll["cut"].tolist() == [[False, True, False, False, True]]
+
+
+async def test_a_vector_environments_reset_step_is_no_transition(server, client):
+    config = config_for("Clock")
+    config.env.vector = 2
+    (unroll,) = await played(server, client, config)
+    assert unroll["features"][0].ravel().tolist() == [0, 1, 2, 0, 1] * 2 + [2, 2]
+    assert unroll["real"].tolist() == [[True, True, False, True, True]] * 2
+    assert unroll["terminated"].tolist() == [[False, False, False, False, True]] * 2
+    assert unroll["cut"].tolist() == [[False, True, False, False, False]] * 2
+    actor = asyncrl.Actor(0, config, tally := Tally())
+    await actor.env.reset()
+    for _ in range(6):
+        await actor.env.step(np.zeros(2, int))
+    assert (tally.steps, tally.returns) == (8, [2] * 4)
 
 
 def test_advantages_match_worked_numbers():
@@ -139,7 +159,9 @@ async def test_unrolls_beyond_the_lag_bound_are_dropped_and_counted(server, clie
     config = config_for("Clock")
     ppo.setup(server, config)
     for oldest in (5, 6, 10):
-        await client.queue("unrolls").put({"versions": np.array([oldest, 10]), "seconds": 0.0})
-    supply = Supply(client, config.settings)
+        await client.queue("unrolls").put(
+            {"versions": np.array([oldest, 10]), "seconds": 0.0, "real": np.ones(5)}
+        )
+    supply = Supply(client, config)
     assert [unroll["versions"][0] for unroll in await supply.batch(10)] == [6, 10]
     assert supply.dropped_steps == 5

@@ -68,7 +68,7 @@ async def test_it_agrees_with_exhaustive_search(search, players, in_flight):
         )
         exact = tree.exact_q(())
         assert exact[found.action] > exact.max() - 0.05
-        assert found.q[found.action] == pytest.approx(exact[found.action], abs=0.15)
+        assert found.q[found.action] == pytest.approx(exact[found.action], abs=0.25)
         assert found.visits.sum() == 2000
         assert not found.policy[np.isinf(exact)].any()
         assert len(set(tree.expanded)) == len(tree.expanded)

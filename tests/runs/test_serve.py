@@ -70,7 +70,7 @@ def test_learner_replica_and_server_are_each_killed_and_the_rest_carry_on(tmp_pa
                 again.ends_with(130)
             learner.ends_with(0)
         workers.ends_with(0)
-    assert "restarting a worker" not in workers.err
+    assert "restarting" not in workers.err
     assert asyncrl.load_checkpoint(tmp_path).store["run/kept/state"]["state"]["updates"] > 300
 
 

@@ -71,7 +71,7 @@ def test_a_killed_worker_is_replaced_and_a_killed_parent_leaves_no_process(tmp_p
     with Command("train", TOY, "--out", tmp_path, *FOR_EVER) as train:
         train.until(lambda: metrics(tmp_path))
         os.kill(train.child("worker 0"), signal.SIGKILL)
-        train.until(lambda: "restarting a worker" in train.read())
+        train.until(lambda: "restarting name='worker 0'" in train.read())
         lines = len(metrics(tmp_path))
         train.until(
             lambda: any(line["steps_per_second"] for line in metrics(tmp_path)[lines + 1 :])

@@ -1,7 +1,15 @@
-"""A clock for judging whether a peer has gone silent."""
+"""The time for decisions, and a clock for judging whether a peer has gone silent."""
 
 import asyncio
+import time
 from collections.abc import Callable
+
+from asyncrl.adapters.serial import is_serial
+
+
+def now() -> float:
+    """Seconds. uvloop's own clock counts whole milliseconds, and a serial run has its own."""
+    return asyncio.get_running_loop().time() if is_serial() else time.perf_counter()
 
 
 class Ticker:

@@ -46,3 +46,12 @@ async def lock(folder: Path, name: str) -> int:
     except BaseException:
         os.close(descriptor)
         raise
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

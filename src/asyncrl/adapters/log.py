@@ -12,12 +12,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def _render(_logger: object, _level: str, fields: MutableMapping[str, Any]) -> str:
+def _render(_logger: object, _level: str, fields: MutableMapping[str, Any]) -> Any:
+    """The line as text, and its fields as the record's attribute `fields`."""
+    extra = {"fields": dict(fields)}
     event, trace = fields.pop("event"), fields.pop("exception", None)
     pairs = {**fields.pop("figures", {}), **fields}  # Users name their figures, "event" included.
     shown = (f"{n if n.isidentifier() else repr(n)}={value!r}" for n, value in pairs.items())
     line = " ".join([event, *shown])
-    return f"{line}\n{printable(trace)}" if trace else line
+    return (f"{line}\n{printable(trace)}" if trace else line,), {"extra": extra}
 
 
 log: structlog.stdlib.BoundLogger = structlog.wrap_logger(

@@ -8,6 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from asyncrl.adapters.serial import is_serial
+
 T = TypeVar("T")
 _Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
@@ -30,6 +32,9 @@ class Threads:
         """Cancelling the future skips a job that has not started, and abandons one that has."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._busy += 1
+        if is_serial():
+            future.get_loop().call_soon(lambda: self._finish(future, *_outcome(function, args)))
+            return future
         if len(self._threads) < min(self._busy, self._limit):
             self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
             self._threads[-1].start()
@@ -50,12 +55,7 @@ class Threads:
             del job  # or an idle thread would keep its last batch alive
 
     def _do(self, future: asyncio.Future[Any], function: Callable[..., Any], args: Any) -> None:
-        result, error = None, None
-        try:
-            if not future.cancelled():
-                result = function(*args)
-        except BaseException as caught:
-            error = _as_ordinary(caught)
+        result, error = (None, None) if future.cancelled() else _outcome(function, args)
         with contextlib.suppress(RuntimeError):  # The loop has closed, so no one is waiting.
             future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
 
@@ -67,6 +67,25 @@ class Threads:
             future.set_result(result)
         else:
             future.set_exception(error)
+
+
+def in_background(done: Callable[[T], None], function: Callable[..., T], *args: Any) -> None:
+    """Run the function in a thread that nothing waits for, and `done` on this loop."""
+    loop = asyncio.get_running_loop()
+
+    def work() -> None:
+        result = function(*args)
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(done, result)
+
+    threading.Thread(target=work, name="asyncrl-background", daemon=True).start()
+
+
+def _outcome(function: Callable[..., Any], args: Any) -> tuple[Any, Exception | None]:
+    try:
+        return function(*args), None
+    except BaseException as error:
+        return None, _as_ordinary(error)
 
 
 async def awaited(awaitable: Awaitable[T]) -> T:

@@ -45,6 +45,12 @@ class Observations:
         vector = np.concatenate([[], *vectors]).astype(np.float32)
         return (vector, *(read(_at(observation, path)) for path, read in self._images))
 
+    def of_batch(self, observations: Any, batched_space: spaces.Space[Any]) -> Features:
+        """The features of a vector environment's observations, with a leading axis."""
+        if self._plain:
+            return (np.array(observations, np.float32),)
+        return stack_features([self(one) for one in iterate(batched_space, observations)])
+
     def collate(self, calls: list[tuple[Any, ...]]) -> Features:
         """The `collate` of a method that takes observations as the environment gives them."""
         rows = [self(observation) for (observation,) in calls]

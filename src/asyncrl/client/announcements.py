@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from asyncrl.adapters.transport import Subscriber
+from asyncrl.adapters.transport import Subscription, subscribe
 from asyncrl.client.connection import Connection
 from asyncrl.protocol.codec import Frames, decode
 from asyncrl.protocol.errors import RequestError
@@ -39,8 +39,8 @@ class Announcements:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._watches: dict[bytes, set[Watch]] = {}
-        self._subscriber: Subscriber | None = None
+        self._watches: dict[bytes, dict[Watch, None]] = {}
+        self._subscriber: Subscription | None = None
         self._epoch: str | None = None
 
     @contextlib.contextmanager
@@ -48,12 +48,12 @@ class Announcements:
         subject, watch = topic(service, name), Watch()
         if subject not in self._watches and self._subscriber:
             self._subscriber.subscribe(subject)
-        self._watches.setdefault(subject, set()).add(watch)
+        self._watches.setdefault(subject, {})[watch] = None
         self.refresh()
         try:
             yield watch
         finally:
-            self._watches[subject].discard(watch)
+            del self._watches[subject][watch]
 
     def refresh(self) -> None:
         epoch = None if self._connection.lost else self._connection.epoch
@@ -62,7 +62,10 @@ class Announcements:
         if self._subscriber:
             self._subscriber.close()
         self._epoch = epoch
-        self._subscriber = Subscriber(self._connection.broadcast, self._receive) if epoch else None
+        self._subscriber = None
+        if epoch:
+            far = self._connection
+            self._subscriber = subscribe(far.broadcast, far.keys, self._receive)
         for subject, watches in self._watches.items():
             if self._subscriber:
                 self._subscriber.subscribe(subject)

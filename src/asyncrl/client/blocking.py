@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
+from asyncrl.adapters.secret import Secret
 from asyncrl.client.client import Client, Target
 from asyncrl.client.jobs import JobsHandle
 from asyncrl.client.model import ModelHandle
@@ -20,12 +21,14 @@ _HANDLES = (Client, JobsHandle, ModelHandle, QueueHandle, ReplayHandle, StoreHan
 
 
 @contextlib.contextmanager
-def connect_blocking(target: Target, *, timeout: float = 30.0) -> Iterator["Blocking"]:
+def connect_blocking(
+    target: Target, *, secret: Secret = None, timeout: float = 30.0
+) -> Iterator["Blocking"]:
     """Like `connect`, but calls block, `async with` is `with`, and `async for` is `for`.
 
     The handles are safe from many threads, whose calls share batches.
     """
-    client = Client(target, timeout)
+    client = Client(target, timeout, secret)
     with _LoopThread() as thread, thread.entered(client) as blocking:
         yield blocking
 

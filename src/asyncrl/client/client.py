@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias
 
+from asyncrl.adapters.secret import Secret, keys_for
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
 from asyncrl.client.jobs import JobsHandle
@@ -20,7 +21,7 @@ from asyncrl.client.store import StoreHandle
 from asyncrl.protocol.addresses import parse_address
 from asyncrl.protocol.codec import Frames, decode, encode
 from asyncrl.protocol.errors import ConfigError, RequestError
-from asyncrl.protocol.messages import Op
+from asyncrl.protocol.messages import LONGEST_NAME, Op
 from asyncrl.protocol.nests import Nest
 
 
@@ -36,27 +37,29 @@ Target: TypeAlias = str | InProcess | Sequence[str | InProcess]
 _OTHERS_SECONDS = 1.0  # the wait at the start for servers after the first
 
 
-def connect(target: Target, *, timeout: float = 30.0) -> "Client":
+def connect(target: Target, *, secret: Secret = None, timeout: float = 30.0) -> "Client":
     """Connect to an address, a `Server` or a list of them, as an async context manager.
 
+    `secret` is the server's, or the `Path` of its file; by default it comes from the environment.
     `timeout` is how long a server may be unreachable before calls raise `Disconnected`. It does
     not limit a slow call to a live server. Of a list, the first server holds the weights, pins,
     store, queues, replays and jobs, and model calls are spread over all that bind the key.
     """
-    return Client(target, timeout)
+    return Client(target, timeout, secret)
 
 
 class Client:
     """Made by `connect`. It belongs to the loop that entered it."""
 
-    def __init__(self, target: Target, timeout: float = 30.0) -> None:
+    def __init__(self, target: Target, timeout: float = 30.0, secret: Secret = None) -> None:
         targets = list(target) if isinstance(target, list | tuple) else [target]
         if not targets:
             raise ConfigError("there is no address to connect to")
         if not timeout > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r}")
         addresses = [parse_address(getattr(one, "local_address", one)) for one in targets]  # type: ignore[arg-type]
-        self._router = Router(addresses, timeout)
+        keys = None if all(address.in_process for address in addresses) else keys_for(secret)
+        self._router = Router(addresses, keys, timeout)
         self._first = self._router.first
         self._models: dict[str, ModelHandle] = {}
         self._announcements: dict[Connection, Announcements] = {}
@@ -157,8 +160,10 @@ def with_models(client: Client, models: Mapping[str, ModelHandle]) -> Client:
 def _name(name: str) -> str:
     if (
         not isinstance(name, str)
-        or len(name) > 1000
+        or len(name) > LONGEST_NAME
         or name.encode(errors="ignore").decode() != name
     ):
-        raise RequestError(f"a name is a string of at most 1000 characters, not {name!r:.80}")
+        raise RequestError(
+            f"a name is a string of at most {LONGEST_NAME} characters, not {name!r:.80}"
+        )
     return name

@@ -11,7 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from asyncrl.adapters.clock import Ticker
-from asyncrl.adapters.transport import Dealer, Heartbeat
+from asyncrl.adapters.secret import Keys
+from asyncrl.adapters.threads import in_background
+from asyncrl.adapters.transport import dial
+from asyncrl.adapters.transport.diagnosis import secret_problem
+from asyncrl.adapters.transport.sockets import Heartbeat
 from asyncrl.core.credit import Credit, Lane
 from asyncrl.protocol.addresses import Address, parse_address
 from asyncrl.protocol.codec import Frames, decode, encode, frame_bytes
@@ -55,8 +59,11 @@ class Pending:
 
 
 class Connection:
-    def __init__(self, address: Address, timeout: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, address: Address, keys: Keys | None, timeout: float, on_change: Callable[[], None]
+    ) -> None:
         self.address = address
+        self.keys = keys
         self.session = uuid.uuid4().hex
         self.generation = 0
         """Counts the sessions that the server has started for this client."""
@@ -80,6 +87,8 @@ class Connection:
         self._farewell = ""
         self._heartbeat: Heartbeat | None = None
         self._left: asyncio.Event | None = None
+        self._diagnosing = False
+        self._unacknowledged_bytes = 0
 
     def open(self) -> None:
         self.lost = None
@@ -174,8 +183,17 @@ class Connection:
             for message in stream.receive(frames):
                 if stream is self._stream and not self.lost:
                     self._dispatch(Header.unpack(message[0]), decode(message[1:], depth=400))
+                    self._acknowledge(frame_bytes(message))
         except RequestError as error:
             self._end(Disconnected(f"{self.address} is not an asyncrl server: {error}"))
+
+    def _acknowledge(self, size: int) -> None:
+        """The server keeps replies until it hears of them, and stops when it holds too many."""
+        self._unacknowledged_bytes += size
+        if self._unacknowledged_bytes > self.limits.credit_bytes // 2:
+            self._unacknowledged_bytes = 0
+            if self._received and self._welcomed:
+                self._notify(Notice.PING)
 
     def _dispatch(self, header: Header, body: Nest) -> None:
         if header.kind == Notice.RESULT:
@@ -235,7 +253,9 @@ class Connection:
         if self.broadcast.wildcard:
             self.broadcast = dataclasses.replace(self.broadcast, host=self.address.host)
         alive = Header(Notice.ALIVE, 0, self.session).pack()
-        self._heartbeat = Heartbeat(self.address, alive, min(5.0, welcome["session_timeout"] / 5))
+        if not self.address.in_process:
+            interval = min(5.0, welcome["session_timeout"] / 5)
+            self._heartbeat = Heartbeat(self.address, self.keys, alive, interval)
         self._welcomed = self.responsive = True
         for pending in list(self._pending.values()):
             if pending.sent:
@@ -268,7 +288,7 @@ class Connection:
     def _on_closing(self, cause: str | None) -> None:
         self._farewell = cause or "it has shut down"
         refused = not self._welcomed
-        if refused or self.address.scheme == "inproc":  # Neither would be different next time.
+        if refused or self.address.in_process:  # Neither would be different next time.
             self._end(Disconnected(f"cannot reach {self.address}: {self._farewell}"))
         else:
             self._redial()
@@ -280,6 +300,9 @@ class Connection:
             self._redial()
         elif self._welcomed:
             self._notify(Notice.PING)
+        if not (self._welcomed or self._diagnosing or self.address.in_process):
+            self._diagnosing = True
+            in_background(self._on_diagnosis, secret_problem, self.address, self.keys)
         if self.responsive and silence > _LAGGING_SECONDS:
             self._set_responsive(False)
         if silence > self._timeout:
@@ -289,13 +312,20 @@ class Connection:
                     text = f"no answer from {self.address} for {self._timeout:g} s: {cause}"
                     self._fail(pending, Disconnected(text))
 
+    def _on_diagnosis(self, problem: str | None) -> None:
+        self._diagnosing = False
+        if problem and not self._welcomed:
+            self._farewell = problem
+            if self.epoch is None:  # A server that we have reached before may yet come back.
+                self._end(Disconnected(f"cannot reach {self.address}: {problem}"))
+
     def _set_responsive(self, responsive: bool) -> None:
         self.responsive = responsive
         self._on_change()
 
     def _dial(self) -> None:
         self._dialled = self._ticker.now
-        self._dealer = Dealer(self.address, self._receive, self._on_linked)
+        self._dealer = dial(self.address, self.keys, self._receive, self._on_linked)
         self._stream = Stream(self._dealer.send, asyncio.get_running_loop().call_soon, math.inf)
 
     def _hang_up(self) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from asyncrl.adapters.secret import Keys
 from asyncrl.client.connection import Connection, Pending
 from asyncrl.client.requests import request
 from asyncrl.protocol.addresses import Address
@@ -27,8 +28,8 @@ class Flight:
 
 
 class Router:
-    def __init__(self, addresses: list[Address], timeout: float) -> None:
-        self.connections = [Connection(a, timeout, self._on_change) for a in addresses]
+    def __init__(self, addresses: list[Address], keys: Keys | None, timeout: float) -> None:
+        self.connections = [Connection(a, keys, timeout, self._on_change) for a in addresses]
         self.first = self.connections[0]
         self.preferred: Connection | None = None
         """Gets all the model calls that it can take, whatever its load."""

@@ -15,8 +15,9 @@ Weights: TypeAlias = dict[str, Array]
 class Model(Protocol):
     """A function of batches with weights that can be replaced.
 
-    The server calls `run` from one thread, and the rest from another. It only ever loads into
-    a clone that no batch is using, so `load` need not be atomic.
+    The server calls `run` from one thread, or from as many as an `overlap` attribute says, and
+    the rest from another. It only ever loads into a clone that no batch is using, so `load` need
+    not be atomic.
     """
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:

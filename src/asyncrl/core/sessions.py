@@ -1,11 +1,14 @@
 """What a server remembers of one client, across its connections."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from asyncrl.core.credit import Credit, Lane
-from asyncrl.protocol.codec import Frames
+from asyncrl.protocol.codec import Frames, frame_bytes
 from asyncrl.protocol.nests import Nest
+
+_UNREAD_BUDGETS = 4
 
 
 @dataclass(slots=True)
@@ -16,6 +19,7 @@ class Record:
     size: int
     stop: Callable[[], object] | None = None
     reply: Frames | None = None
+    forgotten: bool = False
 
 
 class Session:
@@ -27,6 +31,9 @@ class Session:
         """Counts the client's connections, so that a late hello on an old one is ignored."""
         self.credit = Credit(credit_bytes)
         self.records: dict[int, Record] = {}
+        self.reply_bytes = 0
+        """Of the replies that the client has not acknowledged."""
+        self._put_off: deque[tuple[Record, Callable[[], None]]] = deque()
         self._holds: dict[int, Callable[[bool], object]] = {}
 
     def open(self, number: int, lane: Lane, size: int) -> Record:
@@ -34,10 +41,23 @@ class Session:
         self.records[number] = record = Record(lane, size)
         return record
 
+    def start(self, record: Record, run: Callable[[], None]) -> None:
+        """Requests wait while the client leaves replies unread: a reply can be far larger."""
+        self._put_off.append((record, run))
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._put_off and self.reply_bytes <= _UNREAD_BUDGETS * self.credit.budget:
+            record, run = self._put_off.popleft()
+            if not record.forgotten:
+                run()
+
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if record := self.records.pop(number, None):
+                record.forgotten = True
                 self.credit.give_back(record.lane, record.size)
+                self.reply_bytes -= frame_bytes(record.reply or ())
                 if record.stop:
                     record.stop()
 
@@ -70,6 +90,8 @@ class Request:
     session: Session
     id: int
     body: Nest
+    size: int
+    """In bytes, as it arrived."""
 
     def hold(self, settle: Callable[[bool], object]) -> None:
         self.session.hold(self.id, settle)

@@ -1,10 +1,14 @@
-"""Atari games with the usual preprocessing."""
+"""Atari games with the usual preprocessing, singly and in ALE's own vectors."""
 
+import inspect
 from typing import Any
 
+import ale_py
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
 def make(
@@ -17,9 +21,6 @@ def make(
     render_mode: str | None = None,
 ) -> gymnasium.Env[Any, Any]:
     """Up to 30 no-ops, then 4 frames a step, the last two of them pooled, and `stack` stacked."""
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     env = gymnasium.make(
         f"ALE/{game}-v5",
         frameskip=1,
@@ -32,3 +33,25 @@ def make(
     env.observation_space = gymnasium.spaces.Box(0, 255, (210, 160, 3), np.uint8)
     env = AtariPreprocessing(env, screen_size=size, grayscale_obs=grey)
     return FrameStackObservation(env, stack) if stack > 1 else env
+
+
+def make_vector(num_envs: int, **options: Any) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+    """Takes the options of `make`, and gives the same spaces."""
+    call = inspect.signature(make).bind(**options)
+    call.apply_defaults()
+    given = call.arguments
+    if given["stack"] == 1:  # ALE's would have an axis more.
+        return gymnasium.vector.SyncVectorEnv([lambda: make(**options)] * num_envs)
+    return ale_py.AtariVectorEnv(
+        gymnasium.spec(f"ALE/{given['game']}-v5").kwargs["game"],
+        num_envs,
+        num_threads=1,  # The cores are shared out among workers instead.
+        img_height=given["size"],
+        img_width=given["size"],
+        grayscale=given["grey"],
+        stack_num=given["stack"],
+        repeat_action_probability=given["sticky"],
+        max_num_frames_per_episode=given["max_frames"],
+        reward_clipping=False,
+        use_fire_reset=False,
+    )

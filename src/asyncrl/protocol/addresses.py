@@ -31,6 +31,10 @@ class Address:
         return self.scheme == "tcp" and ":" in self.host
 
     @property
+    def in_process(self) -> bool:
+        return self.scheme == "inproc"
+
+    @property
     def local(self) -> bool:
         """Whether only this machine can reach it."""
         if self.scheme != "tcp" or self.host == "localhost":

@@ -18,6 +18,7 @@ Frame: TypeAlias = bytes | memoryview
 Frames: TypeAlias = list[Frame]
 
 _OWN_FRAME_BYTES = 16 << 10  # below this, a frame costs more than a copy
+_TRUSTED_BYTES = 1024
 _TAGS = {code: msgpack.ExtType(code, b"") for code in range(1, 7)}
 _TUPLE, _ARRAY, _SCALAR, _TEXTS, _BIG_INTEGER, _COMPLEX = _TAGS.values()
 _NATIVE = frozenset({type(None), bool, float, bytes})
@@ -73,10 +74,23 @@ def _lower_array(array: Array, arrays: Frames | None, copy: bool) -> list[Any]:
 def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH) -> Nest:
     """Decode frames into a nest of writable arrays. A large array takes its frame over."""
     try:
-        tree = msgpack.unpackb(frames[0], strict_map_key=False, ext_hook=_tag)
+        tree = unpack(frames[0])
         return _lift(tree, iter(frames[1:]), depth)
     except (ValueError, TypeError, LookupError, OverflowError, StopIteration) as error:
         raise RequestError(f"the message is malformed: {type(error).__name__}: {error}") from None
+
+
+def unpack(frame: Frame) -> Any:
+    """Raises ValueError, TypeError or LookupError unless the frame is one msgpack value."""
+    if len(frame) > _TRUSTED_BYTES:
+        # msgpack allocates a list as soon as it reads its length, before it has seen any item.
+        walker = msgpack.Unpacker(read_size=len(frame), max_buffer_size=len(frame))
+        walker.feed(frame)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("it is shorter than it claims") from None
+    return msgpack.unpackb(frame, strict_map_key=False, ext_hook=_tag)
 
 
 def _tag(code: int, _: bytes) -> Any:

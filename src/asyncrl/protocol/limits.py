@@ -17,6 +17,8 @@ class Limits:
     """One client's unanswered requests of one kind to one name. The rest wait in the client."""
     nest_depth: int = 64
     """Containers inside containers."""
+    rows: int = 1 << 24
+    """One `many`."""
     store_bytes: int = 8 << 30
     """All of the store's keys and values."""
     pinned_versions: int = 64

@@ -6,13 +6,14 @@ from typing import NamedTuple, TypedDict
 
 import msgpack
 
-from asyncrl.protocol.codec import Frame
+from asyncrl.protocol.codec import Frame, unpack
 from asyncrl.protocol.errors import RequestError
 from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.nests import Nest
 
 PROTOCOL_VERSION = 1
 EVERY_METHOD = "*"
+LONGEST_NAME = 1000
 ENVELOPE_DEPTH = 4
 """Containers that a message wraps around the user's nests."""
 
@@ -93,10 +94,11 @@ class Header(NamedTuple):
     @classmethod
     def unpack(cls, frame: Frame) -> "Header":
         try:
-            kind, number, name, received = msgpack.unpackb(frame)
-            if type(kind) is type(name) is str and {type(number), *map(type, received)} == {int}:
+            kind, number, name, received = unpack(frame)
+            texts = type(kind) is type(name) is str and len(kind) + len(name) <= 2 * LONGEST_NAME
+            if texts and {type(number), *map(type, received)} == {int}:
                 return cls(kind, number, name, received)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, LookupError):
             pass
         raise RequestError("the message's header is malformed")
 
@@ -166,7 +168,7 @@ def topic(service: str, name: str) -> bytes:
 
 def read_topic(frame: Frame) -> tuple[str, str]:
     try:
-        service, _, name = str(msgpack.unpackb(frame)).partition("/")
-    except (ValueError, TypeError):
+        service, _, name = str(unpack(frame)).partition("/")
+    except (ValueError, TypeError, LookupError, RecursionError):
         return "", ""
     return service, name

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import msgpack
 import numpy as np
 
-from asyncrl.protocol.codec import Frame, Frames, decode, encode, frame_bytes
+from asyncrl.protocol.codec import Frame, Frames, decode, encode, frame_bytes, unpack
 from asyncrl.protocol.errors import RequestError
 from asyncrl.protocol.messages import Header
 
@@ -111,10 +111,10 @@ class Stream:
 
 def _unbundle(frame: Frame) -> list[Frames]:
     try:
-        messages = msgpack.unpackb(frame)
+        messages = unpack(frame)
         if all(type(m) is list and m and all(type(f) is bytes for f in m) for m in messages):
             return list(messages)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, LookupError):
         pass
     raise RequestError("a bundle must be a list of messages")
 

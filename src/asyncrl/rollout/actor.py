@@ -9,6 +9,7 @@ import numpy as np
 from asyncrl.rollout.config import Config
 from asyncrl.rollout.environment import Environment
 from asyncrl.rollout.metrics import Tally
+from asyncrl.rollout.vector import VectorEnvironment
 
 
 class Actor:
@@ -18,7 +19,8 @@ class Actor:
         self.id = number
         own, for_env = np.random.SeedSequence([config.seed, number]).spawn(2)
         self.rng = np.random.default_rng(own)
-        self.env = Environment(config, np.random.default_rng(for_env), tally)
+        kind = VectorEnvironment if config.env.vector else Environment
+        self.env = kind(config, np.random.default_rng(for_env), tally)
         """The config's environment, made on first use. It counts steps and returns by itself."""
         self._tally = tally
 

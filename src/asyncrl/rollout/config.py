@@ -8,8 +8,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from asyncrl.protocol.limits import Limits
+
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1e6)]
 Seconds = Annotated[float, Meta(gt=0)]
 
 
@@ -20,12 +23,15 @@ class EnvTable:
     kwargs: dict[str, Any] = field(default_factory=dict)
     mode: Literal["inline", "thread", "process"] = "inline"
     timeout: Seconds = 60.0
+    vector: Size | None = None
 
 
 @dataclass
 class ServerTable:
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
+    graphs: bool = False
+    compile: bool = False
     threads: Size | None = None
     session_timeout: Seconds = 30.0
 
@@ -33,6 +39,7 @@ class ServerTable:
 @dataclass
 class LearnerTable:
     device: str = "auto"
+    own_cores: bool = False
     threads: Size | None = None
 
 
@@ -67,6 +74,16 @@ class CheckpointTable:
 
 
 @dataclass
+class RayTable:
+    cpus: Share = 1.0
+    server_gpus: Share | None = None
+    learner_gpus: Share | None = None
+    worker_gpus: Share = 0.0
+    replicas: Count = 0
+    shared_folder: bool = False
+
+
+@dataclass
 class Config:
     """The file's tables as attributes. `settings` is an instance of the agent's `Settings`."""
 
@@ -80,6 +97,8 @@ class Config:
     eval: EvalTable = field(default_factory=EvalTable)
     stop: StopTable = field(default_factory=StopTable)
     checkpoint: CheckpointTable = field(default_factory=CheckpointTable)
+    ray: RayTable = field(default_factory=RayTable)
+    limits: Limits = field(default_factory=Limits)
     settings: Any = None
     run_dir: Path | None = None
     """The run's folder, in the processes that were started with it. It is not a key of the file."""
@@ -90,12 +109,27 @@ class Config:
 
         return make_env(self.env.id, self.env.factory, self.env.kwargs)
 
+    def make_actor_env(self) -> Any:
+        """What an actor plays: `make_env()`, or a vector of them if `env.vector` is set."""
+        if not self.env.vector:
+            return self.make_env()
+        from asyncrl.rollout.making import make_vector
+
+        return make_vector(self.env.id, self.env.kwargs, self.env.vector, self.make_env)
+
     def served(self, module: Any, methods: Iterable[str] = ()) -> Any:
         """A `TorchModel` of the module, with the options of `[server]`."""
-        from asyncrl.adapters.torch_model import TorchModel  # Workers never load torch.
+        from asyncrl.adapters.torch_model.model import TorchModel  # Workers never load torch.
 
         table = self.server
-        return TorchModel(module, device=table.device, precision=table.precision, methods=methods)
+        return TorchModel(
+            module,
+            device=table.device,
+            precision=table.precision,
+            methods=methods,
+            graphs=table.graphs,
+            compile=table.compile,
+        )
 
     def spaces(self) -> tuple[Any, Any]:
         """The observation space and the action space, from an environment that is closed again."""

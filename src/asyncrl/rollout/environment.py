@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
+import time
 import traceback
 from collections.abc import Awaitable
 from typing import Any
@@ -46,7 +47,7 @@ class Environment:
         if self._host is None:
             return getattr(self._env or self._make_inline(), name)
         if self._specimen is None:  # The real one is out of reach, in its thread or process.
-            self._specimen = self._config.make_env()
+            self._specimen = self._config.make_actor_env()
             self._seed_spaces(self._specimen)
         return getattr(self._specimen, name)
 
@@ -57,9 +58,11 @@ class Environment:
             self._env, self._seed = self._host(self._config), self._draw_seed()
             await self._env.start()
         seed, self._seed = self._seed if seed is None else seed, None
-        self._return = 0.0
+        self._begin()
         try:
+            started = time.perf_counter()
             result = self._env.reset(seed=seed, **options)
+            self._tally.blocked_seconds += time.perf_counter() - started
             if inspect.isawaitable(result):
                 result = await self._in_time(result)
             observation, info = result
@@ -77,20 +80,16 @@ class Environment:
         if self._tally.resumed:
             await self._tally.resumed.wait()
         try:
+            started = time.perf_counter()
             result = self._env.step(action)
+            self._tally.blocked_seconds += time.perf_counter() - started
             if type(result) is not tuple and inspect.isawaitable(result):
                 result = await self._in_time(result)
             observation, reward, terminated, truncated, _ = result
-            self._return += float(reward)
-            if not math.isfinite(self._return):
-                raise ValueError(f"the reward is {reward}")
             _check_observation(observation)
+            self._count(reward, terminated, truncated)
         except Exception as error:
             raise await self._failed("step", error) from error
-        self._tally.steps += 1
-        if terminated or truncated:
-            self._tally.returns.append(self._return)
-            self._failures = 0
         return result
 
     async def close(self) -> None:
@@ -100,8 +99,20 @@ class Environment:
                 if env is not None and inspect.isawaitable(closed := env.close()):
                     await self._in_time(closed)
 
+    def _begin(self) -> None:
+        self._return = 0.0
+
+    def _count(self, reward: Any, terminated: Any, truncated: Any) -> None:
+        self._return += float(reward)
+        if not math.isfinite(self._return):
+            raise ValueError(f"the reward is {reward}")
+        self._tally.steps += 1
+        if terminated or truncated:
+            self._tally.returns.append(self._return)
+            self._failures = 0
+
     def _make_inline(self) -> Any:
-        self._env, self._seed = self._config.make_env(), self._draw_seed()
+        self._env, self._seed = self._config.make_actor_env(), self._draw_seed()
         self._seed_spaces(self._env)
         return self._env
 
@@ -113,6 +124,7 @@ class Environment:
         return int(self._rng.integers(1 << 31))
 
     async def _in_time(self, pending: Awaitable[Any]) -> Any:
+        started = time.perf_counter()
         try:
             async with asyncio.timeout(self._config.env.timeout) as limit:
                 return await pending
@@ -122,6 +134,8 @@ class Environment:
             raise TimeoutError(
                 f"it took over env.timeout, {self._config.env.timeout:g} s"
             ) from None
+        finally:
+            self._tally.awaited_seconds += time.perf_counter() - started
 
     async def _failed(self, action: str, error: Exception) -> Exception:
         self._failures = 1 if self._steps > _STEPS_TO_RECOVER else self._failures + 1

@@ -37,7 +37,7 @@ class InThread:
         await self._thread.close(patience=0.2)
 
     def _make(self) -> None:
-        self._env = self._config.make_env()
+        self._env = self._config.make_actor_env()
 
     def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return getattr(self._env, method)(*args, **kwargs)
@@ -96,7 +96,7 @@ def _serve(pipe: "multiprocessing.connection.Connection[Any, Any]") -> None:
             call: Any = None if env is None else pipe.recv()
             try:
                 if call is None:
-                    env, result = config.make_env(), None
+                    env, result = config.make_actor_env(), None
                 else:
                     result = getattr(env, call[0])(*call[1], **call[2])
                 answer = pickle.dumps((result, ""))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.core.model import Weights, misfits
-from asyncrl.protocol.errors import CheckpointError, ConfigError
+from asyncrl.protocol.errors import CheckpointError, ConfigError, RunError
 from asyncrl.protocol.nests import Nest, map_leaves
 
 
@@ -24,6 +24,8 @@ def state_of(name: str, kept: Any) -> Nest:
             f"cannot keep {name}, a {type(kept).__name__}: it needs state_dict and "
             "load_state_dict, or to be a dict, a list, an array or a NumPy Generator"
         )
+    if is_module(kept) and any(parameter.isnan().any() for parameter in kept.parameters()):
+        raise RunError(f"{name} holds NaN: the learner has diverged; lower its learning rate")
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     dtypes = map_leaves(lambda leaf: str(leaf.dtype) if isinstance(leaf, tensor) else "", state)
     return {"state": state, "tensors": dtypes, "module": is_module(kept)}

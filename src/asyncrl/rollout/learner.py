@@ -1,10 +1,10 @@
 """What the `learn` coroutine is handed."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from asyncrl.adapters import clock
 from asyncrl.adapters.log import log
 from asyncrl.client.client import Client, router_of
 from asyncrl.protocol.errors import CheckpointError, SessionLost
@@ -63,7 +63,7 @@ class Learner:
         if self._stopping:
             self._at_rest.set()
             await asyncio.Future()  # The runner takes the last checkpoint, and cancels us here.
-        now = time.monotonic()
+        now = clock.now()
         if now < self._next_report:
             return
         self._next_report = now + _REPORT_SECONDS
@@ -77,7 +77,7 @@ class Learner:
             await self._client.store.update(self._state())
         else:
             return
-        spent = time.monotonic() - now
+        spent = clock.now() - now
         self._next_save = now + max(_SAVE_SECONDS, spent / _SAVE_SHARE)
 
     def _state(self) -> dict[str, Any]:

@@ -27,6 +27,25 @@ def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) ->
         return gymnasium.make(env_id, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ConfigError(f"env.id {env_id!r}: {error}") from None
+    except gymnasium.error.NameNotFound as error:
+        raise ConfigError(f"env.kwargs: {error}") from None
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise ConfigError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from None
+
+
+def make_vector(
+    env_id: str | None, kwargs: dict[str, Any], count: int, make_one: Callable[[], Any]
+) -> Any:
+    """The environment's native vector version if it has one, or else a loop over single ones."""
+    if env_id:
+        _check_id(env_id)
+        spec = gymnasium.registry.get(env_id.rpartition(":")[2])
+        # ALE's own is preprocessed where its single environments are not; asyncrl/Atari-v0 is both.
+        if spec and spec.vector_entry_point and spec.namespace != "ALE":
+            return gymnasium.make_vec(spec, count, "vector_entry_point", **kwargs)
+    return gymnasium.vector.SyncVectorEnv([make_one] * count)
 
 
 def check(env_id: str | None, factory: str | None) -> None:

@@ -54,6 +54,8 @@ class Tally:
         self.steps = 0
         self.returns: list[float] = []
         self.env_errors = 0
+        self.blocked_seconds = self.awaited_seconds = 0.0
+        """In environments: holding the loop up, and summed over the actors that waited."""
         self.metrics = Means()
         self.resumed: asyncio.Event | None = None
         """While training is paused, the event that ends the pause."""
@@ -74,4 +76,5 @@ class Tally:
             "metrics": self.metrics.take_totals(),
         }
         self.steps, self.returns, self.env_errors = 0, [], 0
+        self.blocked_seconds = self.awaited_seconds = 0.0
         return report

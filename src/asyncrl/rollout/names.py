@@ -2,6 +2,7 @@
 
 # Functions
 CONFIG = "run.config"
+STATUS = "run.status"
 JOIN = "run.join"
 REPORT = "run.report"
 AWAIT_END = "run.await_end"

@@ -18,9 +18,10 @@ from typing import Any
 import uvloop
 
 from asyncrl.adapters.lifeline import exit_with_parent
+from asyncrl.adapters.secret import FILE_VARIABLE, VARIABLE
 from asyncrl.adapters.tasks import first_of
 from asyncrl.protocol.errors import ConfigError, Disconnected, Error, RemoteError, RequestError
-from asyncrl.run.hosting import Emit, host_learner, host_run
+from asyncrl.run.hosting import Emit, host_learner, host_replica, host_run
 from asyncrl.run.loading import config_from
 from asyncrl.run.process_setup import log_to_stderr
 from asyncrl.run.worker import run_worker
@@ -39,13 +40,14 @@ async def _run(job: dict[str, Any], emit: Emit) -> None:
     loop.add_signal_handler(signal.SIGTERM, request_stop, "interrupt")
     loop.add_signal_handler(signal.SIGUSR1, request_stop, "failure")
     if job["kind"] == "server":
-        emit(
-            "summary",
-            await host_run(config, job["address"], stop, emit, init_from=job["init_from"]),
-        )
+        emit("summary", await host_run(config, job["address"], stop, emit, **job["options"]))
     elif job["kind"] == "learner":
         # A scheduler signals every process at once. The learner waits to hear it from the server.
         await host_learner(config, job["address"], job["timeout"])
+        emit("ended", True)
+    elif job["kind"] == "replica":
+        following = host_replica(config, job["primary"], job["address"], job["timeout"], emit)
+        emit("ended", await first_of(following, stop) is None)
     else:
         working = run_worker(
             config,
@@ -62,6 +64,10 @@ def main() -> None:
     job = json.loads(sys.stdin.buffer.readline())
     exit_with_parent()
     sys.path[:] = job["sys_path"]
+    if "secret" in job:
+        os.environ.update({VARIABLE: job["secret"], FILE_VARIABLE: ""})
+    if cores := job.get("cores", {}).get(job["kind"]):
+        os.sched_setaffinity(0, cores)
     log_to_stderr(job["name"])
     events = os.fdopen(int(sys.argv[1]), "w", buffering=1)
     os.set_inheritable(events.fileno(), False)

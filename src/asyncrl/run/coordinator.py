@@ -7,19 +7,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from asyncrl.adapters import clock
 from asyncrl.adapters.ledger import Ledger
 from asyncrl.adapters.log import log
 from asyncrl.adapters.tasks import first_of
 from asyncrl.client.client import Client
 from asyncrl.protocol.errors import CheckpointError
+from asyncrl.protocol.messages import Op
 from asyncrl.rollout import names
 from asyncrl.rollout.config import Config, StopTable
 from asyncrl.rollout.metrics import Means
+from asyncrl.run.agent import load_agent
 from asyncrl.run.evaluation import version_of
 from asyncrl.run.folder import SUMMARY, MetricsFile, write_summary
 from asyncrl.run.judging import Judge
 from asyncrl.run.loading import table_of
 from asyncrl.run.progress import Progress
+from asyncrl.run.watching.events import EventsFile
+from asyncrl.run.watching.load import Load
 from asyncrl.server.server import Server, services_of
 
 _TICK_SECONDS = 0.1
@@ -40,12 +45,15 @@ class Coordinator:
         self._services = services_of(server)
         self._metrics = Means()
         self._metrics_file = MetricsFile(folder)
+        self._events_file = EventsFile(folder)
+        self._load = Load(self._services.frontend.is_connected)
+        self._latest: dict[str, Any] = {}
         self._opened, self._stopping, self._ended = (asyncio.Event() for _ in range(3))
         self._stopped_by: str | None = None
         self._origin: float | None = None
         """The time at which `progress.seconds` would have been zero."""
         self._first_join: float | None = None
-        self._last_step = self._last_checkpoint = time.monotonic()
+        self._last_step, self._last_checkpoint = clock.now(), clock.now()
         self._last_line = (0.0, 0)
         self._learner: str | None = None
         """The session of the learner that is running."""
@@ -56,6 +64,7 @@ class Coordinator:
         self._unpaused.set()
         functions: dict[str, Callable[..., Any]] = {
             names.CONFIG: self._get_config,
+            names.STATUS: self._status,
             names.JOIN: self._join,
             names.REPORT: self._report,
             names.AWAIT_END: self._ended.wait,
@@ -80,21 +89,21 @@ class Coordinator:
         self._actors = Ledger(self._folder, "actors", block=0)
         self._next_actor = 0
         (self._folder / SUMMARY).unlink(missing_ok=True)
-        self._last_checkpoint = time.monotonic()
+        self._last_checkpoint = clock.now()
         self._check_rules()
         self._opened.set()
-        await first_of(self._keep_time(client), self._keep_evaluating(client))
         try:
+            watching = self._load.watch_learner(self._learner_is_busy)
+            await first_of(self._keep_time(client), self._keep_evaluating(client), watching)
             return await self._finish(client)
         finally:
-            self._ended.set()
-            await asyncio.sleep(0.02)  # for the replies that tell the workers
+            self._events_file.close()
 
     async def _keep_time(self, client: Client) -> None:
-        next_line = time.monotonic()
+        next_line = clock.now()
         while not await _within(_TICK_SECONDS, self._stopping):
             self._check_rules()
-            now = time.monotonic()
+            now = clock.now()
             if now >= next_line and self._origin is not None:
                 next_line = now + _METRICS_SECONDS
                 self._write_line()
@@ -136,10 +145,24 @@ class Coordinator:
         summary = self.progress.figures() | {"version": self._version()}
         summary["stopped_by"] = self._stopped_by
         write_summary(self._folder, summary)
+        self._ended.set()
+        await asyncio.sleep(0.02)  # for the replies that tell the workers
         return summary
 
     async def _get_config(self) -> dict[str, Any]:
         return table_of(self._config)
+
+    async def _status(self) -> dict[str, Any]:
+        learner = "none"
+        if load_agent(self._config.agent, self._config.import_paths).learn:
+            learner = "running" if self._learner_is_there() else "absent"
+        figures = self.progress.figures() | {"version": self._version()}
+        return self._load.read() | {
+            "progress": figures | {"steps_per_second": self._latest.get("steps_per_second", 0.0)},
+            "lag": self._latest.get("lag"),
+            "learner": "finished" if self._learner_returned else learner,
+            "env_mode": self._config.env.mode,
+        }
 
     async def _join(self, actors: int) -> int:
         """The first of `actors` unused ids."""
@@ -150,23 +173,30 @@ class Coordinator:
         return first
 
     async def _report(
-        self, steps: int, returns: list[float], env_errors: int, metrics: Any, seconds: float
-    ) -> bool:
-        """`seconds` is the time in which the steps were made. Returns whether to pause."""
+        self,
+        session: str,
+        seconds: dict[str, float],
+        steps: int,
+        returns: list[float],
+        env_errors: int,
+        metrics: Any,
+    ) -> tuple[bool, float]:
+        """Returns whether the worker should pause, and the least time until its next report."""
         await self._opened.wait()
+        self._load.add_worker(session, seconds)
         if self._stopped_by:
-            return False
+            return False, 0.0
         if steps or returns:
             self._last_step = time.monotonic()
             if self._origin is None:
-                self._origin = self._last_step - seconds - self.progress.seconds
+                self._origin = self._last_step - seconds["wall"] - self.progress.seconds
             self.progress.seconds = self._last_step - self._origin
         self.progress.env_steps += steps
         self.progress.env_errors += env_errors
         self.progress.add_episodes(returns, self._config.stop)
         self._metrics.merge(metrics)
         self._check_rules()
-        return not self._unpaused.is_set()
+        return not self._unpaused.is_set(), self._load.report_interval()
 
     async def _learner_join(self, session: str) -> int:
         await self._opened.wait()
@@ -211,8 +241,15 @@ class Coordinator:
     def _learner_is_there(self) -> bool:
         return self._learner is not None and self._services.frontend.is_connected(self._learner)
 
+    def _learner_is_busy(self) -> bool:
+        """Whether it waits for nothing from the server, apart from the end of the run."""
+        if not (session := self._services.frontend.sessions.get(self._learner or "")):
+            return False
+        waiting = {record.lane for record in session.records.values() if record.reply is None}
+        return waiting <= {(Op.CALL, names.AWAIT_STOP)}
+
     def _checkpoint_is_due(self) -> bool:
-        waited = time.monotonic() - self._last_checkpoint
+        waited = clock.now() - self._last_checkpoint
         return waited >= self._config.checkpoint.every_seconds and self._origin is not None
 
     def _begin_checkpoint(self) -> str | None:
@@ -256,7 +293,9 @@ class Coordinator:
             figures[f"agent_{name}" if name in figures else name] = value
         figures |= extra or {}
         self._save_progress()
+        self._latest |= figures
         self._metrics_file.write(figures)
+        self._events_file.write(figures)
         self._show(figures)
 
 

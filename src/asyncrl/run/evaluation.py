@@ -1,5 +1,7 @@
 """Playing evaluation episodes, which enter neither the training data nor its counters."""
 
+import copy
+import dataclasses
 import math
 import statistics
 from collections.abc import Mapping
@@ -32,7 +34,8 @@ async def play_greedily(client: Client, config: Config, actor: Actor) -> float:
 async def play_episode(client: Client, config: Config, number: int) -> dict[str, Any]:
     """The figures of evaluation episode `number`, with its return as "return"."""
     evaluate = load_agent(config.agent, config.import_paths).evaluate or play_greedily
-    tally = Tally()
+    config, tally = copy.copy(config), Tally()
+    config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)
     try:
         outcome = await evaluate(client, config, actor)

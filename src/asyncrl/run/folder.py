@@ -5,19 +5,25 @@ import itertools
 import json
 import math
 import os
+import shutil
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from asyncrl.adapters.files import lock, replace_text
+from asyncrl.adapters.checkpoint_files import Checkpoint
+from asyncrl.adapters.checkpoint_folder import BEST, load_checkpoint
+from asyncrl.adapters.files import is_locked, lock, replace_text
 from asyncrl.adapters.log import log
+from asyncrl.adapters.secret import keys_for
 from asyncrl.protocol.errors import ConfigError
+from asyncrl.protocol.nests import map_leaves
 from asyncrl.rollout.config import Config
 from asyncrl.run.loading import load_config, text_of
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+_SERVER, _LOCK = "server.json", ".run.lock"
 _HEADING = "# asyncrl run, format "
 
 
@@ -37,6 +43,53 @@ def run_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Conf
     return config
 
 
+def trained(path: Path, overrides: Mapping[str, Any], best: bool) -> tuple[Config, Checkpoint]:
+    """`path` is a run, or one of its checkpoints."""
+    path = path.expanduser()
+    inside = path.absolute().parent.name == "checkpoints"
+    above = path.absolute().parents[1:3] if inside else ()
+    run = next((folder for folder in above if (folder / CONFIG).is_file()), path)
+    return run_config(run, overrides), load_checkpoint(path, name=BEST if best else None)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines that still count: a resume takes back those past its checkpoint."""
+    lines: list[dict[str, Any]] = []
+    with contextlib.suppress(OSError), (folder / METRICS).open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                line = json.loads(text)
+                steps = int(line["env_steps"])
+                while lines and lines[-1]["env_steps"] > steps:
+                    lines.pop()
+                lines.append(line)
+    if not lines:
+        raise ConfigError(f"{folder} is not a run that has made a step: it has no {METRICS}")
+    return lines
+
+
+@contextlib.contextmanager
+def advertised(folder: Path, address: str) -> Iterator[None]:
+    """Leave the server's address in the folder, for `asyncrl status`."""
+    with contextlib.suppress(OSError):
+        replace_text(
+            folder / _SERVER, json.dumps({"address": address, "secret": bool(keys_for(None))})
+        )
+    try:
+        yield
+    finally:
+        (folder / _SERVER).unlink(missing_ok=True)
+
+
+def address_of(folder: Path) -> tuple[str, bool] | None:
+    """If the run is going on: its server's address, and whether that has a secret."""
+    try:
+        found = json.loads((folder / _SERVER).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return (found["address"], found["secret"]) if is_locked(folder / _LOCK) else None
+
+
 def new_folder(config: Config) -> Path:
     """Make runs/AGENT-TIME, with a number added if another run has taken that."""
     stem = f"{Path(config.agent).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -53,10 +106,13 @@ def new_folder(config: Config) -> Path:
 
 
 @contextlib.asynccontextmanager
-async def claimed(folder: Path, config: Config, resume: bool) -> AsyncIterator[None]:
-    """Keep other runs out of the folder, and write the config into it."""
+async def claimed(folder: Path, config: Config, resume: bool, discard: bool) -> AsyncIterator[None]:
+    """Keep other runs out of the folder, and write the config into it.
+
+    If nothing runs, the name is free again, and with `discard` the folder goes.
+    """
     text = f"{_HEADING}{FORMAT}\n{text_of(config)}"
-    descriptor = await lock(folder, ".run.lock")
+    descriptor = await lock(folder, _LOCK)
     try:
         fresh = not holds_run(folder)
         if not fresh and not resume:
@@ -69,18 +125,20 @@ async def claimed(folder: Path, config: Config, resume: bool) -> AsyncIterator[N
             yield
         finally:
             if fresh and not (folder / METRICS).exists() and not (folder / "checkpoints").exists():
-                (folder / CONFIG).unlink(missing_ok=True)  # Nothing ran, so the name is free again.
+                (folder / CONFIG).unlink(missing_ok=True)
+                if discard:
+                    shutil.rmtree(folder, ignore_errors=True)
     finally:
         os.close(descriptor)
 
 
 def to_json(figures: Mapping[str, Any], indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in figures.items()
-    }
-    return json.dumps(finite, indent=indent)
+
+    def finite(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(map_leaves(finite, dict(figures)), indent=indent, default=str)
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
 from asyncrl.adapters.checkpoint_files import Checkpoint
 from asyncrl.adapters.tasks import first_of
-from asyncrl.client.client import connect
-from asyncrl.protocol.errors import ConfigError
+from asyncrl.client.client import Client, connect, router_of
+from asyncrl.protocol.errors import ConfigError, Disconnected, SessionLost
 from asyncrl.rollout import names
 from asyncrl.rollout.config import Config
-from asyncrl.rollout.learner import run_learner
+from asyncrl.rollout.learner import Learner, run_learner
 from asyncrl.run.agent import load_agent
 from asyncrl.run.coordinator import Coordinator
+from asyncrl.run.folder import advertised
 from asyncrl.run.initial import publish_initial
 from asyncrl.run.process_setup import prepare_torch
+from asyncrl.run.watching import status
+from asyncrl.run.watching.exporter import exporting
 from asyncrl.server.server import Server, services_of, trained_server
 
 Emit = Callable[[str, Any], None]
@@ -37,8 +40,9 @@ async def host_run(
     stop: asyncio.Future[str],
     emit: Emit,
     *,
-    insecure: bool = False,
-    init_from: str | None = None,
+    init_from: str | None,
+    metrics: str | None,
+    **listening: Any,
 ) -> dict[str, Any]:
     """Serve the run until a rule holds or `stop` gives a cause, and return the summary.
 
@@ -46,32 +50,84 @@ async def host_run(
     """
     assert config.run_dir is not None
     timeout = config.server.session_timeout
-    server = Server(address, insecure=insecure, directory=config.run_dir, session_timeout=timeout)
+    server = Server(
+        address,
+        directory=config.run_dir,
+        session_timeout=timeout,
+        limits=config.limits,
+        **listening,
+    )
     coordinator = Coordinator(server, config, config.run_dir, lambda line: emit("progress", line))
     stop.add_done_callback(lambda _: coordinator.stop(stop.result()))
     await set_up(server, config)
-    async with server, connect(server) as client:
+    async with server, connect(server) as client, exporting(metrics, lambda: status.read(client)):
         # A requeued job repeats its command line, and must not go back to the first weights.
         if init_from and await client.store.get(names.PROGRESS, None) is None:
             await publish_initial(client, Path(init_from))
-        emit("address", server.address)
-        return await first_of(coordinator.run(client), server.serve_forever())
+        with advertised(config.run_dir, server.address):
+            emit("address", server.address)
+            return await first_of(coordinator.run(client), server.serve_forever())
 
 
 async def host_learner(config: Config, address: str, timeout: float) -> None:
     learn = load_agent(config.agent, config.import_paths).learn
     if learn is None:
         raise ConfigError(f"the agent {config.agent!r} defines no learn")
-    prepare_torch(config, config.learner.threads)
+
+    def start(learner: Learner) -> Coroutine[Any, Any, None]:
+        prepare_torch(config, config.learner.threads)
+        return learn(client, config, learner)
+
+    prepare_torch(config, config.learner.threads)  # Now too, so that it loads as the server starts.
     async with connect(address, timeout=timeout) as client:
-        await run_learner(client, config, lambda learner: learn(client, config, learner))
+        await run_learner(client, config, start)
+
+
+async def host_replica(
+    config: Config,
+    primary: str,
+    address: str,
+    timeout: float,
+    emit: Emit,
+    metrics: str | None = None,
+    **listening: Any,
+) -> None:
+    """It outlasts any absence of its primary, and ends with the primary's run, if that has one."""
+    async with (
+        serving_replica(config, primary, address, **listening) as server,
+        monitored(server, metrics),
+        connect(primary, timeout=timeout) as client,
+    ):
+
+        async def run_ends() -> None:
+            while names.AWAIT_END in router_of(client).entries:
+                with contextlib.suppress(Disconnected):
+                    await await_end(client)
+                    return
+            await asyncio.Future()
+
+        emit("address", server.address)
+        await first_of(run_ends(), server.serve_forever())
+
+
+async def await_end(client: Client) -> None:
+    while True:
+        with contextlib.suppress(SessionLost):
+            await client.call(names.AWAIT_END)
+            return
+
+
+@contextlib.asynccontextmanager
+async def monitored(server: Server, metrics: str | None) -> AsyncIterator[None]:
+    async with connect(server) as client, exporting(metrics, lambda: status.read(client)):
+        yield
 
 
 @contextlib.asynccontextmanager
 async def serving_trained(
-    config: Config, checkpoint: Checkpoint, address: str | None = None, insecure: bool = False
+    config: Config, checkpoint: Checkpoint, address: str | None = None, **listening: Any
 ) -> AsyncIterator[Server]:
-    server = trained_server(checkpoint, address, insecure)
+    server = trained_server(checkpoint, Server(address, limits=config.limits, **listening))
     await set_up(server, config)
     async with server:
         yield server
@@ -82,10 +138,10 @@ async def serving_replica(
     config: Config,
     primary: str,
     address: str | None = None,
-    insecure: bool = False,
     threads: int | None = None,
+    **listening: Any,
 ) -> AsyncIterator[Server]:
-    server = Server(address, insecure=insecure, follow=primary)
+    server = Server(address, follow=primary, limits=config.limits, **listening)
     await set_up(server, config, threads)
     if not services_of(server).keys:
         raise ConfigError(f"the agent {config.agent!r} binds no model for a replica to serve")

@@ -2,45 +2,32 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
-import os
 import signal
-import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from asyncrl.adapters.tasks import first_of
-from asyncrl.protocol.errors import ConfigError, Error
+from asyncrl.protocol.errors import Error
 from asyncrl.rollout.config import Config
 from asyncrl.run.agent import load_agent
-from asyncrl.run.children import Child, keep_working
-from asyncrl.run.folder import claimed, new_folder
+from asyncrl.run.children import Child, Process, job_for, keep_working
+from asyncrl.run.cores import plan_cores
 from asyncrl.run.hosting import host_run
-from asyncrl.run.loading import check_environment, config_from, table_of
+from asyncrl.run.start import PathLike, Start, Watcher, prepared, worker_counts
 
-_START_SECONDS = 600.0  # for children, whose parent knows at once if their server has died
-_PathLike = str | os.PathLike[str]
-
-
-class Watcher:
-    """Hears what a run does. This one passes on the children's standard error, and no more."""
-
-    def event(self, name: str, value: Any) -> None:
-        pass
-
-    def echo(self, line: str) -> None:
-        print(line, file=sys.stderr)
+START_SECONDS = 600.0  # for children, whose parent knows at once if their server has died
+Spawn = Callable[..., Process]
+"""Takes a process's name, and the fields of its job."""
 
 
 async def train(
     config: Config,
-    out: _PathLike | None = None,
+    out: PathLike | None = None,
     *,
     resume: bool = False,
-    init_from: _PathLike | None = None,
+    init_from: PathLike | None = None,
 ) -> dict[str, Any]:
     """Run a server, a learner and workers until a `[stop]` rule holds, and return the summary.
 
@@ -48,7 +35,8 @@ async def train(
     checkpoint. Cancelling this stops the run with a checkpoint; cancelling again kills it.
     """
     stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-    running = asyncio.create_task(run_training(config, out, resume, init_from, stop, Watcher()))
+    start = Start(config, out, resume, init_from, stop, Watcher())
+    running = asyncio.create_task(run_training(start))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
@@ -59,107 +47,81 @@ async def train(
         raise
 
 
-async def run_training(
-    config: Config,
-    out: _PathLike | None,
-    resume: bool,
-    init_from: _PathLike | None,
-    stop: asyncio.Future[str],
-    watcher: Watcher,
-) -> dict[str, Any]:
-    if not config.rollout.workers:
-        raise ConfigError("train needs rollout.workers of 1 or more; `asyncrl serve` needs none")
-    async with _prepared(config, out, resume, init_from, watcher) as (config, initial):
+async def run_training(start: Start) -> dict[str, Any]:
+    counts = worker_counts(start.config)
+    async with prepared(start) as (config, options):
         # Only this user can enter the folder, so no one else can reach the socket.
         short = None if len(tempfile.gettempdir()) < 60 else "/tmp"
         with tempfile.TemporaryDirectory(prefix="asyncrl-", dir=short) as private:
             address = f"ipc://{private}/server"
-            start = functools.partial(Child, config=config, emit=watcher.event, echo=watcher.echo)
-            async with start("server", kind="server", address=address, init_from=initial) as server:
-
-                def tell_server(_: object) -> None:
-                    if "address" not in server.events:
-                        server.signal(signal.SIGKILL)  # Nothing has run, so nothing is lost.
-                    server.signal(
-                        signal.SIGTERM if stop.result() == "interrupt" else signal.SIGUSR1
-                    )
-
-                stop.add_done_callback(tell_server)
-                counts = {"play": config.rollout.workers, **config.rollout.roles}
+            spawn = spawner(config, start.watcher, secret="", cores=plan_cores(config))
+            async with spawn("server", kind="server", address=address, options=options) as server:
                 helpers = [
-                    run_learner_process(config, address, watcher),
-                    run_workers(config, [address], counts, _START_SECONDS, watcher),
+                    _learn(config, address, spawn),
+                    run_workers(counts, spawn, addresses=[address], timeout=START_SECONDS),
                 ]
-                return await _until_served(_summary_from(server, stop), helpers, stop)
+                return await until_served(summary_from(server, start.stop), helpers, start.stop)
 
 
-async def _summary_from(server: Child, stop: asyncio.Future[str]) -> dict[str, Any]:
+async def run_serving(
+    start: Start, address: str, learner: bool, **listening: Any
+) -> dict[str, Any]:
+    """Serve a run from this process, with the learner in a child."""
+    async with prepared(start) as (config, options):
+        bound: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def emit(name: str, value: Any) -> None:
+            start.watcher.event(name, value)
+            if name == "address" and not bound.done():
+                bound.set_result(value)
+
+        async def learn() -> None:
+            await _learn(config, await bound, spawner(config, start.watcher))
+
+        serving = host_run(config, address, start.stop, emit, **options, **listening)
+        return await until_served(serving, [learn()] if learner else [], start.stop)
+
+
+def spawner(config: Config, watcher: Watcher, **shared: Any) -> Spawn:
+    def spawn(name: str, **job: Any) -> Process:
+        return Child(job_for(name, config, **shared, **job), watcher.event, watcher.echo)
+
+    return spawn
+
+
+async def run_workers(counts: Mapping[str, int], spawn: Spawn, **job: Any) -> None:
+    """Keep `counts[role]` workers of each role going, until the run ends."""
+    starts = []
+    for role, count in counts.items():
+        for index in range(count):
+            name = f"{'worker' if role == 'play' else role} {index}"
+            starts.append(
+                functools.partial(spawn, name, kind="worker", role=role, index=index, **job)
+            )
+    await first_of(*map(keep_working, starts))
+
+
+async def summary_from(server: Process, stop: asyncio.Future[str]) -> dict[str, Any]:
+    """Wait for the server's process, and pass `stop` on to it."""
+
+    def tell_server(_: object) -> None:
+        if "address" not in server.events:
+            server.signal(signal.SIGKILL)  # Nothing has run, so nothing is lost.
+        server.signal(signal.SIGTERM if stop.result() == "interrupt" else signal.SIGUSR1)
+
+    stop.add_done_callback(tell_server)
     try:
         await server.wait()
     except Error:
         if stop.done() and server.status < 0 and "progress" not in server.events:
             raise asyncio.CancelledError from None  # It was stopped before it began.
         raise
+    finally:
+        stop.remove_done_callback(tell_server)
     return server.events["summary"]
 
 
-async def run_serving(
-    config: Config,
-    out: _PathLike | None,
-    resume: bool,
-    init_from: _PathLike | None,
-    stop: asyncio.Future[str],
-    watcher: Watcher,
-    *,
-    address: str,
-    insecure: bool,
-    learner: bool,
-) -> dict[str, Any]:
-    """Serve a run from this process, with the learner in a child."""
-    async with _prepared(config, out, resume, init_from, watcher) as (config, initial):
-        bound: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-
-        def emit(name: str, value: Any) -> None:
-            watcher.event(name, value)
-            if name == "address" and not bound.done():
-                bound.set_result(value)
-
-        async def learn() -> None:
-            await run_learner_process(config, await bound, watcher)
-
-        serving = host_run(config, address, stop, emit, insecure=insecure, init_from=initial)
-        return await _until_served(serving, [learn()] if learner else [], stop)
-
-
-async def run_learner_process(config: Config, address: str, watcher: Watcher) -> None:
-    if load_agent(config.agent, config.import_paths).learn:
-        job = {"kind": "learner", "address": address, "timeout": _START_SECONDS}
-        async with Child("learner", config, watcher.event, watcher.echo, **job) as learner:
-            await learner.wait()
-
-
-async def run_workers(
-    config: Config,
-    addresses: list[str],
-    counts: Mapping[str, int],
-    timeout: float,
-    watcher: Watcher,
-) -> None:
-    """Keep `counts[role]` workers of each role going, until the run ends."""
-    starts: list[Callable[[], Child]] = []
-    for role, count in counts.items():
-        for index in range(count):
-            name = f"{'worker' if role == 'play' else role} {index}"
-            job = {"addresses": addresses, "role": role, "index": index, "timeout": timeout}
-            starts.append(
-                functools.partial(
-                    Child, name, config, watcher.event, watcher.echo, kind="worker", **job
-                )
-            )
-    await first_of(*map(keep_working, starts))
-
-
-async def _until_served(
+async def until_served(
     serving: Awaitable[Any], helpers: Sequence[Awaitable[None]], stop: asyncio.Future[str]
 ) -> Any:
     """Wait for the server. If a helper fails first, the server saves the run before it ends."""
@@ -184,22 +146,9 @@ async def _until_served(
     return result
 
 
-@contextlib.asynccontextmanager
-async def _prepared(
-    config: Config,
-    out: _PathLike | None,
-    resume: bool,
-    init_from: _PathLike | None,
-    watcher: Watcher,
-) -> AsyncIterator[tuple[Config, str | None]]:
-    """Check all that can be checked before a process starts, and claim the run's folder."""
-    given = config.run_dir if out is None else Path(out).expanduser()
-    config = config_from(table_of(config))  # It may have been changed since it was loaded.
-    check_environment(config)
-    initial = None if init_from is None else Path(init_from).expanduser().absolute()
-    if initial and not initial.exists():
-        raise ConfigError(f"cannot start from {initial}: there is no such file or folder")
-    folder = (given or new_folder(config)).absolute()
-    async with claimed(folder, config, resume):
-        watcher.event("folder", str(folder))
-        yield dataclasses.replace(config, run_dir=folder), str(initial) if initial else None
+async def _learn(config: Config, address: str, spawn: Spawn) -> None:
+    if load_agent(config.agent, config.import_paths).learn:
+        async with spawn(
+            "learner", kind="learner", address=address, timeout=START_SECONDS
+        ) as child:
+            await child.wait()

@@ -1,6 +1,5 @@
 """Reading a config, with its overrides, and writing it as resolved."""
 
-import codecs
 import dataclasses
 import importlib.resources
 import os
@@ -13,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from asyncrl.protocol.errors import ConfigError
+from asyncrl.protocol.text import decode_text
 from asyncrl.rollout.config import Config
 from asyncrl.run.agent import built_in_agents, load_agent
 from asyncrl.run.tables import from_table, suggest, to_table
@@ -82,6 +82,8 @@ def config_from(table: Mapping[str, Any]) -> Config:
         raise ConfigError(f"settings must be a table, not {settings!r}")
     if config.env.id and config.env.factory:
         raise ConfigError('give env.id or env.factory, not both; "none" clears one')
+    if config.env.vector and config.agent in set(built_in_agents()) - {"ppo"}:
+        raise ConfigError(f"{config.agent} plays single environments; remove env.vector")
     if config.stop.eval_return is not None and not config.eval.every_steps:
         raise ConfigError("stop.eval_return needs evaluations; set eval.every_steps")
     for role in config.rollout.roles:
@@ -122,18 +124,13 @@ def check_environment(config: Config) -> None:
         from asyncrl.rollout import making  # Agents with their own games skip Gymnasium.
 
         making.check(config.env.id, config.env.factory)
+    if config.env.id:  # Only making it shows wrong kwargs, or a package that it lacks.
+        config.spaces()
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        elif b"\0" in data[:2]:
-            encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-        else:
-            encoding = "utf-8-sig"
-        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decode_text(path.read_bytes()))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -1,25 +1,42 @@
 """What the runner sets for a whole process. Only the CLI and its children call this."""
 
+import datetime
 import logging
 import os
 import random
-from pathlib import Path
 
 import numpy as np
 
 from asyncrl.adapters.log import printable
 from asyncrl.rollout.config import Config
+from asyncrl.run.cores import default_threads
+from asyncrl.run.folder import to_json
+
+JSON_LOGS_VARIABLE = "ASYNCRL_JSON_LOGS"
+
+
+def logs_are_json() -> bool:
+    return os.environ.get(JSON_LOGS_VARIABLE, "") not in ("", "0")
 
 
 class _Formatter(logging.Formatter):
+    def __init__(self, source: str) -> None:
+        label = f"{source}: ".replace("%", "%%") if source else ""
+        super().__init__(f"%(asctime)s %(levelname)s {label}%(message)s", "%H:%M:%S")
+        self._source = source or "main"
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        if not logs_are_json():
+            return printable(super().format(record))
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat()
+        fields = getattr(record, "fields", {"event": record.getMessage()})
+        own = {"time": time, "level": record.levelname.lower(), "process": self._source}
+        return to_json(fields | own)
 
 
 def log_to_stderr(source: str = "", handler: logging.Handler | None = None) -> None:
     handler = handler or logging.StreamHandler()
-    label = f"{source}: " if source else ""
-    handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {label}%(message)s", "%H:%M:%S"))
+    handler.setFormatter(_Formatter(source))
     logger = logging.getLogger("asyncrl")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
@@ -29,21 +46,7 @@ def prepare_torch(config: Config, threads: int | None) -> None:
     """Seed alike in the server and the learner, so that both build the same first weights."""
     import torch  # Workers do not call this, and so never load it.
 
-    torch.set_num_threads(threads or max(1, (usable_cores() - config.rollout.workers) // 2))
+    torch.set_num_threads(threads or default_threads(config))
     torch.manual_seed(config.seed)
     np.random.seed(config.seed % (1 << 32))
     random.seed(config.seed)
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, within a container's CPU limit."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return max(1, min(cores, quota // period))
-    return cores

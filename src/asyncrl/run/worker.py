@@ -13,14 +13,14 @@ import numpy as np
 from asyncrl.adapters.log import log
 from asyncrl.adapters.tasks import first_of
 from asyncrl.client.client import Client, Target, connect, router_of
-from asyncrl.protocol.errors import ConfigError, Disconnected, SessionLost
+from asyncrl.protocol.errors import ConfigError, SessionLost
 from asyncrl.rollout import names
 from asyncrl.rollout.actor import Actor
 from asyncrl.rollout.config import Config
 from asyncrl.rollout.environment import EnvironmentFailed
 from asyncrl.rollout.metrics import Tally
 from asyncrl.run.agent import Role, load_agent
-from asyncrl.run.hosting import serving_replica
+from asyncrl.run.hosting import await_end, serving_replica
 from asyncrl.run.judging import work_on_evaluations
 from asyncrl.run.loading import config_from, imports_of
 from asyncrl.run.tables import suggest
@@ -72,23 +72,7 @@ async def run_worker(
         client = await exits.enter_async_context(connect(target, timeout=timeout))
         if config.rollout.inference == "local":
             router_of(client).preferred = router_of(client).connections[-1]
-        await first_of(_await_end(client), _play(client, config, role, on_healthy))
-
-
-async def await_run_end(address: str, timeout: float) -> None:
-    """For a replica, which outlasts any absence of its primary. Never returns if it has no run."""
-    async with connect(address, timeout=timeout) as client:
-        while names.AWAIT_END in router_of(client).entries:
-            with contextlib.suppress(Disconnected):
-                await _await_end(client)
-                return
-    await asyncio.Future()
-
-
-async def _await_end(client: Client) -> None:
-    while True:
-        with contextlib.suppress(SessionLost):
-            return await client.call(names.AWAIT_END)
+        await first_of(await_end(client), _play(client, config, role, on_healthy))
 
 
 async def _play(client: Client, config: Config, role: str, on_healthy: Callable[[], None]) -> None:
@@ -99,7 +83,7 @@ async def _play(client: Client, config: Config, role: str, on_healthy: Callable[
     try:
         playing = (_act(function, client, config, actor, tally) for actor in actors)
         judging = [work_on_evaluations(client, config)] if role == "play" else []
-        await first_of(_report(client, tally, on_healthy), *judging, *playing)
+        await first_of(_report(client, tally, count, on_healthy), *judging, *playing)
     finally:
         await asyncio.gather(*(actor.env.close() for actor in actors))
 
@@ -116,20 +100,25 @@ async def _act(function: Role, client: Client, config: Config, actor: Actor, tal
         await (tally.resumed.wait() if tally.resumed else asyncio.sleep(0))
 
 
-async def _report(client: Client, tally: Tally, on_healthy: Callable[[], None]) -> None:
+async def _report(
+    client: Client, tally: Tally, actors: int, on_healthy: Callable[[], None]
+) -> None:
     started = last = time.monotonic()
-    healthy = False
+    healthy, last_cpu, interval = False, time.process_time(), 0.0
+    session = router_of(client).first.session
     while True:
-        await asyncio.sleep(_REPORT_SECONDS)
-        report, now = tally.take(), time.monotonic()
-        if not healthy and (report["steps"] or now - started > _HEALTHY_SECONDS):
+        await asyncio.sleep(max(_REPORT_SECONDS, interval))
+        now, cpu = time.monotonic(), time.process_time()
+        if not healthy and (tally.steps or now - started > _HEALTHY_SECONDS):
             healthy = True
             on_healthy()
-        if any(report.values()):
-            with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
-                if await client.call(names.REPORT, **report, seconds=now - last):
-                    await _pause(client, tally)
-        last = now
+        env_seconds = tally.blocked_seconds + tally.awaited_seconds / actors
+        seconds = {"wall": now - last, "cpu": cpu - last_cpu, "env": env_seconds}
+        report, last, last_cpu = tally.take(), now, cpu
+        with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
+            paused, interval = await client.call(names.REPORT, session, seconds, **report)
+            if paused:
+                await _pause(client, tally)
 
 
 async def _pause(client: Client, tally: Tally) -> None:

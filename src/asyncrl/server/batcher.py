@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
 import math
 import time
+import traceback
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from asyncrl.adapters.clock import now
+from asyncrl.adapters.log import log
+from asyncrl.adapters.tasks import all_of
 from asyncrl.adapters.threads import Threads, awaited
 from asyncrl.core.batching import Backlog, Batching, Span, Waiting, halve
 from asyncrl.core.model import Model
@@ -15,7 +20,7 @@ from asyncrl.core.versions import Version, Versions
 from asyncrl.protocol.errors import DeviceError, RequestError, raised_by, to_failure
 from asyncrl.protocol.messages import Form, Infer, Part
 from asyncrl.protocol.nests import Nest
-from asyncrl.protocol.rows import as_batch, count_rows, layout_of, unstack
+from asyncrl.protocol.rows import as_batch, layout_of, unstack
 from asyncrl.server.forward import BadOutput, Forward, Hooks
 
 
@@ -35,20 +40,23 @@ class _Message:
         self.rows = rows
         self.whole = call.whole
         self.bucket = bucket
-        arrived = time.perf_counter() if call.size else -math.inf
-        self.waiting = Waiting(self, client, bucket, call.size, arrived)
+        self.waiting = Waiting(self, client, bucket, call.size, -math.inf)
         self.reply: asyncio.Future[list[Part]] = asyncio.get_running_loop().create_future()
-        self._parts: list[Part] = []
+        self.arrived = now()
+        if call.size:
+            self.waiting.arrived = self.arrived
+        self._parts: dict[int, Part] = {}
         self._unanswered = call.size
 
-    def answer(self, part: Part) -> None:
-        """Parts come in the order of their rows."""
+    def answer(self, start: int, part: Part) -> None:
         if self.reply.done():
             return
-        self._parts.append(part)
+        self._parts[start] = part
         self._unanswered -= part.size
-        if not self._unanswered or (self.whole and part.form == Form.FAILED):
-            self.reply.set_result(self._parts)
+        if self.whole and part.form == Form.FAILED:
+            self.reply.set_result([part])
+        elif not self._unanswered:
+            self.reply.set_result([self._parts[start] for start in sorted(self._parts)])
 
 
 class Batcher:
@@ -59,9 +67,10 @@ class Batcher:
         self._key = key
         self._versions = versions
         self._backlog: Backlog[_Message] = Backlog()
-        self._thread = Threads(f"asyncrl-{key}")
+        self._overlap = getattr(versions.newest.model, "overlap", 1)
+        self._thread = Threads(f"asyncrl-{key}", self._overlap)
         self._rows = self._batches = 0
-        self._seconds = 0.0
+        self._seconds = self._waited = 0.0
 
     def submit(self, call: Infer, client: Hashable) -> asyncio.Future[list[Part]]:
         rows, layout = self._intake(call)
@@ -78,12 +87,16 @@ class Batcher:
 
     async def serve(self) -> None:
         """Run batches until cancelled, or until the device breaks."""
-        try:
+
+        async def run_batches() -> None:
             while True:
-                if spans := self._backlog.take(self.rules, time.perf_counter()):
+                if spans := self._backlog.take(self.rules, now()):
                     await self._run_batch(spans)
                 else:
                     await self._idle()
+
+        try:
+            await all_of(*(run_batches() for _ in range(self._overlap)))
         finally:
             await self._thread.close()
 
@@ -92,6 +105,7 @@ class Batcher:
             "rows": self._rows,
             "batches": self._batches,
             "forward_seconds": self._seconds,
+            "wait_seconds": self._waited,
             "waiting_rows": self._backlog.rows(),
         }
 
@@ -102,8 +116,6 @@ class Batcher:
                 return call.rows, Form.LISTED
         elif isinstance(call.rows, tuple) and type(call.size) is int and call.size >= 0:
             rows = as_batch(call.rows, call.size)
-            if call.size > self.rules.max_batch and call.whole:
-                count_rows(rows)  # Rows without arrays would cost the sender nothing.
             if self.hooks.collate_for(call.method):
                 return unstack(rows, call.size), Form.LISTED
             return rows, layout_of(rows)
@@ -123,11 +135,12 @@ class Batcher:
             await self.wake.wait()
             return
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(max(deadline - time.perf_counter(), 0.001)):
+            async with asyncio.timeout(max(deadline - now(), 0.001)):
                 await self.wake.wait()
 
     async def _run_batch(self, spans: list[Span[_Message]]) -> None:
-        bucket = spans[0].owner.bucket
+        bucket, taken = spans[0].owner.bucket, now()
+        self._waited += sum([(taken - one.arrived) * (stop - start) for one, start, stop in spans])
         with self._versions.held(bucket.version or self._versions.newest) as version:
             last = spans[-1].owner
             if last.whole and last.waiting.taken < last.waiting.size and not last.reply.done():
@@ -162,15 +175,18 @@ class Batcher:
             failure = error
         else:
             self._batches += 1
-            for (message, start, stop), (form, rows) in zip(spans, results, strict=True):
+            for (message, start, stop), (form, output) in zip(spans, results, strict=True):
                 self._rows += stop - start
-                message.answer(Part(stop - start, version.number, form, rows))
+                message.answer(start, Part(stop - start, version.number, form, output))
             return
         finally:
             self._seconds += time.perf_counter() - started
 
-        callers = _by_caller(spans)
-        if len(callers) > 1:
+        callers, rows = _by_caller(spans), sum(stop - start for _, start, stop in spans)
+        if too_large := rows > 1 and _is_out_of_memory(failure):
+            self._shrink_below(rows)
+            traceback.clear_frames(failure.__traceback__)  # They hold the batch's memory.
+        if len(callers) > 1 or too_large:
             # An output of a fixed, wrong length could pass for right in some half of the batch.
             singly = isinstance(failure, BadOutput)
             for part in [[caller] for caller in callers] if singly else halve(spans):
@@ -179,7 +195,17 @@ class Batcher:
         if not isinstance(failure, BadOutput):
             failure = raised_by(label + forward.describe_row(), failure)
         message, start, stop = spans[0]
-        message.answer(Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
+        message.answer(start, Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
+
+    def _shrink_below(self, rows: int) -> None:
+        if (most := max(rows // 2, self.rules.min_batch)) < self.rules.max_batch:
+            log.warning("a batch ran out of memory", key=self._key, rows=rows, max_batch=most)
+            self.rules = dataclasses.replace(self.rules, max_batch=most)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """By name, since this layer knows no torch."""
+    return type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
 
 
 def _by_caller(spans: list[Span[_Message]]) -> list[Span[_Message]]:

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from asyncrl.adapters.clock import Ticker
 from asyncrl.adapters.log import log
-from asyncrl.adapters.transport import Listener
+from asyncrl.adapters.secret import Keys
+from asyncrl.adapters.transport import Listener, listen
 from asyncrl.core.sessions import Record, Request, Session
 from asyncrl.protocol.addresses import Address
 from asyncrl.protocol.codec import Frames, decode, encode, frame_bytes
@@ -29,6 +30,8 @@ from asyncrl.protocol.messages import (
 )
 from asyncrl.protocol.nests import Nest
 from asyncrl.protocol.stream import Stream
+
+_MOST_LANES = 100_000  # Each has its own credit, so without this a flood could make up names.
 
 
 class Backend(Protocol):
@@ -67,11 +70,14 @@ class Frontend:
     def start(self) -> None:
         self._ticker = Ticker(min(1.0, self._session_timeout / 8), self._expire)
 
-    def listen(self, address: Address, broadcast: Address | None = None) -> Address:
+    def listen(
+        self, address: Address, broadcast: Address | None = None, keys: Keys | None = None
+    ) -> Address:
         self._listeners.append(
-            Listener(
+            listen(
                 address,
                 broadcast,
+                keys,
                 self._receive,
                 lambda frame: self._backend.on_subscription(*read_topic(frame)),
             )
@@ -115,6 +121,9 @@ class Frontend:
 
     def _expire(self) -> None:
         for name, session in list(self.sessions.items()):
+            peer = self._peer_of.get(session)
+            if peer and peer.route[0].address.in_process:
+                continue  # It has no heartbeat, and cannot die alone.
             if self._ticker.now - session.heard > self._session_timeout:
                 log.warning("a silent client's session ended", seconds=self._session_timeout)
                 self.end_session(name)
@@ -194,6 +203,7 @@ class Frontend:
     def _from_peer(self, peer: _Peer, header: Header, body: Frames) -> None:
         session = peer.session
         session.forget(header.received)
+        session.catch_up()
         if header.kind == Notice.PING:
             peer.stream.send(_message(Notice.PONG, None))
         elif header.kind == Op.LEAVE:
@@ -201,10 +211,11 @@ class Frontend:
         elif record := session.records.get(header.id):
             if record.reply:
                 peer.stream.send(record.reply)
-        elif session.credit.allows(
+        elif len(session.credit) < _MOST_LANES and session.credit.allows(
             lane := (header.kind, header.name), self._backend.always_admitted(header.name)
         ):
-            self._run(session, header, body, session.open(header.id, lane, frame_bytes(body)))
+            record = session.open(header.id, lane, frame_bytes(body))
+            session.start(record, functools.partial(self._run, session, header, body, record))
         else:
             refusal = RequestError(f"no credit is left for {header.kind} on {header.name!r}")
             peer.stream.send(_message(Notice.FAILURE, to_failure(refusal), header.id))
@@ -221,7 +232,7 @@ class Frontend:
                 session.confirm(nest)
             else:
                 handler = self._backend.handler(header.kind, header.name)
-                result = handler(Request(session, header.id, nest))
+                result = handler(Request(session, header.id, nest, record.size))
         except Exception as error:
             answer(None, error)
             return
@@ -261,8 +272,10 @@ class Frontend:
             if not isinstance(error, Error):
                 error = raised_by(f"{header.kind} on {header.name!r}", error)
             record.reply = _message(Notice.FAILURE, to_failure(error), header.id)
-        if record.reply and header.id in session.records and (peer := self._peer_of.get(session)):
-            peer.stream.send(record.reply, urgent=header.kind == Op.INFER)
+        if record.reply and session.records.get(header.id) is record:
+            session.reply_bytes += frame_bytes(record.reply)
+            if peer := self._peer_of.get(session):
+                peer.stream.send(record.reply, urgent=header.kind == Op.INFER)
 
 
 def _message(notice: Notice, body: Nest, number: int = 0) -> Frames:

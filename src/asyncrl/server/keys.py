@@ -21,6 +21,8 @@ from asyncrl.server.batcher import Batcher
 from asyncrl.server.forward import Hooks
 
 T = TypeVar("T")
+_Check = Callable[[Weights, Mapping[str, Any]], None]
+_EMPTY_ROWS = 4096  # They cost the sender nothing, and the server as much as any.
 
 
 class Key:
@@ -44,6 +46,7 @@ class Key:
         methods = getattr(model, "methods", None)
         self._methods = None if methods is None else {"forward", *methods}
         self._announce = announce
+        self._max_rows = limits.rows
         self._loader = Threads(f"asyncrl-{name}-weights")
         self._loading = asyncio.Lock()
 
@@ -94,7 +97,7 @@ class Key:
         if self.read_only:
             raise RequestError(f"cannot publish to {self.name!r}: {self.read_only}")
         async with self._loading:
-            model = await self._stage(request.body, check=_refuse_nan)
+            model = await self._stage(request.body, check=_refuse_divergence)
             number = self.ledger.take(after=self.live.newest.number)
             self.live.advance(number, model)
         self.announce()
@@ -111,9 +114,13 @@ class Key:
     def _submit(self, call: Infer, request: Request) -> Awaitable[list[Part]]:
         if self._methods is not None and call.method not in self._methods:
             raise unknown_name("method", call.method, f"model {self.name!r}", self._methods)
+        if call.size > self._max_rows:
+            raise RequestError(f"{call.size:,} rows are over the limit rows ({self._max_rows:,})")
+        if call.size > max(request.size, _EMPTY_ROWS, self.batcher.rules.max_batch):
+            raise RequestError(f"{call.size:,} rows that hold nothing are too many for one call")
         return self.batcher.submit(call, request.session)
 
-    async def _stage(self, weights: Any, check: Callable[[Weights], None] | None = None) -> Model:
+    async def _stage(self, weights: Any, check: _Check | None = None) -> Model:
         """Load into a model that no batch is using, so that calls go on and see all or nothing."""
         load = functools.partial(
             _loaded, spare=self.live.take_spare(), weights=weights, check=check
@@ -140,24 +147,27 @@ def _weights_of(model: Model) -> Weights:
     return as_weights(snapshot(model.weights()))
 
 
-def _refuse_nan(weights: Weights) -> None:
-    """Infinities pass, since masks hold them."""
+def _refuse_divergence(weights: Weights, current: Mapping[str, Any]) -> None:
+    """An array that held infinities before, as a mask does, may still."""
     for name, array in weights.items():
-        if array.dtype.kind in "fc" and np.isnan(array).any():
-            raise RequestError(f"{name} holds NaN; the learner may have diverged")
+        if array.dtype.kind in "fc" and not np.isfinite(array).all():
+            found = "NaN" if np.isnan(array).any() else "infinity"
+            if found == "NaN" or np.isfinite(snapshot(current[name])).all():
+                raise RequestError(f"{name} holds {found}; the learner may have diverged")
 
 
 def _loaded(
     current: Model,
     spare: Model | None,
     weights: Mapping[str, Any],
-    check: Callable[[Weights], None] | None = None,
+    check: _Check | None = None,
 ) -> Model:
     weights = as_weights(weights)
-    if check:
-        check(weights)
-    if problem := misfits(current.weights(), weights):
+    own = current.weights()
+    if problem := misfits(own, weights):
         raise RequestError(f"the weights do not fit: {problem}")
+    if check:
+        check(weights, own)
     model = current.clone() if spare is None else spare
     model.load(weights)
     return model

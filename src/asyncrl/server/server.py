@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from asyncrl.adapters.checkpoint_files import Checkpoint
 from asyncrl.adapters.log import log
+from asyncrl.adapters.secret import VARIABLE, Secret, keys_for
 from asyncrl.client.client import Client, Target, router_of
 from asyncrl.core.batching import Batching
 from asyncrl.core.model import FunctionModel, Model
@@ -36,7 +37,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Server:
     """Serves models, functions, queues, replays, jobs and a store, as an async context manager.
 
-    Without an `address`, only clients in this process can reach it. `directory` is where
+    Without an `address`, only clients in this process can reach it. One beyond loopback needs
+    a `secret`, which by default comes from the environment. `directory` is where
     checkpoints go, and the server starts from the last one there. With `follow`, it is a replica
     whose models take their weights from that server. `broadcast` fixes the address of the second
     socket, for firewalls. A client that is silent for `session_timeout` seconds loses its pins
@@ -47,6 +49,7 @@ class Server:
         self,
         address: str | None = None,
         *,
+        secret: Secret = None,
         insecure: bool = False,
         directory: str | os.PathLike[str] | None = None,
         follow: Target | None = None,
@@ -58,11 +61,12 @@ class Server:
             raise ConfigError(f"session_timeout must be positive, not {session_timeout!r}")
         if follow is not None and directory is not None:
             raise ConfigError("a replica takes no checkpoints; give directory= to its primary")
-        self._public = _listenable(address, insecure)
-        self._broadcast = _listenable(broadcast, insecure)
+        self._keys = None if address is None else keys_for(secret)
+        self._public = _listenable(address, insecure or self._keys is not None)
+        self._broadcast = _listenable(broadcast, insecure or self._keys is not None)
         self._private = Address("inproc", f"asyncrl-{uuid.uuid4().hex[:12]}")
         self._limits = limits
-        self._primary = None if follow is None else Client(follow)
+        self._primary = None if follow is None else Client(follow, secret=secret)
         self._archive = Archive(
             None if directory is None else Path(directory).expanduser().absolute()
         )
@@ -194,7 +198,8 @@ class Server:
             self._exits.push_async_callback(self._stop_listening)
             frontend.listen(self._private)
             if self._public:
-                self._services.address = str(frontend.listen(self._public, self._broadcast))
+                bound = frontend.listen(self._public, self._broadcast, self._keys)
+                self._services.address = str(bound)
         except BaseException:
             await asyncio.shield(self._close())
             raise
@@ -243,9 +248,8 @@ class Server:
             raise ConfigError(f"cannot add {name!r}: the server has stopped")
 
 
-def trained_server(checkpoint: Checkpoint, address: str | None, insecure: bool) -> Server:
-    """A server that answers calls with a checkpoint's weights, and leaves its folder alone."""
-    server = Server(address, insecure=insecure)
+def trained_server(checkpoint: Checkpoint, server: Server) -> Server:
+    """Make a new server only answer calls, with a checkpoint's weights."""
     server._archive.start_from(dataclasses.replace(checkpoint, replays={}))
     server._read_only = True
     return server
@@ -260,8 +264,8 @@ def _listenable(text: str | None, insecure: bool) -> Address | None:
     address = None if text is None else parse_address(text)
     if address and not address.local and not insecure:
         raise ConfigError(
-            f"anyone who can reach {address} could use the server; listen on loopback, or pass "
-            "insecure=True (--insecure) on a network that you trust"
+            f"anyone who can reach {address} could use the server; set {VARIABLE} to the output "
+            "of `asyncrl secret`, or pass insecure=True (--insecure) on a network that you trust"
         )
     return address
 

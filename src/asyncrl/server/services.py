@@ -1,6 +1,7 @@
 """Everything that a server serves, by name: finds what answers each request."""
 
 import functools
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,6 +39,7 @@ class Services:
         self.store = Store(limits.store_bytes)
         self._archive = archive
         self._follow = follow
+        self._started = time.perf_counter()
         self._named: dict[str, Mapping[str, object]] = {
             "model": self.keys,
             "function": self.functions,
@@ -89,6 +91,7 @@ class Services:
     def stats(self, request: Request) -> dict[str, Nest]:
         return {
             "address": self.address,
+            "seconds": time.perf_counter() - self._started,
             "clients": len(self.frontend.sessions),
             "keys": {name: key.stats() for name, key in self.keys.items()},
             "queues": {name: queue.stats() for name, queue in self.queues.items()},

@@ -83,7 +83,10 @@ def segment(
     priorities = np.zeros(len(steps))
     priorities[first:stop] = np.abs(predicted[:stop] - returns)[first:] + LEAST_PRIORITY
     rows = {"frame": frame, "action": action, "policy": policy, "alive": alive}
-    return rows | {"reward": np.float32(reward), "born": np.full(len(steps), updates)}, priorities  # type: ignore[dict-item]
+    return rows | {
+        "reward": reward.astype(np.float32),
+        "born": np.full(len(steps), updates),
+    }, priorities
 
 
 async def _moves(

@@ -41,7 +41,7 @@ class Belief(NamedTuple):
     def measured(self, place: Floats, value: float) -> "Belief":
         count = len(self.places)
         known = self.whitener @ kernel(self.places, place)
-        spread = math.sqrt(max(1 + NOISE - known @ known, NOISE))
+        spread = math.sqrt(max(1 + NOISE - float(known @ known), NOISE))
         row = (kernel(self.points, place) - known @ self.basis) / spread
         surprise = (value - known @ self.surprises) / spread
         whitener = np.zeros((count + 1, count + 1))

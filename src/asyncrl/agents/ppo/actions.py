@@ -39,6 +39,10 @@ class Actions:
     def for_env(self, action: NDArray[Any]) -> Any:
         if self._single:
             return action.item() + self._start
+        return self.for_envs(action[None])[0, ...]
+
+    def for_envs(self, action: NDArray[Any]) -> NDArray[Any]:
+        """The same, with a leading axis."""
         if self.choices:
             action = action + self._start
         else:
@@ -46,7 +50,7 @@ class Actions:
                 np.maximum(self._middle + self._reach * action, self._low), self._high
             )
             action = action if self._space.dtype.kind == "f" else action.round()
-        return action.astype(self._space.dtype).reshape(self._space.shape)
+        return action.astype(self._space.dtype).reshape(len(action), *self._space.shape)
 
     def split(self, actions: Any, calls: list[Any]) -> list[Any]:
         """The `split` of a method whose callers pass its results to the environment."""

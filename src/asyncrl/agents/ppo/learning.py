@@ -35,7 +35,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     counters = {"dropped_steps": 0}
     await learner.keep(network=network, optimizer=optimizer, counters=counters)
 
-    policy, supply = client.model("policy"), Supply(client, settings)
+    policy, supply = client.model("policy"), Supply(client, config)
     supply.dropped_steps = counters["dropped_steps"]
     version = await policy.publish(network.state_dict())
     await supply.open()
@@ -57,21 +57,21 @@ def prepare(
     network: Network, unrolls: list[dict[str, Any]], settings: Settings, device: torch.device
 ) -> Batch:
     """Bring the normalisers up to date, and work out the targets with today's critic."""
-    length, count = settings.unroll, len(unrolls) * settings.unroll
-    columns = zip(*(unroll["features"] for unroll in unrolls), strict=True)
-    joined = [np.concatenate([r[:length] for r in c] + [r[length:] for r in c]) for c in columns]
+
+    def field(name: str) -> Any:
+        return np.concatenate([unroll[name] for unroll in unrolls])
+
+    real, each = field("real"), unrolls[0]["real"].size
+    columns, count = zip(*(unroll["features"] for unroll in unrolls), strict=True), real.size
+    joined = [np.concatenate([r[:each] for r in c] + [r[each:] for r in c]) for c in columns]
     features = asyncrl.to_torch(joined, device)  # the steps' rows, then the cuts'
     if network.encoder.moments is not None:
         network.encoder.moments.update(features[0][:count])
     chunks = zip(*(column.split(2048) for column in features), strict=True)
     all_values = torch.cat([network.value(*chunk) for chunk in chunks]).cpu().numpy()
-
-    def field(name: str) -> Any:
-        return np.array([unroll[name] for unroll in unrolls])
-
-    values = all_values[:count].reshape(-1, length)
+    values = all_values[:count].reshape(real.shape)
     gains = advantages(
-        field("rewards"),
+        field("rewards").astype(np.float32),
         values,
         field("terminated"),
         field("cut"),
@@ -80,12 +80,11 @@ def prepare(
         settings.gae_lambda,
     )
     arrays = field("actions"), field("log_probabilities"), gains, gains + values
-    chosen, log_probabilities, gain, returns = (
-        tensor.flatten(0, 1) for tensor in asyncrl.to_torch(arrays, device)
-    )
+    chosen, log_probabilities, gain, returns = asyncrl.to_torch([a[real] for a in arrays], device)
     network.returns.update(returns)
     gain = (gain - gain.mean()) / (gain.std(correction=0) + 1e-8)
-    steps = [column[:count] for column in features]
+    rows = slice(count) if real.all() else asyncrl.to_torch(np.flatnonzero(real), device)
+    steps = [column[rows] for column in features]
     return Batch(steps, chosen, log_probabilities, gain, network.returns(returns))
 
 

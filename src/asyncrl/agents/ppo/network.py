@@ -10,7 +10,7 @@ from asyncrl.agents.encoders import Encoder, RunningMoments, mlp
 from asyncrl.agents.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.turns import Turns
+from asyncrl.agents.ppo.turns import Turns, turns_in_play
 
 
 class Categorical(nn.Module):
@@ -102,7 +102,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
         collate={"greedy": observations.collate},
         split={"greedy": actions.split},
     )
-    server.add_queue("unrolls", capacity=config.settings.turns)
+    server.add_queue("unrolls", capacity=turns_in_play(config))
     turns = Turns()
     server.expose("take_turn", turns.take)
     server.expose("give_turns", turns.give)

@@ -22,12 +22,3 @@ class Settings:
     max_lag: Count = 4
     hidden: tuple[Size, ...] = (64, 64)
     normalise_observations: bool = True
-
-    @property
-    def unrolls_per_batch(self) -> int:
-        return max(1, self.batch_size // self.unroll)
-
-    @property
-    def turns(self) -> int:
-        """Unrolls that may be under way: the next batch's, and one more if it can be that late."""
-        return self.unrolls_per_batch * (2 if self.max_lag > 1 else 1)

@@ -5,6 +5,17 @@ A full queue alone would not: each waiting actor would hold a finished unroll, g
 
 import asyncio
 
+import asyncrl
+
+
+def unrolls_per_batch(config: asyncrl.Config) -> int:
+    return max(1, config.settings.batch_size // (config.settings.unroll * (config.env.vector or 1)))
+
+
+def turns_in_play(config: asyncrl.Config) -> int:
+    """Unrolls that may be under way: the next batch's, and one more if it can be that late."""
+    return unrolls_per_batch(config) * (2 if config.settings.max_lag > 1 else 1)
+
 
 class Turns:
     """On the server. An actor takes a turn for each unroll, and the learner gives them back."""

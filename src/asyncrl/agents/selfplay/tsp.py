@@ -56,7 +56,7 @@ class Tour(NamedTuple):
 
 def collate(calls: Sequence[tuple[Any, ...]], length: int | None = None) -> tuple[Any, ...]:
     points, allowances = zip(*calls, strict=True)
-    return pad(points, length), np.array([len(p) for p in points]), np.float32(allowances)
+    return pad(points, length), np.array([len(p) for p in points]), np.array(allowances, np.float32)
 
 
 def split(output: Any, calls: Sequence[tuple[Any, ...]]) -> list[Any]:

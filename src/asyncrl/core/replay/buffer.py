@@ -104,7 +104,7 @@ class Replay:
     def add_many(self, items: Nest, priorities: Any = None) -> Array:
         """Add the rows of a nest with a leading axis. Returns their ids."""
         batch = as_batch(items)
-        count = count_rows(batch)
+        count = _count(batch)
         checked = None if priorities is None else self._checked(priorities, count)
         if count:
             self._append(batch, count)
@@ -208,7 +208,7 @@ class Replay:
 
     def _extend(self, state: dict[str, Any]) -> None:
         """Add the items of another buffer's `state_dict`."""
-        batches = [(batch, count_rows(batch)) for batch in map(as_batch, state["batches"])]
+        batches = [(batch, _count(batch)) for batch in map(as_batch, state["batches"])]
         total, start = sum(count for _, count in batches) + len(state["packed"]), self._next
         priorities = self._checked(state["priorities"], total)
         bounds = np.asarray(state["episodes"], np.int64).ravel()
@@ -303,6 +303,12 @@ class Replay:
                 self._evict_before(self._first + 1)
             storage.put(self._next % self.capacity, item)
             self._next += 1
+
+
+def _count(batch: Nest) -> int:
+    if row_bytes(batch) == 0:  # Any number of them would fit in one small request.
+        raise RequestError("the items hold nothing: each of their arrays is empty")
+    return count_rows(batch)
 
 
 def _largest(values: Array) -> Any:

@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.text import Text
 
 from asyncrl.adapters.log import log, printable
-from asyncrl.run.launch import Watcher
-from asyncrl.run.process_setup import log_to_stderr
+from asyncrl.run.process_setup import log_to_stderr, logs_are_json
+from asyncrl.run.start import Watcher
 
 _LOG_SECONDS = 5.0
 
@@ -18,15 +18,16 @@ _LOG_SECONDS = 5.0
 class Display(Watcher, logging.Handler):
     """A context in which logs and the children's output appear above the live line."""
 
-    def __init__(self, show_address: bool = True) -> None:
+    def __init__(self) -> None:
         logging.Handler.__init__(self)
         self._console = Console(stderr=True)
         self._live: Live | None = None
-        self._show_address = show_address
+        self._folder = ""
         self._next_log = 0.0
 
     def __enter__(self) -> "Display":
-        if self._console.file.isatty() and not self._console.is_dumb_terminal:
+        terminal = self._console.file.isatty() and not self._console.is_dumb_terminal
+        if terminal and not logs_are_json():
             self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=False)
             self._live.start()
         log_to_stderr(handler=self)
@@ -39,9 +40,9 @@ class Display(Watcher, logging.Handler):
 
     def event(self, name: str, value: Any) -> None:
         if name == "folder":
-            log.info("starting", run=value)
-        elif name == "address" and self._show_address:
-            log.info("serving", address=value)
+            self._folder = value  # It is shown once all is well, so that an error stands alone.
+        elif name == "address":
+            log.info("serving", run=self._folder, address=value)
         elif name == "progress" and self._live:
             self._live.update(
                 Text(describe(value), no_wrap=True, overflow="ellipsis"), refresh=True

@@ -1,0 +1,1 @@
+"""Seeing what a run does: its progress, status, metrics and curves."""

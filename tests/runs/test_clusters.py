@@ -1,0 +1,60 @@
+"""Runs across machines: on Ray, and between network namespaces."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import ASYNCRL, TOY, Command, in_own_network, run, summary
+
+import asyncrl
+
+QUIET_RAY = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_health_check_period_ms": "500"}
+
+
+@pytest.mark.timeout(400)
+def test_a_run_on_ray_outlives_a_node_and_its_server(tmp_path):
+    program = in_own_network(sys.executable, Path(__file__).parents[1] / "ray_cluster.py")
+    with Command(tmp_path, program=program, env=QUIET_RAY) as cluster:
+        cluster.ends_with(0, 350)
+    assert summary(tmp_path)["stopped_by"] == "interrupt"
+    last = asyncrl.load_checkpoint(tmp_path)
+    assert last.store["run/kept/state"]["state"]["updates"] == last.weights["policy"]["updates"] > 0
+
+
+def test_ray_starts_a_local_cluster_without_an_address(tmp_path):
+    run("train", TOY, "--ray", "--out", tmp_path, program=in_own_network(*ASYNCRL), env=QUIET_RAY)
+    assert summary(tmp_path)["stopped_by"] == "env_steps"
+
+
+@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
+def test_workers_on_another_host_join_with_the_secret_and_it_shows_nowhere(tmp_path):
+    secret, folder = run("secret").out.strip(), tmp_path / "run"
+    (tmp_path / "secret").write_text(secret)
+    with (
+        Command(program=in_own_network("sh", "-c", "echo up >&2; sleep 999")) as near,
+        Command(program=in_own_network("sh", "-c", "echo up >&2; sleep 999")) as far,
+    ):
+        near.until(lambda: near.read() and far.read())
+        hosts = [["nsenter", "--net", "--target", str(host.process.pid)] for host in (near, far)]
+        link = f"ip link add wire type veth peer name wire netns {far.process.pid}"
+        subprocess.run([*hosts[0], *link.split()], check=True)
+        for number, host in enumerate(hosts, 1):
+            setup = f"ip address add 10.0.0.{number}/24 dev wire && ip link set wire up"
+            subprocess.run([*host, "sh", "-c", setup], check=True)
+        on_near, on_far = ({"program": [*host, *ASYNCRL]} for host in hosts)
+        serving = "serve", TOY, "--bind", "0.0.0.0:7750", "--out", folder
+        joining = "rollout", TOY, "--connect", "10.0.0.1:7750", "--set=rollout.inference=local"
+        assert "ASYNCRL_SECRET" in run(*serving, status=2, **on_near).err
+        with Command(*serving, env=os.environ | {"ASYNCRL_SECRET": secret}, **on_near) as serve:
+            assert "needs a secret" in run(*joining, status=1, **on_far).err
+            with Command(*joining, "--secret-file", tmp_path / "secret", **on_far) as workers:
+                workers.until(lambda: len(workers.family()) > 1)
+                lines = [*serve.family().values(), *workers.family().values()]
+                workers.ends_with(0)
+            serve.ends_with(0)
+    assert summary(folder)["stopped_by"] == "env_steps"
+    assert secret not in " ".join([*lines, serve.err, workers.err])
+    assert not any(secret.encode() in p.read_bytes() for p in folder.rglob("*") if p.is_file())

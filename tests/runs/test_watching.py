@@ -1,0 +1,94 @@
+"""Status, metrics, logs, plots and videos."""
+
+import asyncio
+import json
+import signal
+import urllib.request
+
+import imageio.v3
+import pytest
+from commands import TOY, Command, metrics, run, sets
+from fakes import Scale, free_address
+from prometheus_client.parser import text_string_to_metric_families
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from asyncrl.run.hosting import monitored
+
+
+def fetch(address, page):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(address.replace("tcp", "http") + page) as reply:
+        return reply.read().decode()
+
+
+def samples(address):
+    families = text_string_to_metric_families(fetch(address, "/metrics"))
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+@pytest.mark.parametrize(
+    ("slowed", "named", "setting"),
+    [
+        ("env__kwargs__step_seconds", "The environment is the bottleneck", "rollout.workers"),
+        ("settings__model_seconds", "The model 'policy' is the bottleneck", "server.device"),
+        ("settings__learn_seconds", "The learner is the bottleneck", "learner.device"),
+    ],
+)
+def test_status_names_what_was_slowed_on_purpose(tmp_path, slowed, named, setting):
+    options = sets(stop__env_steps="none", **{slowed: 0.05})
+    with Command("train", TOY, "--out", tmp_path, *options) as train:
+        train.until(lambda: any(line["updates"] for line in metrics(tmp_path)))
+        status = json.loads(run("status", tmp_path, "--json").out)
+    assert named in status["bottleneck"]
+    assert setting in status["bottleneck"]
+    assert (status["workers"], status["queues"]["episodes"]["capacity"]) == (1, 8)
+    assert status["keys"]["policy"]["calls_per_second"] > 0
+    assert (status["keys"]["policy"]["forward_ms"] >= 50) == ("model" in slowed)
+
+
+def test_a_run_is_seen_live_and_afterwards(tmp_path):
+    pages, folder = free_address(), tmp_path / "$run_1$"
+    options = (
+        "--json-logs",
+        "--metrics",
+        pages.removeprefix("tcp://"),
+        *sets(stop__env_steps="none"),
+    )
+    with Command("train", TOY, "--out", folder, *options) as train:
+        train.until(lambda: len(metrics(folder)) > 1)
+        assert fetch(pages, "/healthz") == "ok\n"
+        figures = samples(pages)
+        assert figures["asyncrl_key_rows_total", "policy"] > 0 < figures["asyncrl_env_steps_total",]
+        with Command("status", folder, "--watch") as watch:
+            watch.until(lambda: watch.output().count("calls/s") == 2)
+        train.signal_all(signal.SIGINT)
+        train.ends_with(130)
+    assert {"serving", "progress"} <= {json.loads(line)["event"] for line in train.err.splitlines()}
+    assert run("status", folder).out.startswith("Not running")
+    (path,) = (folder / "tensorboard").iterdir()
+    events = LegacyEventFileLoader(str(path)).Load()
+    drawn = [
+        (e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "episodes"
+    ]
+    assert drawn == [(line["env_steps"], line["episodes"]) for line in metrics(folder)]
+    run("plot", folder, folder, "--out", tmp_path / "plot.svg")
+    assert "$run_1$" in (tmp_path / "plot.svg").read_text()
+    assert "did you mean 'count'" in run("plot", folder, "--metric", "cont", status=2).err
+
+
+async def test_a_users_name_stays_a_label_value(server):
+    name, pages = 'a"} 1\nasyncrl_forged 9 #\\', free_address()
+    server.bind(name, Scale())
+    async with monitored(server, pages):
+        figures = await asyncio.to_thread(samples, pages)
+    assert figures["asyncrl_key_version", name] == 0
+    assert ("asyncrl_forged",) not in figures
+
+
+def test_eval_records_the_policy_playing(tmp_path):
+    run("train", "catch-dqn", "--serial", "--out", tmp_path, *sets(stop__env_steps=100))
+    for name in ("play.gif", "play.mp4"):
+        run("eval", tmp_path, "--episodes", 1, "--video", tmp_path / name)
+        frames = imageio.v3.imread(tmp_path / name, index=None)
+        assert frames.shape[:2] == (9, 240)
+        assert frames[0, 24:48].max() > 200 > frames[3, 24:48].max()  # The ball falls.
