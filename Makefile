@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint learning
+.PHONY: demo test learning gpu lint
 
 demo: .venv/.installed
 	$(BIN)/asyncrl train cartpole
@@ -16,6 +16,10 @@ test: .venv/.installed-dev
 
 learning: .venv/.installed-dev
 	$(BIN)/python benchmarks/learning.py
+
+gpu: .venv/.installed-dev
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,190 +1,80 @@
-"""Calls a second through a server in another process, beside the limit and a plain baseline.
+"""Calls a second and their latency, beside the bare forward pass and the peers.
 
-Each side has 256 coroutines that make one-row calls over TCP. Runs alternate, and the table
-gives medians with their range.
+Each caller makes one-row calls, one after another. Peers that are not installed are left out.
+Ray probes a public address to find its own; a network namespace with loopback prevents that.
 """
 
-import argparse
-import asyncio
-import contextlib
-import itertools
-import multiprocessing
+import functools
+import importlib.util
 import statistics
-import time
 
-import msgpack
-import numpy as np
-import uvloop
-import zmq
-import zmq.asyncio
-
-import asyncrl
-
-CALLERS = 256
-SMALL = (4, 64, 64, 2)
-WIDE = (128, 512, 512, 512, 8)
+import inference_peers as peers
+from calling import Load, ours
+from measuring import alternate, arguments, from_another_process, print_table, spread
+from workloads import bare_forward
 
 
-def network(sizes, threads=1):
-    import torch  # Here, so that the callers' process never loads it.
-
-    torch.set_num_threads(threads)
-    layers = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [torch.nn.Linear(inputs, outputs), torch.nn.ReLU()]
-    return torch.nn.Sequential(*layers[:-1]).eval()
+def bare(name, callers, seconds, threads=1):
+    return Load.of(from_another_process(bare_forward, name, seconds, threads), [])
 
 
-async def bare_forward(pipe, sizes, threads, seconds):
-    """The limit: rows a second of the forward pass alone, at its best batch size."""
-    import torch
-
-    net, rates = network(sizes, threads), []
-    with torch.inference_mode():
-        for size in (64, 128, 256, 512, 1024, 2048):
-            batch, rows = torch.randn(size, sizes[0]), 0
-            net(batch)
-            start = time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds / 6:
-                rows += len(net(batch))
-            rates.append(rows / elapsed)
-    pipe.send(max(rates))
-
-
-async def asyncrl_server(pipe, sizes):
-    async with asyncrl.Server("tcp://127.0.0.1:0") as server:
-        server.bind("policy", asyncrl.TorchModel(network(sizes), device="cpu"))
-        pipe.send(server.address)
-        await server.serve_forever()
+SIDES = {  # the module that each needs, and how to measure it
+    "asyncrl, TCP": ("asyncrl", ours),
+    "asyncrl, ipc": ("asyncrl", functools.partial(ours, transport="ipc")),
+    "asyncrl, in-process": ("asyncrl", functools.partial(ours, transport="in-process")),
+    "Bare forward pass": ("torch", bare),
+    "Bare, on two threads": ("torch", functools.partial(bare, threads=2)),
+    "TorchRL, in-process": ("torchrl", peers.torchrl),
+    "portal": ("portal", peers.portal),
+    "Ray actor": ("ray", peers.ray),
+    "Plain zmq.asyncio": ("zmq", peers.plain),
+}
+TCP, IPC, INSIDE, BARE, TWO, TORCHRL, PORTAL, RAY, PLAIN = SIDES
+TABLES = {  # the title, the network, the callers, and the sides
+    "small": ("4→64→64→2, 256 callers", "small", 256, [TCP, TORCHRL, PORTAL, RAY, PLAIN]),
+    "wide": ("128→512→512→512→8, 256 callers", "wide", 256, [TCP, BARE, TWO, TORCHRL]),
+    "cnn": ("Nature CNN, 256 callers", "cnn", 256, [IPC, TCP, BARE, TORCHRL]),
+    "frames": ("Frames into no model, 256 callers", "nothing", 256, [IPC, TCP, INSIDE, TORCHRL]),
+    "one": ("4→64→64→2, one caller", "small", 1, [TCP, INSIDE, TORCHRL]),
+}
 
 
-@contextlib.asynccontextmanager
-async def asyncrl_client(address):
-    async with asyncrl.connect(address) as client:
-        yield client.model("policy")
-
-
-async def plain_server(pipe, sizes):
-    """The baseline: one message for each call on `zmq.asyncio`, batched on the server."""
-    import torch
-
-    net, waiting = network(sizes), asyncio.Queue()
-    socket = zmq.asyncio.Context().socket(zmq.ROUTER)
-    pipe.send(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
-
-    async def receive():
-        while True:
-            peer, message = await socket.recv_multipart()
-            waiting.put_nowait((peer, *msgpack.unpackb(message)))
-
-    async def answer():
-        while True:
-            calls = [await waiting.get()]
-            calls += [waiting.get_nowait() for _ in range(waiting.qsize())]
-            batch = np.stack([np.frombuffer(row, np.float32) for _, _, row in calls])
-            with torch.inference_mode():
-                outputs = net(torch.from_numpy(batch)).numpy()
-            for (peer, number, _), output in zip(calls, outputs, strict=True):
-                await socket.send_multipart([peer, msgpack.packb((number, output.tobytes()))])
-
-    await asyncio.gather(receive(), answer())
-
-
-@contextlib.asynccontextmanager
-async def plain_client(address):
-    context, futures, numbers = zmq.asyncio.Context(), {}, itertools.count()
-    socket = context.socket(zmq.DEALER)
-    socket.connect(address)
-
-    async def receive():
-        while True:
-            number, output = msgpack.unpackb(await socket.recv())
-            futures.pop(number).set_result(np.frombuffer(output, np.float32))
-
-    async def call(row):
-        number = next(numbers)
-        future = futures[number] = asyncio.get_running_loop().create_future()
-        await socket.send(msgpack.packb((number, row.tobytes())))
-        return await future
-
-    receiver = asyncio.create_task(receive())
-    yield call
-    receiver.cancel()
-    context.destroy(linger=0)
-
-
-def run_coroutine(function, *args):
-    uvloop.run(function(*args))
-
-
-@contextlib.contextmanager
-def in_another_process(function, *args):
-    """Yield the first thing that the function sends."""
-    spawn = multiprocessing.get_context("spawn")
-    ours, theirs = spawn.Pipe()
-    process = spawn.Process(target=run_coroutine, args=(function, theirs, *args))
-    process.start()
-    theirs.close()
-    try:
-        yield ours.recv()
-    finally:
-        process.kill()
-        process.join()
-
-
-async def call_rate(client, width, seconds):
-    async with client as call:
-        calls, running = 0, True
-
-        async def caller():
-            nonlocal calls
-            row = np.random.default_rng().standard_normal(width, np.float32)
-            while running:
-                await call(row)
-                calls += 1
-
-        callers = asyncio.gather(*(caller() for _ in range(CALLERS)))
-        await asyncio.sleep(seconds / 4)
-        before, start = calls, time.perf_counter()
-        await asyncio.sleep(seconds)
-        rate, running = (calls - before) / (time.perf_counter() - start), False
-        await callers
-    return rate
-
-
-def served(server, client, sizes, seconds):
-    with in_another_process(server, sizes) as address:
-        return uvloop.run(call_rate(client(address), sizes[0], seconds))
-
-
-def bare(sizes, threads, seconds):
-    with in_another_process(bare_forward, sizes, threads, seconds) as rate:
-        return rate
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3.0)
-    args = parser.parse_args()
+def measure(table, args):
+    title, network, callers, names = TABLES[table]
     sides = {
-        "wide, asyncrl": lambda: served(asyncrl_server, asyncrl_client, WIDE, args.seconds),
-        "wide, bare forward pass": lambda: bare(WIDE, 1, args.seconds),
-        "wide, bare on two threads": lambda: bare(WIDE, 2, args.seconds),
-        "small, asyncrl": lambda: served(asyncrl_server, asyncrl_client, SMALL, args.seconds),
-        "small, plain zmq.asyncio": lambda: served(plain_server, plain_client, SMALL, args.seconds),
+        name: functools.partial(SIDES[name][1], network, callers, args.seconds)
+        for name in names
+        if importlib.util.find_spec(SIDES[name][0])
     }
-    rates = {name: [] for name in sides}
-    for _ in range(args.rounds):
-        for name, measure in sides.items():
-            rates[name].append(measure())
-    print(f"{'':28}{'rows/s':>10}{'range':>22}{'asyncrl / this':>16}")
-    for name, measured in rates.items():
-        median = statistics.median(measured)
-        ours = statistics.median(rates[f"{name.split(',')[0]}, asyncrl"])
-        spread = f"{min(measured):,.0f} to {max(measured):,.0f}"
-        print(f"{name:28}{median:10,.0f}{spread:>22}{ours / median:16.2f}")
+    results, rows, medians = alternate(sides, args.rounds), [], {}
+    for name, loads in results.items():
+        rates, *latencies = zip(*loads, strict=True)
+        medians[name] = statistics.median(rates)
+        shown = [f"{statistics.median(one):,.0f}".replace("nan", "") for one in latencies]
+        rows.append((name, spread(rates), f"{medians[names[0]] / medians[name]:.2f}", *shown))
+    print_table([title, "Calls/s", "First row ÷ this", "p50, µs", "p99, µs"], rows)
+    return title, medians
+
+
+def draw(tables, path):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7, 1.5 * len(tables)), layout="constrained")
+    for (axes,), (title, rates) in zip(
+        figure.subplots(len(tables), squeeze=False), tables, strict=True
+    ):
+        colours = ["C0" if name.startswith("asyncrl") else "0.7" for name in rates]
+        axes.barh(list(rates), list(rates.values()), color=colours)
+        axes.invert_yaxis()
+        axes.set_title(title, loc="left", fontsize=10)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlabel("calls a second")
+    figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
-    main()
+    args = arguments(__doc__, seconds=2.0, tables=",".join(TABLES), plot="")
+    measured = [measure(table, args) for table in args.tables.split(",")]
+    if args.plot:
+        draw(measured, args.plot)

@@ -11,7 +11,7 @@ import uvloop
 def arguments(doc, rounds=5, **defaults):
     parser = argparse.ArgumentParser(description=doc)
     for name, default in {"rounds": rounds, **defaults}.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
     return parser.parse_args()
 
 

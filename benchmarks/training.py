@@ -1,10 +1,12 @@
-"""Seconds to a mean return of 475 on CartPole-v1, beside Stable-Baselines3 tuned for wall time.
+"""PPO beside its peers: seconds to a mean return of 475 on CartPole-v1, and steps/s on Pong.
 
-Both stop when the last 100 training episodes average 475. Runs alternate, each in a new process.
+All stop when the last 100 training episodes average 475. Runs alternate, each with a new seed.
 "Training" is from the first step to the last, and "command" includes start-up and exit.
+--sample-factory and --rllib take the Python of an environment that has that peer.
 """
 
-import argparse
+import functools
+import itertools
 import json
 import statistics
 import subprocess
@@ -13,94 +15,82 @@ import tempfile
 import time
 from pathlib import Path
 
-TARGET, MAX_STEPS = 475, 1_000_000
+from measuring import alternate, arguments, print_rates, print_table, spread
+from training_peers import PONG_SECONDS, TARGET
+
+import asyncrl
 
 
-def stable_baselines3(seed):
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
-
-    class StopAtTarget(BaseCallback):
-        def _on_step(self):
-            recent = self.model.ep_info_buffer
-            if len(recent) == 100 and self.locals["dones"].any():
-                self.mean_return = sum(episode["r"] for episode in recent) / 100
-            return self.mean_return < TARGET
-
-    torch.set_num_threads(1)  # Faster than two, on a network this small.
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env("CartPole-v1", n_envs=32, seed=seed),
-        n_steps=32,
-        batch_size=512,
-        n_epochs=4,
-        learning_rate=3e-3,
-        gamma=0.98,
-        gae_lambda=0.8,
-        seed=seed,
-        device="cpu",
-    )
-    callback = StopAtTarget()
-    callback.mean_return = 0.0
-    start = time.perf_counter()
-    model.learn(MAX_STEPS, callback=callback)
-    seconds = time.perf_counter() - start
-    return {
-        "seconds": seconds,
-        "env_steps": model.num_timesteps,
-        "mean_return": callback.mean_return,
-    }
+def output_of(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
 
 
-def run_peer(seed):
-    command = [sys.executable, __file__, "--peer", str(seed)]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+def peer(python, name, task, seed):
+    script = Path(__file__).with_name("training_peers.py")
+    return json.loads(output_of(python, script, name, task, seed).splitlines()[-1])
 
 
-def run_asyncrl(seed):
+def ours(config, seed, *options):
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "asyncrl",
-            "train",
-            f"--set=seed={seed}",
-            f"--out={folder}",
-        ]
-        subprocess.run(command, check=True, capture_output=True)
-        return json.loads(Path(folder, "summary.json").read_text())
+        options = f"--set=seed={seed}", f"--out={folder}", *options
+        output_of(sys.executable, "-m", "asyncrl", "train", config, *options)
+        lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        return json.loads(Path(folder, "summary.json").read_text()) | {"lines": list(lines)}
 
 
-def spread(values, form):
-    middle, low, high = statistics.median(values), min(values), max(values)
-    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+def our_pong(seed):
+    """Steps that were trained on, between the first update and the last."""
+    lines = ours("pong", seed, f"--set=stop.seconds={PONG_SECONDS}")["lines"][:-1]
+    first, *_, last = (b for a, b in itertools.pairwise(lines) if b["updates"] > a["updates"])
+    steps = (last["updates"] - first["updates"]) * asyncrl.load_config("pong").settings.batch_size
+    return {"steps_per_second": steps / (last["seconds"] - first["seconds"])}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--peer", type=int, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.peer is not None:
-        print(json.dumps(stable_baselines3(args.peer)))
-        return
-    sides = {"asyncrl": run_asyncrl, "Stable-Baselines3": run_peer}
-    results = {name: [] for name in sides}
-    for seed in range(args.seeds):
-        for name, run in sides.items():
-            start = time.perf_counter()
-            results[name].append(run(seed) | {"command": time.perf_counter() - start})
-    print(f"{'':20}{'solved':8}{'training, s':22}{'command, s':22}steps")
+def seeded(run):
+    seeds = itertools.count()
+
+    def measure():
+        start = time.perf_counter()
+        return run(next(seeds)) | {"command": time.perf_counter() - start}
+
+    return measure
+
+
+def cartpole(args):
+    baselines = functools.partial(peer, sys.executable, "stable_baselines3")
+    sides = {
+        "asyncrl `cartpole-vector`": functools.partial(ours, "cartpole-vector"),
+        "asyncrl `cartpole`": functools.partial(ours, "cartpole"),
+        "Stable-Baselines3": functools.partial(baselines, "plain"),
+        "Stable-Baselines3, native vector": functools.partial(baselines, "vector"),
+    }
+    if python := args.sample_factory:
+        sides["Sample Factory"] = functools.partial(peer, python, "sample_factory", "plain")
+    if python := args.rllib:
+        sides["RLlib"] = functools.partial(peer, python, "rllib", "plain")
+    results, rows = alternate({name: seeded(run) for name, run in sides.items()}, args.rounds), []
+    fastest = statistics.median(run["seconds"] for run in next(iter(results.values())))
     for name, runs in results.items():
-        solved = f"{sum(run['mean_return'] >= TARGET for run in runs)}/{len(runs)}"
-        training, command = (
-            spread([run[key] for run in runs], ".1f") for key in ("seconds", "command")
-        )
-        steps = spread([run["env_steps"] for run in runs], ",.0f")
-        print(f"{name:20}{solved:8}{training:22}{command:22}{steps}")
+        solved = f"{sum(run['mean_return'] >= TARGET for run in runs)} of {len(runs)}"
+        seconds, command = ([run[key] for run in runs] for key in ("seconds", "command"))
+        ratio = f"{statistics.median(seconds) / fastest:.2f}"
+        rows.append((name, solved, spread(seconds, ".1f"), ratio, spread(command, ".1f")))
+    print_table(["CartPole-v1", "Solved", "Training, s", "This ÷ first row", "Command, s"], rows)
+
+
+def pong(args):
+    sides = {"asyncrl `pong`": seeded(our_pong)}
+    if python := args.sample_factory:
+        sides["Sample Factory"] = seeded(functools.partial(peer, python, "sample_factory", "pong"))
+    results = alternate(sides, args.rounds)
+    rates = {name: [run["steps_per_second"] for run in runs] for name, runs in results.items()}
+    print_rates("Pong", "Trained-on steps/s", rates)
 
 
 if __name__ == "__main__":
-    main()
+    args = arguments(__doc__, tables="cartpole,pong", sample_factory="", rllib="")
+    for table in args.tables.split(","):
+        {"cartpole": cartpole, "pong": pong}[table](args)

@@ -92,7 +92,7 @@ class Command:
 
 
 def in_own_network(*program):
-    """The program in a network namespace with only loopback, or a skip where that is not allowed."""
+    """The program in a network namespace with only loopback. Skips where none is allowed."""
     unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this machine allows no network namespace")

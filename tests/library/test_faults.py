@@ -50,10 +50,11 @@ async def test_counters_items_and_results_come_out_exact_under_chaos(start, addr
     async def produce(client, name):
         for count in itertools.count():
             if over:
-                return count
+                break
             await asyncio.gather(client.store.increment("n"), client.queue("q").put((name, count)))
             assert await client.call("f", float(count)) == 2 * count
             assert await client.jobs("j").map([count, 7]) == [-count, -7]
+        return count
 
     async def consume(client):
         while True:

@@ -1,0 +1,21 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t asyncrl .
+# For CUDA, add --build-arg TORCH_INDEX=https://pypi.org/simple and run with --gpus all.
+# For extras, add --build-arg EXTRAS=[atari,spiel].
+FROM python:3.12-slim
+
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG EXTRAS=""
+
+RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
+COPY pyproject.toml README.md /opt/asyncrl/
+COPY src /opt/asyncrl/src
+RUN pip install --no-cache-dir "/opt/asyncrl$EXTRAS" \
+    && useradd --create-home --uid 10001 asyncrl \
+    && install -d -o asyncrl /data
+
+USER 10001
+WORKDIR /data
+EXPOSE 7750 7751 9750
+ENTRYPOINT ["asyncrl"]
+CMD ["train", "cartpole", "--resume", "run"]

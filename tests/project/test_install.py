@@ -1,0 +1,62 @@
+"""asyncrl works outside its checkout, and opens what earlier releases stored."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import evaluate, run, sets, summary
+
+import asyncrl
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_a_shipped_config(tmp_path, source):
+    copy, home = tmp_path / "copy", tmp_path / "venv"
+    shutil.copytree(ROOT / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, copy], check=True)
+        (wanted,) = tmp_path.glob("*.whl")
+    else:
+        commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+        subprocess.run(commit, shell=True, cwd=copy, check=True)
+        wanted = f"git+{copy.as_uri()}"
+    venv.create(home, symlinks=True)
+    subprocess.run(
+        [*pip, "--python", home / "bin/python", "install", "--no-deps", wanted], check=True
+    )
+    shutil.rmtree(copy)
+    # The dependencies come from this environment. Its .pth files, and so the checkout, do not.
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert (packages / "asyncrl/py.typed").exists()
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": ""}}
+    run("train", *sets(stop__env_steps=2000), program=[home / "bin/asyncrl"], **outside)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert summary(folder)["env_steps"] >= 2000
+
+
+def test_a_format_1_run_opens_whole_and_goes_on(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "run")
+    before, stored = summary(folder), asyncrl.load_checkpoint(folder)
+    assert stored.versions == {"policy": before["version"]}
+    assert stored.weights["policy"]["head.0.weight"].shape == (16, 50)
+    assert stored.store["run/kept/optimizer"]["state"]["state"][0]["step"] > 0
+    (batch, *_), priorities = (stored.replays["steps"][part] for part in ("batches", "priorities"))
+    assert len(priorities) == 200
+    assert np.isin(batch["features"][0].sum(1), [1, 2]).all()  # a ball and a paddle
+    best = asyncrl.load_checkpoint(folder, name="best").store["mean_return"]
+    assert evaluate(folder, "--best", "--episodes", 50)["mean_return"] == pytest.approx(best)
+    run("train", "--resume", folder, *sets(stop__env_steps=before["env_steps"] + 1000))
+    assert summary(folder)["updates"] > before["updates"]
