@@ -19,7 +19,6 @@ from workloads import ROWS, forward, network
 def keep_in_flight(submit, callers, seconds):
     """For peers that return futures: one thread with many in flight, which beats many threads."""
     flying, latencies, calls = collections.deque(), [], 0
-    submit().result()
     for duration in (seconds / 4, seconds):
         latencies, calls, start = [], 0, time.perf_counter()
         while (now := time.perf_counter()) < start + duration:
@@ -36,13 +35,15 @@ def keep_in_flight(submit, callers, seconds):
 async def _torchrl(pipe, name, callers, seconds):
     import torch
     from tensordict import TensorDict
-    from tensordict.nn import TensorDictModule
     from torchrl.modules.inference_server import InferenceServer, ThreadingTransport
 
     def collate(items):  # Faster than its own, and than stacking the TensorDicts.
         return TensorDict({"x": torch.stack([item.get("x") for item in items])}, [len(items)])
 
-    policy = TensorDictModule(network(name), ["x"], ["y"], inplace=False)
+    def policy(batch):
+        return TensorDict({"y": net(batch.get("x"))}, batch.batch_size)
+
+    net = network(name).requires_grad_(False)
     row, transport = TensorDict({"x": torch.from_numpy(ROWS[name])}), ThreadingTransport()
     options = {"collate_fn": collate, "collect_stats": False, "policy_version_key": None}
     with InferenceServer(policy, transport, max_batch_size=256, **options):
@@ -61,7 +62,8 @@ async def _portal_server(pipe, name, batch):
     import portal
 
     port = portal.free_port()
-    server = portal.BatchServer(port, process=False, host="127.0.0.1", **_PORTAL)
+    portal.setup(serverkw={"host": "127.0.0.1"})
+    server = portal.BatchServer(port, process=False, **_PORTAL)
     server.bind("policy", forward(name), batch=batch)
     server.start(block=False)
     pipe.send(port)

@@ -61,7 +61,7 @@ class ModelHandle:
         try:
             if self._pin:
                 self._check_pin()
-            if not stacker.stacks(route.method):
+            if not (stacker.stacks_all or stacker.stacks(route.method)):
                 return self._call_listed(snapshot((args, kwargs), stacker.depth))
             if len(args) == 1 and not kwargs and type(array := args[0]) is np.ndarray:
                 dtype = array.dtype

@@ -52,8 +52,11 @@ class Stacker:
         self.router = router
         self.entry: Entry | None = None
         self.depth = 0
+        self.stacks_all = False
         self._loop = asyncio.get_running_loop()
         self._open: dict[tuple[Route, Layout], _Group] = {}
+        self._last: tuple[Route, Layout, _Group] | None = None
+        """The open group that got the last row. Comparing with it is cheaper than a look-up."""
         self._flush_scheduled = False
         self._in_flight = 0
         self._peak = self._former_peak = self._messages = 0
@@ -64,6 +67,7 @@ class Stacker:
 
     def refresh(self) -> None:
         self.entry = self.router.entries.get(self.key)
+        self.stacks_all = self.entry is not None and not self.entry["collated"]
         self.depth = self.router.first.limits.nest_depth + 2  # with the arguments' own containers
 
     def stacks(self, method: str) -> bool:
@@ -79,13 +83,17 @@ class Stacker:
 
     async def submit(self, route: Route, layout: Layout, row: Any) -> Nest:
         """This runs once for each call, so every line of it shows in the benchmarks."""
-        future = self._loop.create_future()
+        future: asyncio.Future[Nest] = asyncio.Future(loop=self._loop)
         if self._any_offenders and self._pardon():
             group = _Group(1)
             group.rows, group.futures = [row], [future]
             self._send(route, layout, group, apart=True)
         else:
-            group = self._open.get((route, layout)) or self._start(route, layout, row)
+            if (last := self._last) and last[0] is route and last[1] == layout:
+                group = last[2]
+            else:
+                group = self._open.get((route, layout)) or self._start(route, layout, row)
+                self._last = route, layout, group
             group.rows.append(row)
             group.futures.append(future)
             if len(group.rows) >= group.room:
@@ -145,7 +153,7 @@ class Stacker:
             self._send(route, layout, group)
 
     def _send(self, route: Route, layout: Layout, group: _Group, apart: bool = False) -> None:
-        count = len(group.rows)
+        self._last, count = None, len(group.rows)
         if group.abandoned == count:
             return
         self._count(count)
@@ -181,7 +189,7 @@ class Stacker:
     def _infer(
         self,
         route: Route,
-        form: Form,
+        form: str,
         size: int,
         rows: Nest,
         whole: bool = False,

@@ -39,19 +39,26 @@ def pack(nest: Nest) -> bytes:
 
 def _lower(value: Any, arrays: Frames | None, copy: bool, depth: int) -> Any:
     kind = type(value)
-    if kind in _NATIVE or (kind is int and 0 <= value < 1 << 64):
-        return value
-    value = plain(value)
-    kind = type(value)
-    if kind is np.ndarray:
-        return _lower_array(value, arrays, copy)
+    if kind is not tuple and kind is not list:
+        if kind in _NATIVE or (kind is int and 0 <= value < 1 << 64):
+            return value
+        value = plain(value)
+        kind = type(value)
+        if kind is np.ndarray:
+            return _lower_array(value, arrays, copy)
     if kind is tuple or kind is list or kind is dict:
         if depth == 0:
             raise too_deep()
         if kind is dict:
             return {key: _lower(item, arrays, copy, depth - 1) for key, item in value.items()}
-        items = [_lower(item, arrays, copy, depth - 1) for item in value]
-        return items if kind is list else [_TUPLE, *items]
+        items = [] if kind is list else [_TUPLE]
+        for item in value:  # A call for each leaf would be most of a small message's cost.
+            kind = type(item)
+            native = kind in _NATIVE or (kind is int and 0 <= item < 1 << 64)
+            if not (native or (kind is str and item.isascii())):
+                item = _lower(item, arrays, copy, depth - 1)
+            items.append(item)
+        return items
     if kind is int and not -(1 << 63) <= value < 1 << 64:
         return [_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
     if kind is complex:
@@ -71,11 +78,11 @@ def _lower_array(array: Array, arrays: Frames | None, copy: bool) -> list[Any]:
     return [_ARRAY, array.dtype.str, array.shape, None]
 
 
-def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH) -> Nest:
-    """Decode frames into a nest of writable arrays. A large array takes its frame over."""
+def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH, writable: bool = True) -> Nest:
+    """Decode frames into a nest. A large array takes its frame over, if it can be written to."""
     try:
         tree = unpack(frames[0])
-        return _lift(tree, iter(frames[1:]), depth)
+        return _lift(tree, iter(frames[1:]), depth, writable)
     except (ValueError, TypeError, LookupError, OverflowError, StopIteration) as error:
         raise RequestError(f"the message is malformed: {type(error).__name__}: {error}") from None
 
@@ -97,7 +104,7 @@ def _tag(code: int, _: bytes) -> Any:
     return _TAGS[code]
 
 
-def _lift(value: Any, arrays: Iterator[Frame], depth: int) -> Nest:
+def _lift(value: Any, arrays: Iterator[Frame], depth: int, writable: bool) -> Nest:
     kind = type(value)
     if kind is not list and kind is not dict:
         if kind is msgpack.ExtType or kind is msgpack.Timestamp:
@@ -105,25 +112,25 @@ def _lift(value: Any, arrays: Iterator[Frame], depth: int) -> Nest:
         return value
     tag = value[0] if kind is list and value and type(value[0]) is msgpack.ExtType else None
     if tag is not None and tag is not _TUPLE:
-        return _lift_leaf(tag, value[1:], arrays)
+        return _lift_leaf(tag, value[1:], arrays, writable)
     if depth == 0:
         raise too_deep()
     if kind is dict:
-        return {key: _lift(item, arrays, depth - 1) for key, item in plain(value).items()}
-    if tag is None:
-        return _lift_items(value, arrays, depth - 1)
-    return tuple(_lift_items(value[1:], arrays, depth - 1))
+        pairs = plain(value).items() if value else ()
+        return {key: _lift(item, arrays, depth - 1, writable) for key, item in pairs}
+    items = [
+        item if type(item) in _FLAT else _lift(item, arrays, depth - 1, writable)
+        for item in (value if tag is None else value[1:])
+    ]
+    return items if tag is None else tuple(items)
 
 
-def _lift_items(items: list[Any], arrays: Iterator[Frame], depth: int) -> list[Nest]:
-    return [item if type(item) in _FLAT else _lift(item, arrays, depth) for item in items]
-
-
-def _lift_leaf(tag: Any, fields: list[Any], arrays: Iterator[Frame]) -> Any:
+def _lift_leaf(tag: Any, fields: list[Any], arrays: Iterator[Frame], writable: bool) -> Any:
     if tag is _ARRAY:
         dtype, shape, data = fields
         array = _view(next(arrays) if data is None else data, dtype, shape)
-        return array if data is None and array.flags.behaved else array.copy()
+        usable = not writable or (data is None and array.flags.behaved)
+        return array if usable else array.copy()
     if tag is _SCALAR:
         dtype, data = fields
         return _view(data, dtype, [1])[0]

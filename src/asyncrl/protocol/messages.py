@@ -118,8 +118,8 @@ Catalog = dict[str, Entry | None]
 """The names that can be called. An exposed function's entry is None."""
 
 
-class Form(StrEnum):
-    """How a run of rows is written."""
+class Form:
+    """How a run of rows is written. Plain strings, which encode faster than an enum's."""
 
     STACKED = "stacked"
     LISTED = "listed"

@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
         return value
     if kind is str and value.isascii():
         return value
-    if kind is dict and all(type(key) is str and key.isascii() for key in value):
+    if kind is dict and (not value or all(type(key) is str and key.isascii() for key in value)):
         return value
     return _convert(value)
 
@@ -128,6 +128,10 @@ def snapshot(nest: Nest, depth: int = MAX_DEPTH) -> Nest:
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Apply `function` to the matching leaves of nests that have one structure. None stays."""
+    if type(nest) is np.ndarray:
+        return function(nest, *others)
+    if not others and type(nest) is tuple:
+        return tuple([map_leaves(function, item) for item in nest])
     if isinstance(nest, dict):
         return {
             key: map_leaves(function, item, *[other[key] for other in others])

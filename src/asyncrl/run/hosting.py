@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
@@ -14,7 +15,7 @@ from asyncrl.protocol.errors import ConfigError, Disconnected, SessionLost
 from asyncrl.rollout import names
 from asyncrl.rollout.config import Config
 from asyncrl.rollout.learner import Learner, run_learner
-from asyncrl.run.agent import load_agent
+from asyncrl.run.agent import built_in_agents, load_agent
 from asyncrl.run.coordinator import Coordinator
 from asyncrl.run.folder import advertised
 from asyncrl.run.initial import publish_initial
@@ -78,7 +79,8 @@ async def host_learner(config: Config, address: str, timeout: float) -> None:
         prepare_torch(config, config.learner.threads)
         return learn(client, config, learner)
 
-    prepare_torch(config, config.learner.threads)  # Now too, so that it loads as the server starts.
+    if config.agent in built_in_agents():  # They load torch: let that overlap the server's start.
+        importlib.import_module(f"asyncrl.agents.{config.agent}.learning")
     async with connect(address, timeout=timeout) as client:
         await run_learner(client, config, start)
 

@@ -1,9 +1,15 @@
 """What the runner sets for a whole process. Only the CLI and its children call this."""
 
 import datetime
+import importlib.abc
+import importlib.machinery
 import logging
 import os
 import random
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -44,9 +50,34 @@ def log_to_stderr(source: str = "", handler: logging.Handler | None = None) -> N
 
 def prepare_torch(config: Config, threads: int | None) -> None:
     """Seed alike in the server and the learner, so that both build the same first weights."""
-    import torch  # Workers do not call this, and so never load it.
-
-    torch.set_num_threads(threads or default_threads(config))
-    torch.manual_seed(config.seed)
     np.random.seed(config.seed % (1 << 32))
     random.seed(config.seed)
+
+    def prepare(torch: ModuleType) -> None:
+        torch.set_num_threads(threads or default_threads(config))
+        torch.manual_seed(config.seed)
+
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterTorch)]
+    if "torch" in sys.modules:
+        prepare(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, _AfterTorch(prepare))
+
+
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    """Calls back once torch is imported. That takes seconds, and a NumPy agent never needs it."""
+
+    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_call_back(module: ModuleType) -> None:
+                execute(module)
+                self._callback(module)
+
+            spec.loader.exec_module = execute_and_call_back
+        return spec

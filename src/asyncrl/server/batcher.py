@@ -12,16 +12,20 @@ from typing import NamedTuple
 
 from asyncrl.adapters.clock import now
 from asyncrl.adapters.log import log
+from asyncrl.adapters.serial import is_serial
 from asyncrl.adapters.tasks import all_of
-from asyncrl.adapters.threads import Threads, awaited
+from asyncrl.adapters.threads import Threads, awaited, outcome
 from asyncrl.core.batching import Backlog, Batching, Span, Waiting, halve
 from asyncrl.core.model import Model
+from asyncrl.core.pace import Pace
 from asyncrl.core.versions import Version, Versions
 from asyncrl.protocol.errors import DeviceError, RequestError, raised_by, to_failure
 from asyncrl.protocol.messages import Form, Infer, Part
 from asyncrl.protocol.nests import Nest
 from asyncrl.protocol.rows import as_batch, layout_of, unstack
-from asyncrl.server.forward import BadOutput, Forward, Hooks
+from asyncrl.server.forward import BadOutput, Forward, Hooks, Results
+
+_LARGE_ROWS = 32
 
 
 class _Bucket(NamedTuple):
@@ -68,6 +72,10 @@ class Batcher:
         self._versions = versions
         self._backlog: Backlog[_Message] = Backlog()
         self._overlap = getattr(versions.newest.model, "overlap", 1)
+        self._computes_only = getattr(versions.newest.model, "computes_only", False)
+        self._pace = Pace()
+        self._running: list[int] = []
+        """The rows of each batch that is under way."""
         self._thread = Threads(f"asyncrl-{key}", self._overlap)
         self._rows = self._batches = 0
         self._seconds = self._waited = 0.0
@@ -90,13 +98,16 @@ class Batcher:
 
         async def run_batches() -> None:
             while True:
-                if spans := self._backlog.take(self.rules, now()):
+                if not self._has_room():
+                    self.wake.clear()
+                    await self.wake.wait()
+                elif spans := self._backlog.take(self.rules, now()):
                     await self._run_batch(spans)
                 else:
                     await self._idle()
 
         try:
-            await all_of(*(run_batches() for _ in range(self._overlap)))
+            await all_of(*(run_batches() for _ in range(self._overlap + self._computes_only)))
         finally:
             await self._thread.close()
 
@@ -108,6 +119,15 @@ class Batcher:
             "wait_seconds": self._waited,
             "waiting_rows": self._backlog.rows(),
         }
+
+    def _has_room(self) -> bool:
+        """One batch may queue behind those that run, so that their thread never goes to sleep.
+
+        It must be large, and no smaller than they are, or it would have gained from waiting.
+        """
+        if len(self._running) < self._overlap:
+            return True
+        return self._backlog.rows() >= min(max(_LARGE_ROWS, *self._running), self.rules.max_batch)
 
     def _intake(self, call: Infer) -> tuple[Nest, Hashable]:
         """Check a message's rows, and put them in the form that its method takes."""
@@ -145,7 +165,11 @@ class Batcher:
             last = spans[-1].owner
             if last.whole and last.waiting.taken < last.waiting.size and not last.reply.done():
                 self._keep_on(version, last)
-            await self._run_spans(spans, bucket, version)
+            self._running.append(rows := sum([stop - start for _, start, stop in spans]))
+            try:
+                await self._run_spans(spans, bucket, version)
+            finally:
+                self._running.remove(rows)
 
     def _keep_on(self, version: Version[Model], message: _Message) -> None:
         """The rest of a `many` runs on the version that it began on, and waits for no one."""
@@ -164,11 +188,8 @@ class Batcher:
         label = repr(self._key if bucket.method == "forward" else f"{self._key}.{bucket.method}")
         inputs = [Span(message.rows, start, stop) for message, start, stop in spans]
         forward = Forward(label, version.model, self.hooks, bucket.method, bucket.options, inputs)
-        started = time.perf_counter()
         try:
-            results = await self._thread.run(forward.run)
-            if inspect.isawaitable(results):
-                results = forward.finish(await awaited(results))
+            results = await self._forward(forward, bucket)
         except DeviceError:
             raise
         except Exception as error:
@@ -179,8 +200,6 @@ class Batcher:
                 self._rows += stop - start
                 message.answer(start, Part(stop - start, version.number, form, output))
             return
-        finally:
-            self._seconds += time.perf_counter() - started
 
         callers, rows = _by_caller(spans), sum(stop - start for _, start, stop in spans)
         if too_large := rows > 1 and _is_out_of_memory(failure):
@@ -196,6 +215,33 @@ class Batcher:
             failure = raised_by(label + forward.describe_row(), failure)
         message, start, stop = spans[0]
         message.answer(start, Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
+
+    async def _forward(self, forward: Forward, bucket: _Bucket) -> Results:
+        kind, rows = (
+            bucket[:2] + bucket[3:],
+            sum([stop - start for _, start, stop in forward.spans]),
+        )
+        try:
+            if len(self._running) == 1 and self._pace.is_quick(kind, rows):
+                results, error = outcome(forward.run, ())
+                if self._backlog.rows():
+                    await asyncio.sleep(
+                        0
+                    )  # Other keys get a turn between the batches of a backlog.
+                if error:
+                    raise error
+            else:
+                results = await self._thread.run(forward.run)
+            if self._computes_only and not self.hooks.collate_for(bucket.method):
+                self._pace.note(kind, rows, 0.0 if is_serial() else forward.seconds)
+            if not inspect.isawaitable(results):
+                return results
+            started = time.perf_counter()
+            output = await awaited(results)
+            forward.seconds += time.perf_counter() - started
+            return forward.finish(output)
+        finally:
+            self._seconds += forward.seconds / self._overlap
 
     def _shrink_below(self, rows: int) -> None:
         if (most := max(rows // 2, self.rules.min_batch)) < self.rules.max_batch:

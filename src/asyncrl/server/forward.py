@@ -1,6 +1,7 @@
 """One forward pass: from the rows of several messages to each message's results."""
 
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,13 +11,13 @@ from asyncrl.core.model import Model
 from asyncrl.protocol.codec import decode
 from asyncrl.protocol.errors import RemoteError, RequestError
 from asyncrl.protocol.messages import EVERY_METHOD, Form
-from asyncrl.protocol.nests import Nest, leaves, snapshot
+from asyncrl.protocol.nests import Nest, leaves, map_leaves, snapshot
 from asyncrl.protocol.rows import as_batch, concatenate, cut, stack, unstack
 
 Calls: TypeAlias = list[tuple[Any, ...]]
 Collate: TypeAlias = Callable[[Calls], Any]
 Split: TypeAlias = Callable[[Any, Calls], Any]
-Results: TypeAlias = list[tuple[Form, Nest]]
+Results: TypeAlias = list[tuple[str, Nest]]
 
 
 class BadOutput(RemoteError):
@@ -47,14 +48,19 @@ class Forward:
     method: str
     options: bytes
     spans: list[Span[Nest]]
+    seconds: float = 0.0
 
     def run(self) -> Results | Awaitable[Nest]:
         """Blocks. An async model's output is returned as it is, to await and pass to `finish`."""
-        args, kwargs = self._inputs()
-        if self.options:
-            kwargs = dict(**kwargs, **decode([self.options]))
-        output = self.model.run(self.method, args, kwargs)
-        return output if inspect.isawaitable(output) else self.finish(output)
+        started = time.perf_counter()
+        try:
+            args, kwargs = self._inputs()
+            if self.options:
+                kwargs = dict(**kwargs, **decode([self.options]))
+            output = self.model.run(self.method, args, kwargs)
+            return output if inspect.isawaitable(output) else self.finish(output)
+        finally:
+            self.seconds = time.perf_counter() - started
 
     def finish(self, output: Nest) -> Results:
         """The results are copies, since a model may reuse its output buffers."""
@@ -70,6 +76,8 @@ class Forward:
         done = 0
         try:
             output = output if split else as_batch(output, count)
+            if len(self.spans) == 1 and not split:
+                return [(Form.STACKED, snapshot(output))]
             for _, start, stop in self.spans:
                 first, done = done, done + stop - start
                 rows = output[first:done] if split else cut(output, first, done)
@@ -87,6 +95,9 @@ class Forward:
     def _inputs(self) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
         # Always copies: a model may write to its inputs, and a failed batch is run again.
         if not isinstance(self.spans[0].owner, list):
+            rows, start, stop = self.spans[0]
+            if len(self.spans) == 1:
+                return map_leaves(lambda array: array[start:stop].copy(), rows)
             return concatenate([cut(rows, start, stop) for rows, start, stop in self.spans])
         calls = snapshot(self._calls())
         if collate := self.hooks.collate_for(self.method):

@@ -224,7 +224,9 @@ class Frontend:
         answer = functools.partial(self._answer, session, header, record)
         try:
             check_size(header.kind, record.size, self._limits)
-            nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
+            # A batch is always a copy of its rows, so those may stay where they are.
+            depth = self._limits.nest_depth + ENVELOPE_DEPTH
+            nest = decode(body, depth, writable=header.kind != Op.INFER)
             result: Any = None
             if header.kind == Op.CANCEL:
                 session.cancel(nest)

@@ -58,6 +58,8 @@ class TorchModel:
         shares_state = graphs or compile or seed is not None
         self.overlap = 2 if self._streams and not shares_state else 1
         """How many batches may be in `run` at once."""
+        self.computes_only = not compile
+        """`run` waits for nothing, so the server may queue batches ahead, or run quick ones itself."""
         self._adopt(copy.deepcopy(module).to(self.device).eval().requires_grad_(False))
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
@@ -109,6 +111,8 @@ class TorchModel:
             function = self._module if method == "forward" else getattr(self._module, method)
             self._functions[method] = torch.compile(function) if self._compile else function
         function = self._functions[method]
+        if self._autocast is self._generator is self._graphs is None:
+            return function(*args, **kwargs)
         # Each of these modes belongs to the thread that enters it, so each batch enters them.
         with contextlib.ExitStack() as modes:
             if self._autocast is not None:

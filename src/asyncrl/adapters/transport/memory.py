@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl.protocol.addresses import Address
-from asyncrl.protocol.codec import Frames
+from asyncrl.protocol.codec import Frame, Frames
 from asyncrl.protocol.errors import ConfigError
 
 _RETRY_SECONDS = 0.01
@@ -104,4 +104,8 @@ class MemorySocket(_End):
 
 def _own(frames: Frames) -> Frames:
     """The receiver may write to a large array's frame, so it must not be the sender's memory."""
-    return [frame if type(frame) is bytes else memoryview(bytearray(frame)) for frame in frames]
+    return [frame if _is_fixed(frame) else memoryview(bytearray(frame)) for frame in frames]
+
+
+def _is_fixed(frame: Frame) -> bool:
+    return isinstance(frame, bytes) or frame.readonly
