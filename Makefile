@@ -5,6 +5,8 @@ PYTHON ?= python3
 # PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test learning gpu lint
 
@@ -12,7 +14,7 @@ demo: .venv/.installed
 	$(BIN)/asyncrl train cartpole
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 learning: .venv/.installed-dev
 	$(BIN)/python benchmarks/learning.py
@@ -34,5 +36,5 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

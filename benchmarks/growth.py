@@ -72,6 +72,47 @@ async def waiting_bytes(pipe):
         await asyncio.Future()
 
 
+class Gigabyte:
+    def __init__(self):
+        self._weights = {"w": np.zeros(250_000_000, np.float32)}
+
+    def run(self, method, args, kwargs):
+        return args[0]
+
+    def weights(self):
+        return self._weights
+
+    def load(self, weights):
+        self._weights = weights
+
+    def clone(self):
+        return Gigabyte()
+
+
+async def serve_gigabyte(pipe):
+    async with asyncrl.Server("tcp://127.0.0.1:0") as server:
+        server.bind("policy", Gigabyte())
+        pipe.send(server.address)
+        await server.serve_forever()
+
+
+async def publish_gigabyte(pipe, address):
+    async with asyncrl.connect(address) as client:
+        model, longest = client.model("policy"), 0.0
+        publishing = asyncio.create_task(model.publish(Gigabyte().weights()))
+        while not publishing.done():
+            start = time.perf_counter()
+            await model(1.0)
+            longest = max(longest, time.perf_counter() - start)
+        await publishing
+        pipe.send(1000 * longest)
+
+
+def longest_call():
+    with in_another_process(serve_gigabyte) as address:
+        return from_another_process(publish_gigabyte, address)
+
+
 def sample_microseconds(size):
     replay = asyncrl.Replay(size)
     replay.add_many(np.ones((size, 19), np.float32), np.random.default_rng(0).random(size))
@@ -118,6 +159,7 @@ def main():
     print_table(["Load", "Calls/s", "Server CPU, µs a call", "Client CPU, µs a call"], rows)
     sides = {
         "Bytes for each of 10,000 waiting calls": lambda: from_another_process(waiting_bytes),
+        "The longest call during a 1 GB publish, ms": longest_call,
         "Sample and reprioritise 256 of 100,000, µs": lambda: sample_microseconds(100_000),
         "The same of 1,000,000, µs": lambda: sample_microseconds(1_000_000),
         "`import asyncrl`, ms": lambda: 1000 * import_seconds("import asyncrl"),

@@ -67,6 +67,13 @@ async def test_weights_load_into_a_plain_module_with_safetensors_alone(tmp_path)
     torch.testing.assert_close(plain.state_dict(), net.state_dict())
 
 
+async def test_whoever_can_read_a_checkpoint_can_read_its_weights(tmp_path):
+    async with asyncrl.Server(directory=tmp_path) as server, asyncrl.connect(server) as client:
+        server.bind("f", Scale())
+        path = await client.checkpoint()
+    assert len({file.stat().st_mode for file in path.iterdir()}) == 1
+
+
 async def test_no_version_number_is_used_again_after_a_crash(tmp_path):
     async with serving(tmp_path / "live", f=Scale()) as client:
         await client.checkpoint()

@@ -27,7 +27,7 @@ def test_an_installed_copy_trains_a_shipped_config(tmp_path, source):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, copy], check=True)
-        (wanted,) = tmp_path.glob("*.whl")
+        (wanted,) = tmp_path.glob("*-py3-none-any.whl")
     else:
         commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
         subprocess.run(commit, shell=True, cwd=copy, check=True)
@@ -58,5 +58,5 @@ def test_a_format_1_run_opens_whole_and_goes_on(tmp_path):
     assert np.isin(batch["features"][0].sum(1), [1, 2]).all()  # a ball and a paddle
     best = asyncrl.load_checkpoint(folder, name="best").store["mean_return"]
     assert evaluate(folder, "--best", "--episodes", 50)["mean_return"] == pytest.approx(best)
-    run("train", "--resume", folder, *sets(stop__env_steps=before["env_steps"] + 1000))
+    run("train", "--serial", "--resume", folder, *sets(stop__env_steps=before["env_steps"] + 1000))
     assert summary(folder)["updates"] > before["updates"]

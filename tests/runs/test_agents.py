@@ -26,18 +26,23 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 async def test_an_agent_trains_resumes_with_remote_workers_and_is_evaluated(tmp_path, name):
     settings, figures = CASES[name]
-    options = sets(rollout__concurrency=2, stop__env_steps=250, eval__every_steps="none")
+    options = sets(rollout__concurrency=2, stop__env_steps=120, eval__every_steps="none")
     options += sets(**{f"settings__{key}": value for key, value in settings.items()})
-    run("train", name, "--out", tmp_path, *options)
+    run("train", name, "--serial", "--out", tmp_path, *options)
     first, address = summary(tmp_path), free_address()
-    more = sets(stop__env_steps=first["env_steps"] + 300)
+    more = sets(stop__env_steps="none")
     with contextlib.ExitStack() as stack:
         roles = ["play", *run_config(tmp_path).rollout.roles]
         commands = [("serve", "--resume", tmp_path, "--bind", address, *more)]
         commands += [("rollout", "--connect", address, "--role", role) for role in roles]
-        for command in [stack.enter_context(Command(*command)) for command in commands]:
+        serve, *workers = (stack.enter_context(Command(*command)) for command in commands)
+        serve.until(lambda: metrics(tmp_path)[-1]["updates"] > first["updates"] + 4)
+        serve.until(lambda: metrics(tmp_path)[-1]["env_steps"] > first["env_steps"])
+        serve.process.terminate()
+        serve.ends_with(130)
+        for command in workers:
             command.ends_with(0)
-    assert summary(tmp_path)["updates"] > first["updates"] > 0
+    assert first["updates"] > 0
     config, last = run_config(tmp_path), asyncrl.load_checkpoint(tmp_path)
     async with serving_trained(config, last) as server, Client(server) as client:
         played = await evaluate(client, config, last.versions, 3)

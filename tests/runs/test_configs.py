@@ -58,6 +58,8 @@ def test_configs_lists_them_and_prints_one():
         (sets(env__kwargs__colour=1), "env.kwargs"),
         (sets(limits__rows=0), "rows must be a positive integer"),
         (sets(agent="nobody"), "one of: dqn"),
+        (sets(agent=""), "one of: dqn"),
+        (sets(env__id="none"), "names no environment"),
         (["--metrics", "TAKEN"], "Address already in use"),
     ],
 )
@@ -82,6 +84,15 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(asyncrl.ConfigError, match=r"extra \[atari\]"):
         asyncrl.load_config("pong").make_env()
+
+
+def test_torch_is_seeded_even_if_the_agent_imports_it_late():
+    code = (
+        "import sys, asyncrl; from asyncrl.run.process_setup import prepare_torch;"
+        "prepare_torch(asyncrl.Config(seed=7), 3); assert 'torch' not in sys.modules;"
+        "import torch; print(torch.initial_seed(), torch.get_num_threads())"
+    )
+    assert run("-c", code, program=[sys.executable]).out == "7 3\n"
 
 
 def test_a_containers_cpu_limit_counts(tmp_path):

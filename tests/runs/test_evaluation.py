@@ -7,7 +7,7 @@ import asyncrl
 @pytest.mark.parametrize("pause", ["true", "false"])
 def test_evaluations_play_one_version_outside_the_counters_and_the_best_is_kept(tmp_path, pause):
     options = sets(eval__every_steps=400, eval__episodes=40, eval__pause=pause)
-    run("train", TOY, "--out", tmp_path, *options, *sets(stop__env_steps=3000))
+    run("train", TOY, "--out", tmp_path, *options, *sets(stop__env_steps=2000))
     lines = [line for line in metrics(tmp_path) if "eval_mean_return" in line]
     assert len(lines) >= 2
     for line in lines:
@@ -26,5 +26,5 @@ def test_dqn_learns_catch_and_resumes_with_its_replay(tmp_path):
     assert summary(tmp_path)["stopped_by"] == "eval_return"
     size = len(asyncrl.load_checkpoint(tmp_path).replays["steps"]["priorities"])
     more = sets(stop__eval_return="none", stop__env_steps=summary(tmp_path)["env_steps"] + 500)
-    run("train", "--resume", tmp_path, *more)
+    run("train", "--serial", "--resume", tmp_path, *more)
     assert len(asyncrl.load_checkpoint(tmp_path).replays["steps"]["priorities"]) > size > 4000

@@ -51,21 +51,27 @@ def test_a_damaged_last_checkpoint_is_named_and_the_one_before_is_used(tmp_path)
     assert f"using='{good}'" in done.err
 
 
-def test_ppo_starts_from_a_run_a_safetensors_file_or_a_pt_file(tmp_path):
-    brief = sets(stop__env_steps=3000, settings__learning_rate=1e-9)
+def test_ppo_starts_from_a_run_or_a_pt_file(tmp_path):
+    brief = "--serial", *sets(stop__env_steps=3000, settings__learning_rate=1e-9)
     run("train", "--out", tmp_path / "first", *brief)
     first = asyncrl.load_checkpoint(tmp_path / "first")
     weights = first.weights["policy"]
     assert first.store["run/kept/optimizer"]["state"]["state"][0]["step"] > 0
     torch.save(asyncrl.to_torch(weights), tmp_path / "w.pt")
-    for index, source in enumerate(["first", first.path / "policy.safetensors", "w.pt"]):
+    for index, source in enumerate(["first", "w.pt"]):
         folder = tmp_path / str(index)
         run("train", "--out", folder, "--init-from", tmp_path / source, *brief, *sets(seed=9))
         got = asyncrl.load_checkpoint(folder).weights["policy"]
         np.testing.assert_allclose(got["actor.0.weight"], weights["actor.0.weight"], atol=1e-5)
 
 
-def test_first_weights_that_do_not_fit_are_refused(tmp_path):
+def test_first_weights_come_from_safetensors_unless_they_do_not_fit(tmp_path):
+    safetensors.numpy.save_file({"updates": np.array([7.0])}, tmp_path / "w.safetensors")
+    arguments = "--no-learner", "--bind", f"ipc://{tmp_path}/s", "--out", tmp_path / "first"
+    with Command("serve", TOY, *arguments, "--init-from", tmp_path / "w.safetensors") as serve:
+        serve.until(lambda: "serving" in serve.read())
+        with asyncrl.connect_blocking(f"ipc://{tmp_path}/s") as client:
+            assert client.model("policy")(np.zeros(1))[0] == 7
     safetensors.numpy.save_file({"other": np.zeros(2)}, tmp_path / "w.safetensors")
     arguments = "--out", tmp_path / "run", "--init-from", tmp_path / "w.safetensors"
     assert "updates is missing" in run("train", TOY, *arguments, status=2).err

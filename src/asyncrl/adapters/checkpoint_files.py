@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ class Checkpoint:
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     """Write into an empty folder, and sync it."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for index, (key, weights) in enumerate(checkpoint.weights.items()):
         stem = key if _FILE_NAME.fullmatch(key) and "." not in key else f"key.{index}"
         keys[key] = {"file": f"{stem}.safetensors", "version": checkpoint.versions[key]}
@@ -53,6 +54,8 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         safetensors.numpy.save_file(packed, folder / f"{stem}.safetensors")
     state = {"store": checkpoint.store, "replays": checkpoint.replays}
     _write_frames(encode(state, copy=False), folder / _STATE)
+    for key in keys.values():  # safetensors makes its files private, whatever the umask.
+        shutil.copymode(folder / _STATE, folder / key["file"])
     files = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
     manifest = {"format": FORMAT, "name": checkpoint.name, "keys": keys, "files": files}
     signed = manifest | {"sha256": _manifest_checksum(manifest)}

@@ -33,7 +33,7 @@ class Threads:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._busy += 1
         if is_serial():
-            future.get_loop().call_soon(lambda: self._finish(future, *outcome(function, args)))
+            future.get_loop().call_soon(lambda: self._finish(future, *_outcome(function, args)))
             return future
         if len(self._threads) < min(self._busy, self._limit):
             self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
@@ -55,7 +55,7 @@ class Threads:
             del job  # or an idle thread would keep its last batch alive
 
     def _do(self, future: asyncio.Future[Any], function: Callable[..., Any], args: Any) -> None:
-        result, error = (None, None) if future.cancelled() else outcome(function, args)
+        result, error = (None, None) if future.cancelled() else _outcome(function, args)
         with contextlib.suppress(RuntimeError):  # The loop has closed, so no one is waiting.
             future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
 
@@ -81,7 +81,7 @@ def in_background(done: Callable[[T], None], function: Callable[..., T], *args: 
     threading.Thread(target=work, name="asyncrl-background", daemon=True).start()
 
 
-def outcome(function: Callable[..., Any], args: Any) -> tuple[Any, Exception | None]:
+def _outcome(function: Callable[..., Any], args: Any) -> tuple[Any, Exception | None]:
     try:
         return function(*args), None
     except BaseException as error:

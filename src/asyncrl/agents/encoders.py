@@ -56,7 +56,9 @@ class Encoder(nn.Module):
             vector = self.moments(vector)
         if not images:
             return vector
-        views = (c(i.float() / s) for c, i, s in zip(self.cnns, images, self.scales, strict=True))
+        # With the channels last in memory, convolutions on a CPU take half the time.
+        planes = (image.contiguous(memory_format=torch.channels_last).float() for image in images)
+        views = (cnn(p / s) for cnn, p, s in zip(self.cnns, planes, self.scales, strict=True))
         return torch.cat([vector, *views], dim=1)
 
 

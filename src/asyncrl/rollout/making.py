@@ -20,8 +20,7 @@ _EXTRAS = {
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
     if factory:
         return _find_factory(factory)(**kwargs)
-    if not env_id:
-        raise ConfigError("the config names no environment; set env.id or env.factory")
+    env_id = _named(env_id)
     _check_id(env_id)
     try:
         return gymnasium.make(env_id, **kwargs)
@@ -51,8 +50,14 @@ def make_vector(
 def check(env_id: str | None, factory: str | None) -> None:
     if factory:
         _find_factory(factory)
-    elif env_id:
-        _check_id(env_id)
+    else:
+        _check_id(_named(env_id))
+
+
+def _named(env_id: str | None) -> str:
+    if not env_id:
+        raise ConfigError("the config names no environment; set env.id or env.factory")
+    return env_id
 
 
 def _find_factory(name: str) -> Callable[..., Any]:

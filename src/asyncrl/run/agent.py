@@ -54,11 +54,12 @@ def _import(name: str) -> ModuleType:
     unknown = ConfigError(
         f"no agent {name!r}; name a module, a .py file, or one of: {', '.join(built_in_agents())}"
     )
-    if name.endswith(".py") and not Path(name).is_file():
+    is_file = name.endswith(".py")
+    if not (Path(name).is_file() if is_file else all(map(str.isidentifier, name.split(".")))):
         raise unknown
     try:
         importlib.invalidate_caches()
-        return _import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
+        return _import_file(Path(name)) if is_file else importlib.import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise unknown from None

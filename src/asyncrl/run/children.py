@@ -20,8 +20,6 @@ from asyncrl.run.hosting import Emit
 from asyncrl.run.loading import table_of
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Or glibc hands each large tensor back to the kernel, and faults its pages in again for the next.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _GRACE_SECONDS = 2.0
 _STRIKES = 9  # a failure of its own counts three, and a kill one
 _FORGIVEN_SECONDS = 30.0
@@ -103,7 +101,7 @@ class Child(Process):
                 stdin=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[writer],
-                env=(_ONE_THREAD if job["kind"] == "worker" else _KEEP_MEMORY) | os.environ,
+                env=_ONE_THREAD | os.environ if job["kind"] == "worker" else None,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

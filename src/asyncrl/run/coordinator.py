@@ -92,12 +92,9 @@ class Coordinator:
         self._last_checkpoint = clock.now()
         self._check_rules()
         self._opened.set()
-        try:
-            watching = self._load.watch_learner(self._learner_is_busy)
-            await first_of(self._keep_time(client), self._keep_evaluating(client), watching)
-            return await self._finish(client)
-        finally:
-            self._events_file.close()
+        watching = self._load.watch_learner(self._learner_is_busy)
+        await first_of(self._keep_time(client), self._keep_evaluating(client), watching)
+        return await self._finish(client)
 
     async def _keep_time(self, client: Client) -> None:
         next_line = clock.now()

@@ -120,7 +120,7 @@ def imports_of(table: Mapping[str, Any]) -> list[str]:
 
 def check_environment(config: Config) -> None:
     """Find a misspelt environment or a missing package before any process starts."""
-    if config.env.id or config.env.factory:
+    if config.env.id or config.env.factory or config.agent in ("ppo", "dqn", "efficientzero"):
         from asyncrl.rollout import making  # Agents with their own games skip Gymnasium.
 
         making.check(config.env.id, config.env.factory)

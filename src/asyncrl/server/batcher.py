@@ -12,12 +12,10 @@ from typing import NamedTuple
 
 from asyncrl.adapters.clock import now
 from asyncrl.adapters.log import log
-from asyncrl.adapters.serial import is_serial
 from asyncrl.adapters.tasks import all_of
-from asyncrl.adapters.threads import Threads, awaited, outcome
+from asyncrl.adapters.threads import Threads, awaited
 from asyncrl.core.batching import Backlog, Batching, Span, Waiting, halve
 from asyncrl.core.model import Model
-from asyncrl.core.pace import Pace
 from asyncrl.core.versions import Version, Versions
 from asyncrl.protocol.errors import DeviceError, RequestError, raised_by, to_failure
 from asyncrl.protocol.messages import Form, Infer, Part
@@ -72,8 +70,7 @@ class Batcher:
         self._versions = versions
         self._backlog: Backlog[_Message] = Backlog()
         self._overlap = getattr(versions.newest.model, "overlap", 1)
-        self._computes_only = getattr(versions.newest.model, "computes_only", False)
-        self._pace = Pace()
+        self._ahead = getattr(versions.newest.model, "computes_only", False)
         self._running: list[int] = []
         """The rows of each batch that is under way."""
         self._thread = Threads(f"asyncrl-{key}", self._overlap)
@@ -107,7 +104,7 @@ class Batcher:
                     await self._idle()
 
         try:
-            await all_of(*(run_batches() for _ in range(self._overlap + self._computes_only)))
+            await all_of(*(run_batches() for _ in range(self._overlap + self._ahead)))
         finally:
             await self._thread.close()
 
@@ -189,7 +186,7 @@ class Batcher:
         inputs = [Span(message.rows, start, stop) for message, start, stop in spans]
         forward = Forward(label, version.model, self.hooks, bucket.method, bucket.options, inputs)
         try:
-            results = await self._forward(forward, bucket)
+            results = await self._forward(forward)
         except DeviceError:
             raise
         except Exception as error:
@@ -216,24 +213,9 @@ class Batcher:
         message, start, stop = spans[0]
         message.answer(start, Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
 
-    async def _forward(self, forward: Forward, bucket: _Bucket) -> Results:
-        kind, rows = (
-            bucket[:2] + bucket[3:],
-            sum([stop - start for _, start, stop in forward.spans]),
-        )
+    async def _forward(self, forward: Forward) -> Results:
         try:
-            if len(self._running) == 1 and self._pace.is_quick(kind, rows):
-                results, error = outcome(forward.run, ())
-                if self._backlog.rows():
-                    await asyncio.sleep(
-                        0
-                    )  # Other keys get a turn between the batches of a backlog.
-                if error:
-                    raise error
-            else:
-                results = await self._thread.run(forward.run)
-            if self._computes_only and not self.hooks.collate_for(bucket.method):
-                self._pace.note(kind, rows, 0.0 if is_serial() else forward.seconds)
+            results = await self._thread.run(forward.run)
             if not inspect.isawaitable(results):
                 return results
             started = time.perf_counter()

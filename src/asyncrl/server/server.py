@@ -250,7 +250,8 @@ class Server:
 
 def trained_server(checkpoint: Checkpoint, server: Server) -> Server:
     """Make a new server only answer calls, with a checkpoint's weights."""
-    server._archive.start_from(dataclasses.replace(checkpoint, replays={}))
+    copies = dict(checkpoint.weights), dict(checkpoint.versions)  # Restoring empties them.
+    server._archive.start_from(Checkpoint(*copies, checkpoint.store, path=checkpoint.path))
     server._read_only = True
     return server
 

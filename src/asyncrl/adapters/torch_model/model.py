@@ -58,8 +58,8 @@ class TorchModel:
         shares_state = graphs or compile or seed is not None
         self.overlap = 2 if self._streams and not shares_state else 1
         """How many batches may be in `run` at once."""
-        self.computes_only = not compile
-        """`run` waits for nothing, so the server may queue batches ahead, or run quick ones itself."""
+        self.computes_only = True
+        """`run` waits for nothing, so the server may queue a batch behind the one that runs."""
         self._adopt(copy.deepcopy(module).to(self.device).eval().requires_grad_(False))
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:

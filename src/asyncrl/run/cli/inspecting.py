@@ -12,7 +12,7 @@ from rich.live import Live
 from asyncrl.adapters.log import printable
 from asyncrl.adapters.secret import new_secret
 from asyncrl.client.client import Client
-from asyncrl.protocol.addresses import DEFAULT_ADDRESS
+from asyncrl.protocol.addresses import DEFAULT_ADDRESS, parse_address
 from asyncrl.protocol.errors import ConfigError
 from asyncrl.run.cli.options import Best, Json, SecretFile, Sets, Timeout
 from asyncrl.run.cli.signals import run_until_interrupted
@@ -74,6 +74,8 @@ def status(
             print(json.dumps(stopped) if as_json else f"Not running: {describe(last)}")
             return
         address, needs_secret = found
+        if parse_address(address).in_process:
+            raise ConfigError(f"{folder} runs with --serial, and has no socket; use --metrics")
 
     async def work() -> None:
         console = Console()
