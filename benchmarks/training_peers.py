@@ -15,7 +15,7 @@ import time
 import gymnasium
 import numpy as np
 
-TARGET, CARTPOLE_SECONDS, PONG_SECONDS = 475, 120, 60
+TARGET, CARTPOLE_SECONDS, PONG_SECONDS = 475, 60, 40
 
 
 class Watch:
@@ -153,13 +153,13 @@ def sample_factory(task, seed):
             and not runner.stopped
             and watch.is_over(returns, runner.env_steps.get(0, 0))
         ):
-            runner.cfg.train_for_seconds, final[:] = 0, final or [watch.result()]
+            runner.cfg.train_for_env_steps, final[:] = 0, final or [watch.result()]
 
     class Steps(AlgoObserver):
         def on_training_step(self, runner, training_iteration_since_resume):
-            trained.append((time.perf_counter(), runner.env_steps.get(0, 0)))
-            if task == "pong" and trained[-1][0] - trained[0][0] > PONG_SECONDS:
-                runner.cfg.train_for_seconds = 0
+            trained.append(time.perf_counter())
+            if task == "pong" and trained[-1] - trained[0] > PONG_SECONDS:
+                runner.cfg.train_for_env_steps = 0
 
     final = []
     runner.register_episodic_stats_handler(on_episode)
@@ -168,8 +168,7 @@ def sample_factory(task, seed):
     runner.run()
     if task != "pong":
         return final[0]
-    (start, first), (stop, last) = trained[0], trained[-1]
-    return {"steps_per_second": (len(trained) - 1) * 1024 / (stop - start), "counted": last - first}
+    return {"steps_per_second": (len(trained) - 1) * 1024 / (trained[-1] - trained[0])}
 
 
 if __name__ == "__main__":
