@@ -10,6 +10,7 @@ def test_evaluations_play_one_version_outside_the_counters_and_the_best_is_kept(
     run("train", TOY, "--out", tmp_path, *options, *sets(stop__env_steps=2000))
     lines = [line for line in metrics(tmp_path) if "eval_mean_return" in line]
     assert len(lines) >= 2
+    assert lines[-1]["eval_version"] == summary(tmp_path)["version"]
     for line in lines:
         # Version n + 1 has n updates, and each of the five steps pays that.
         assert line["eval_mean_return"] == 5 * (line["eval_version"] - 1)

@@ -32,6 +32,7 @@ _METRICS_SECONDS = 1.0
 _START_SECONDS = 10.0  # after a worker joins, `stop.seconds` counts even if it makes no step
 _STALL_SECONDS = 5.0  # without steps after `learn` has returned, the run is over
 _LEARNER_SECONDS = 120.0  # for its last update
+_LAST_EVALUATION_SECONDS = 60.0
 
 
 class Coordinator:
@@ -53,7 +54,7 @@ class Coordinator:
         self._origin: float | None = None
         """The time at which `progress.seconds` would have been zero."""
         self._first_join: float | None = None
-        self._last_step, self._last_checkpoint = clock.now(), clock.now()
+        self._last_step, self._last_checkpoint = time.monotonic(), clock.now()
         self._last_line = (0.0, 0)
         self._learner: str | None = None
         """The session of the learner that is running."""
@@ -92,8 +93,10 @@ class Coordinator:
         self._last_checkpoint = clock.now()
         self._check_rules()
         self._opened.set()
+        keys = [name for name, key in self._services.keys.items() if key.has_weights]
+        self._judge = Judge(client, self._config, self._folder, keys)
         watching = self._load.watch_learner(self._learner_is_busy)
-        await first_of(self._keep_time(client), self._keep_evaluating(client), watching)
+        await first_of(self._keep_time(client), self._keep_evaluating(), watching)
         return await self._finish(client)
 
     async def _keep_time(self, client: Client) -> None:
@@ -110,35 +113,38 @@ class Coordinator:
                 except CheckpointError as error:
                     log.error("the run goes on without this checkpoint", cause=str(error))
 
-    async def _keep_evaluating(self, client: Client) -> None:
-        table, progress = self._config.eval, self.progress
-        if not table.every_steps:
-            await asyncio.Future()
-            return
-        keys = [name for name, key in self._services.keys.items() if key.has_weights]
-        judge = Judge(client, self._config, self._folder, keys)
+    async def _keep_evaluating(self) -> None:
         while True:
-            due = (progress.evaluated_at // table.every_steps + 1) * table.every_steps
-            while progress.env_steps < due or self._stopped_by:
-                await asyncio.sleep(_TICK_SECONDS / 4)
-            progress.evaluated_at = progress.env_steps
-            if table.pause:
-                self._unpaused.clear()
-            try:
-                figures = await judge.evaluate() | {"env_steps": progress.evaluated_at}
-                progress.eval_return = figures["mean_return"]
-                self._write_line({f"eval_{name}": value for name, value in figures.items()})
-                self._check_rules()
-            finally:
-                self._unpaused.set()
+            await asyncio.sleep(_TICK_SECONDS / 4)
+            if self._evaluation_is_due() and not self._stopped_by:
+                await self._evaluate()
+
+    def _evaluation_is_due(self) -> bool:
+        every, progress = self._config.eval.every_steps, self.progress
+        return every is not None and progress.env_steps // every > progress.evaluated_at // every
+
+    async def _evaluate(self) -> None:
+        steps = self.progress.env_steps
+        if self._config.eval.pause:
+            self._unpaused.clear()
+        try:
+            figures = await self._judge.evaluate() | {"env_steps": steps}
+            self.progress.evaluated_at, self.progress.eval_return = steps, figures["mean_return"]
+            self._write_line({f"eval_{name}": value for name, value in figures.items()})
+            self._check_rules()
+        finally:
+            self._unpaused.set()
 
     async def _finish(self, client: Client) -> dict[str, Any]:
         # Workers play on, uncounted, so that the learner can finish the update that it is in.
         deadline = time.monotonic() + _LEARNER_SECONDS
         while self._learner_is_there() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        self._write_line()
         await client.checkpoint(name=self._begin_checkpoint())
+        by_rule = self._stopped_by in ("env_steps", "mean_return", "seconds", "learner")
+        if by_rule and self._evaluation_is_due() and self._load.read()["workers"]:
+            await first_of(self._evaluate(), asyncio.sleep(_LAST_EVALUATION_SECONDS))
+        self._write_line()
         summary = self.progress.figures() | {"version": self._version()}
         summary["stopped_by"] = self._stopped_by
         write_summary(self._folder, summary)
@@ -251,7 +257,7 @@ class Coordinator:
 
     def _begin_checkpoint(self) -> str | None:
         """Bring the store up to date, and return the checkpoint's name."""
-        self._last_checkpoint = time.monotonic()
+        self._last_checkpoint = clock.now()
         best = not self._config.eval.every_steps and self.progress.is_best(
             self.progress.mean_return
         )

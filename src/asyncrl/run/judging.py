@@ -1,6 +1,5 @@
 """Evaluation during training: the workers play fixed seeds on pinned versions."""
 
-import asyncio
 import contextlib
 import math
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NoReturn
 from asyncrl.adapters.checkpoint_files import Checkpoint
 from asyncrl.adapters.checkpoint_folder import BEST, add_checkpoint, newest_checkpoint
 from asyncrl.adapters.log import log
+from asyncrl.adapters.threads import Threads
 from asyncrl.client.client import Client, with_models
 from asyncrl.client.model import ModelHandle
 from asyncrl.protocol.errors import CheckpointError, Error
@@ -26,6 +26,7 @@ class Judge:
         self._folder = folder / BEST
         self._keys = keys
         self._best = -math.inf
+        self._writer = Threads("asyncrl-best")  # One, since a cancelled write runs on.
         with contextlib.suppress(CheckpointError):
             if kept := newest_checkpoint(self._folder):
                 self._best = kept.store["mean_return"]
@@ -51,9 +52,9 @@ class Judge:
     ) -> None:
         weights = {key: (await model.weights())[0] for key, model in models.items()}
         checkpoint = Checkpoint(weights, versions, {"mean_return": score}, name=BEST)
+        self._best = score
         try:
-            await asyncio.to_thread(add_checkpoint, self._folder, checkpoint)
-            self._best = score
+            await self._writer.run(add_checkpoint, self._folder, checkpoint)
         except CheckpointError as error:
             log.error("cannot keep the best weights", cause=str(error))
 

@@ -111,7 +111,7 @@ class TorchModel:
             function = self._module if method == "forward" else getattr(self._module, method)
             self._functions[method] = torch.compile(function) if self._compile else function
         function = self._functions[method]
-        if self._autocast is self._generator is self._graphs is None:
+        if self._autocast is None and self._generator is None and self._graphs is None:
             return function(*args, **kwargs)
         # Each of these modes belongs to the thread that enters it, so each batch enters them.
         with contextlib.ExitStack() as modes:
