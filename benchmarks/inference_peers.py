@@ -43,7 +43,7 @@ async def _torchrl(pipe, name, callers, seconds):
     def policy(batch):
         return TensorDict({"y": net(batch.get("x"))}, batch.batch_size)
 
-    net = network(name).requires_grad_(False)
+    net = network(name)
     row, transport = TensorDict({"x": torch.from_numpy(ROWS[name])}), ThreadingTransport()
     options = {"collate_fn": collate, "collect_stats": False, "policy_version_key": None}
     with InferenceServer(policy, transport, max_batch_size=256, **options):

@@ -81,8 +81,9 @@ def main():
     results, rows = alternate(sides, args.rounds), []
     for name in results["asyncrl"][0]:
         mine, other = ([run[name] for run in runs] for runs in results.values())
+        form = ",.0f" if "µs" in name else ".2f"
         ratio = statistics.median(other) / statistics.median(mine)
-        rows.append((name, spread(mine, ".3g"), spread(other, ".3g"), f"{ratio:.2f}"))
+        rows.append((name, spread(mine, form), spread(other, form), f"{ratio:.2f}"))
     print_table(["", *sides, "cpprb ÷ asyncrl"], rows)
 
 

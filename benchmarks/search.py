@@ -4,6 +4,7 @@ Both use the network of the connect-four config, on one thread, and as many simu
 """
 
 import asyncio
+import gc
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ from measuring import alternate, arguments, from_another_process, in_another_pro
 import asyncrl
 from asyncrl.agents.selfplay.board import BoardGame
 
+gc.set_threshold(20_000, 20, 20)  # as in asyncrl's workers, and here for both
 CONFIG = asyncrl.load_config("connect-four")
 
 
@@ -22,7 +24,7 @@ def network():
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    return network_for(CONFIG.settings).eval()
+    return network_for(CONFIG.settings).eval().requires_grad_(False)
 
 
 async def serve(pipe):
@@ -77,7 +79,7 @@ async def theirs(pipe, simulations, seconds):
     bot = mcts.MCTSBot(
         game.game,
         1.25,
-        simulations,
+        simulations + 1,  # It counts the root's evaluation as one.
         Evaluator(),
         solve=False,
         child_selection_fn=mcts.SearchNode.puct_value,
@@ -91,7 +93,7 @@ async def theirs(pipe, simulations, seconds):
             while not state.is_terminal():
                 root = bot.mcts_search(state)
                 state.apply_action(root.best_child().action)
-                done += root.explore_count
+                done += root.explore_count - 1
     pipe.send(done / (time.perf_counter() - start))
 
 

@@ -46,7 +46,7 @@ def network(name, threads=1):
     else:
         pairs = itertools.pairwise(SIZES[name])
         layers = [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
-    return nn.Sequential(*layers).eval()
+    return nn.Sequential(*layers).eval().requires_grad_(False)
 
 
 def forward(name):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import struct
+import time
 import tracemalloc
 
 import msgpack
@@ -14,8 +15,11 @@ from fakes import Scale, factor
 from wire_client import ARRAY, TUPLE, WireClient, array
 
 import asyncrl
+from asyncrl.adapters.transport import listen
+from asyncrl.protocol.addresses import parse_address
 from asyncrl.protocol.codec import decode
 from asyncrl.protocol.messages import Op
+from asyncrl.protocol.stream import PIECE_BYTES
 
 
 def infer(size, data, shape=None):
@@ -159,3 +163,19 @@ async def test_a_client_that_floods_and_never_reads_is_held_to_its_credit():
         finally:
             tracemalloc.stop()
     assert 50 < len(made) < 110
+
+
+async def test_the_pieces_of_a_large_message_leave_the_loop_a_turn_between_them(tmp_path):
+    turn, seen = 0, []
+    address = parse_address(f"ipc://{tmp_path}/s")
+    listener = listen(address, None, None, lambda *_: seen.append(turn), print)
+    with zmq.Context.instance().socket(zmq.DEALER) as sender:
+        sender.connect(str(address))
+        for _ in range(4):
+            sender.send(bytes(PIECE_BYTES))
+        time.sleep(0.3)  # The loop is busy, and they pile up.
+        while len(seen) < 4:
+            turn += 1
+            await asyncio.sleep(0)
+    await listener.close()
+    assert max(map(seen.count, seen)) <= 2

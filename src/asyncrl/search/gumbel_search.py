@@ -38,7 +38,9 @@ async def gumbel(
         return [logit + weight * value for logit, value in zip(branch.logits, q, strict=True)]
 
     def select(branch: Branch) -> int:
-        policy = softmax(improved_logits(branch)) if branch.total else branch.priors
+        if not any(branch.started):
+            return argmax(branch.priors)
+        policy = softmax(improved_logits(branch))
         share = 1 / (1 + sum(branch.started))
         return argmax([p - n * share for p, n in zip(policy, branch.started, strict=True)])
 

@@ -4,6 +4,7 @@ A node has a handful of moves, for which Python's lists are several times as fas
 """
 
 import asyncio
+import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -60,22 +61,27 @@ class Branch:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.value = float(node.value)
-        self.logits: list[float] = [] if node.logits is None else _as_list(node.logits)
-        self.actions: Sequence[int] = range(len(self.logits))
-        if node.legal is not None and self.logits:
-            legal = _as_list(node.legal)
-            if len(legal) != len(self.logits):
-                raise ValueError(f"legal has {len(legal)} flags for {len(self.logits)} logits")
-            self.actions = [action for action, allowed in enumerate(legal) if allowed]
-            self.logits = [self.logits[action] for action in self.actions]
         if math.isnan(self.value + node.reward):
             raise ValueError(f"a node has the value {node.value} and the reward {node.reward}")
         self.priors: list[float] = []
         self.total = 0
 
-    def open(self) -> None:
-        """Most nodes stay leaves, so the rest is made on the first visit."""
-        count = len(self.logits)
+    def open(self) -> bool:
+        """Whether it has a move. Most nodes stay leaves, so their lists are not made until now."""
+        node = self.node
+        if node.logits is None:
+            return False
+        self.logits: list[float] = _as_list(node.logits)
+        self.actions: Sequence[int] = range(len(self.logits))
+        if node.legal is not None:
+            legal = _as_list(node.legal)
+            if len(legal) != len(self.logits):
+                raise ValueError(f"legal has {len(legal)} flags for {len(self.logits)} logits")
+            if not all(legal):
+                self.actions = list(itertools.compress(self.actions, legal))
+                self.logits = list(itertools.compress(self.logits, legal))
+        if not (count := len(self.logits)):
+            return False
         self.priors = softmax(self.logits)
         if math.isnan(sum(self.priors)):
             raise ValueError(f"a node's legal moves have the logits {self.logits}")
@@ -84,6 +90,7 @@ class Branch:
         self.visits = [0] * count
         self.started = [0] * count
         """Visits, with those in flight, so that simulations that overlap spread out."""
+        return True
 
 
 class Tree:
@@ -98,9 +105,8 @@ class Tree:
         if in_flight < 1:
             raise ValueError(f"in_flight must be 1 or more, not {in_flight!r}")
         self.root = Branch(root)
-        if not self.root.logits:
+        if not self.root.open():
             raise ValueError("the root has no legal move")
-        self.root.open()
         self.lowest, self.highest = math.inf, -math.inf
         """Of every q so far, as the root's player sees them."""
         self._expand = expand
@@ -141,9 +147,7 @@ class Tree:
 
     async def _simulate(self, move: int | None) -> None:
         branch, path, new = self.root, [], False
-        while branch.logits and not new:
-            if not branch.priors:
-                branch.open()
+        while not new and (branch.priors or branch.open()):
             if move is None:
                 move = self._select(branch)
             branch.started[move] += 1

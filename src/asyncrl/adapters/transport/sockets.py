@@ -22,6 +22,7 @@ from asyncrl.protocol.codec import Frames
 _EVENTS, _IN, _OUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 _NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
+_BYTES_PER_TURN = 4 << 20  # or the pieces of a large message would keep the loop to themselves
 
 Socket = zmq.Socket[bytes]
 _Context = zmq.Context[Socket]
@@ -105,6 +106,8 @@ class Watched:
                 while frames[-1].more:
                     frames.append(self._socket.recv(_NOW, False))
                 self._receive([frame.buffer for frame in frames])
+                if sum(map(len, frames)) >= _BYTES_PER_TURN:
+                    break
         finally:
             self._scheduled = False
             if not drained:
