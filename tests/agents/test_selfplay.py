@@ -51,6 +51,17 @@ async def test_search_alone_takes_a_win_and_blocks_a_loss():
         assert opponent_named("perfect")(state, rng) == wanted
 
 
+async def test_evaluation_finds_a_move_that_the_policy_all_but_rules_out():
+    async def blind_to_square_2(_):
+        return np.float32([0, 0, -8, 0, 0, 0, 0, 0, 0]), 0.0
+
+    game = BoardGame(Settings(game="tic_tac_toe"))
+    state = game.game.new_initial_state()
+    for move in (0, 3, 1, 4):
+        state.apply_action(move)
+    assert (await game.think(blind_to_square_2, state, 200, None, noisy=False)).action == 2
+
+
 @pytest.mark.parametrize("name", ["connect_four", "hex(board_size=3)", "nim", "pig(winscore=4)"])
 async def test_games_are_taken_by_name(server, client, name):
     table = {"game": name, "simulations": 2, "eval_simulations": 2, "width": 4}

@@ -13,6 +13,7 @@ from asyncrl.agents.selfplay.game import Positions, positions
 from asyncrl.agents.selfplay.opponents import opponent_named
 from asyncrl.agents.selfplay.settings import Settings
 
+_SOFTENING = 4
 _Q_SCALE = 0.25  # for results of ±1, which need no rescaling
 
 
@@ -70,10 +71,17 @@ class BoardGame:
         rng: np.random.Generator,
         noisy: bool = True,
     ) -> search.Result:
+        """Without noise it is pUCT on a softened prior, which finds replies the policy missed.
+
+        Gumbel search gives better targets from few simulations, but trusts the network more.
+        """
+
         async def node(state: Any) -> search.Node:
             logits, value = await model(self.inputs(state))
             legal, player = state.legal_actions_mask(), state.current_player()
-            return search.Node(state, logits, value, 0.0, legal, player)
+            return search.Node(
+                state, logits if noisy else logits / _SOFTENING, value, 0.0, legal, player
+            )
 
         async def expand(state: Any, action: int) -> search.Node:
             child = _after_chance(state.child(action), rng)
@@ -81,11 +89,13 @@ class BoardGame:
                 return search.Node(child, reward=self._result(child, state.current_player()))
             return await node(child)
 
+        if not noisy:
+            return await search.puct(await node(state), expand, simulations)
         return await search.gumbel(
             await node(state),
             expand,
             simulations,
-            rng if noisy else None,
+            rng,
             considered=self._settings.considered,
             scale=_Q_SCALE,
             rescale=False,
