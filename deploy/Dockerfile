@@ -9,7 +9,8 @@ ARG EXTRAS=""
 
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY pyproject.toml README.md /opt/asyncrl/
-COPY src /opt/asyncrl/src
+COPY asyncrl /opt/asyncrl/asyncrl
+COPY configs /opt/asyncrl/configs
 RUN pip install --no-cache-dir "/opt/asyncrl$EXTRAS" \
     && useradd --create-home --uid 10001 asyncrl \
     && install -d -o asyncrl /data

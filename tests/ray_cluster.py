@@ -19,7 +19,7 @@ def process_named(name, cluster_session):
             ours = os.getsid(int(folder.name)) == cluster_session
         except OSError:
             continue
-        if ours and "asyncrl.run.child" in line and name in line:
+        if ours and "asyncrl.run.roles.child" in line and name in line:
             return int(folder.name)
     return None
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import asyncrl
+from asyncrl.agent.metrics import Tally
 from asyncrl.agents import efficientzero
 from asyncrl.agents.efficientzero import Settings, targets
 from asyncrl.agents.efficientzero.learning import Consistency, losses_of
@@ -13,7 +14,6 @@ from asyncrl.agents.efficientzero.planning import plan
 from asyncrl.agents.efficientzero.play import Step, segment
 from asyncrl.agents.efficientzero.reanalysis import make_batch
 from asyncrl.agents.efficientzero.support import number_of, two_hot
-from asyncrl.rollout.metrics import Tally
 
 SETTINGS = Settings(gamma=0.5, total_updates=1000, simulations=4, frames=2, reanalysed_share=1)
 

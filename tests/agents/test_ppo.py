@@ -7,14 +7,14 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl.agent.metrics import Tally
 from asyncrl.agents import ppo
-from asyncrl.agents.observations import Observations
+from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.advantages import advantages
 from asyncrl.agents.ppo.learning import prepare, update
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.supply import Supply
-from asyncrl.rollout.metrics import Tally
 
 UNIT = spaces.Box(-1, 1, (2,))
 OBSERVATIONS = [

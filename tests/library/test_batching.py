@@ -10,7 +10,7 @@ from fakes import stat_is, until
 
 import asyncrl
 from asyncrl.client.client import router_of
-from asyncrl.core.batching import Backlog, Batching, Waiting
+from asyncrl.server.inference.backlog import Backlog, Batching, Waiting
 
 
 def recording(sizes):

@@ -13,7 +13,7 @@ import torch
 from fakes import Scale, assert_same, factor
 
 import asyncrl
-from asyncrl.adapters import checkpoint_files
+from asyncrl.checkpoints import format as checkpoint_files
 
 
 @contextlib.asynccontextmanager
@@ -93,7 +93,7 @@ async def test_calls_go_on_during_a_checkpoint_and_it_holds_one_moment(tmp_path,
         go_on.wait()
         write(*args)
 
-    monkeypatch.setattr("asyncrl.adapters.checkpoint_folder.write_checkpoint", slowly)
+    monkeypatch.setattr("asyncrl.checkpoints.folder.write_checkpoint", slowly)
     async with serving(tmp_path, f=Scale(1)) as client:
         checkpoint = asyncio.create_task(client.checkpoint(store={"n": 1}))
         await asyncio.to_thread(writing.wait)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import asyncrl
+from asyncrl.nests.codec import decode, encode
 from asyncrl.protocol import stream
-from asyncrl.protocol.codec import decode, encode
 from asyncrl.protocol.messages import Header
 
 arrays = npst.arrays(npst.scalar_dtypes(), npst.array_shapes(min_dims=0, min_side=0))

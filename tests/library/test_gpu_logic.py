@@ -9,7 +9,7 @@ import torch
 from fakes import Scale
 
 import asyncrl
-from asyncrl.adapters.torch_model.graphs import Graphs, padded_size
+from asyncrl.models.torch.graphs import Graphs, padded_size
 
 
 class Recorder:

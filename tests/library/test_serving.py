@@ -125,7 +125,7 @@ def test_bad_bindings_are_refused():
 def test_the_library_leaves_its_host_alone_and_a_stuck_function_cannot_stop_its_exit():
     program = """
 import asyncio, logging, signal, sys, threading
-import asyncrl, asyncrl.agents.ppo, asyncrl.run.worker
+import asyncrl, asyncrl.agents.ppo, asyncrl.run.roles.worker
 async def main():
     async with asyncrl.Server("tcp://127.0.0.1:0") as server, asyncrl.connect(server.address) as c:
         server.expose("stuck", threading.Event().wait)

@@ -15,11 +15,11 @@ from fakes import Scale, factor
 from wire_client import ARRAY, TUPLE, WireClient, array
 
 import asyncrl
-from asyncrl.adapters.transport import listen
-from asyncrl.protocol.addresses import parse_address
-from asyncrl.protocol.codec import decode
+from asyncrl.nests.codec import decode
 from asyncrl.protocol.messages import Op
 from asyncrl.protocol.stream import PIECE_BYTES
+from asyncrl.transport import listen
+from asyncrl.transport.addresses import parse_address
 
 
 def infer(size, data, shape=None):

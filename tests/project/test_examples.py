@@ -15,10 +15,10 @@ from fakes import free_address
 from fastapi.testclient import TestClient
 
 import asyncrl
+from asyncrl.cli import app
+from asyncrl.config.agents import built_in_agents, load_agent
+from asyncrl.config.loading import shipped_configs
 from asyncrl.protocol.messages import Notice, Op
-from asyncrl.run.agent import built_in_agents, load_agent
-from asyncrl.run.cli import app
-from asyncrl.run.loading import shipped_configs
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]

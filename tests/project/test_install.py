@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_a_shipped_config(tmp_path, source):
     copy, home = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(ROOT / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("asyncrl", "configs"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
     pip = [sys.executable, "-m", "pip", "--quiet"]

@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl.client.client import Client
 from asyncrl.run.evaluation import evaluate
 from asyncrl.run.folder import run_config
-from asyncrl.run.hosting import serving_trained
+from asyncrl.run.roles.hosting import serving_trained
 
 ARENA = {"min_size": 20, "arena_every": 4, "arena_games": 6, "simulations": 4, "steps_per_game": 1}
 CASES = {
@@ -56,7 +56,8 @@ async def test_an_agent_trains_resumes_with_remote_workers_and_is_evaluated(tmp_
 @pytest.mark.parametrize("name", ["cartpole", "catch-dqn", *CASES])
 def test_workers_do_not_import_torch(name):
     code = (
-        "import sys, asyncrl, asyncrl.run.child; from asyncrl.run.loading import check_environment;"
+        "import sys, asyncrl, asyncrl.run.roles.child;"
+        "from asyncrl.config.loading import check_environment;"
         f"check_environment(asyncrl.load_config({name!r})); assert 'torch' not in sys.modules"
     )
     run("-c", code, program=[sys.executable])

@@ -8,9 +8,9 @@ import pytest
 from commands import TOY, Command, checkpoints, metrics, run, sets, summary
 
 import asyncrl
-from asyncrl.protocol.addresses import parse_address
+from asyncrl.config.loading import config_from, parse_overrides, shipped_configs, text_of
 from asyncrl.run.cores import usable_cores
-from asyncrl.run.loading import config_from, parse_overrides, shipped_configs, text_of
+from asyncrl.transport.addresses import parse_address
 
 CLEAN = '[env]\nid = "CartPole-v1"\n\n[stop]\nenv_steps = 1000000  # é\n'
 
@@ -88,7 +88,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_torch_is_seeded_even_if_the_agent_imports_it_late():
     code = (
-        "import sys, asyncrl; from asyncrl.run.process_setup import prepare_torch;"
+        "import sys, asyncrl; from asyncrl.run.roles.process_setup import prepare_torch;"
         "prepare_torch(asyncrl.Config(seed=7), 3); assert 'torch' not in sys.modules;"
         "import torch; print(torch.initial_seed(), torch.get_num_threads())"
     )

@@ -1,0 +1,91 @@
+"""Write one episode as plain async code; run thousands at once on batched models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncrl import search as search
+    from asyncrl.agent.actor import Actor as Actor
+    from asyncrl.agent.arena import Verdict as Verdict
+    from asyncrl.agent.arena import arena as arena
+    from asyncrl.agent.arena import work_arena as work_arena
+    from asyncrl.agent.environment import EnvironmentFailed as EnvironmentFailed
+    from asyncrl.agent.episodes import Episode as Episode
+    from asyncrl.agent.episodes import mean_metrics as mean_metrics
+    from asyncrl.agent.episodes import run_episodes as run_episodes
+    from asyncrl.agent.episodes import work_episodes as work_episodes
+    from asyncrl.agent.learner import Learner as Learner
+    from asyncrl.checkpoints.folder import load_checkpoint as load_checkpoint
+    from asyncrl.checkpoints.format import Checkpoint as Checkpoint
+    from asyncrl.client.blocking import connect_blocking as connect_blocking
+    from asyncrl.client.client import Client as Client
+    from asyncrl.client.client import connect as connect
+    from asyncrl.client.model import ModelHandle as ModelHandle
+    from asyncrl.config.loading import load_config as load_config
+    from asyncrl.config.schema import Config as Config
+    from asyncrl.errors import CheckpointError as CheckpointError
+    from asyncrl.errors import ConfigError as ConfigError
+    from asyncrl.errors import DeviceError as DeviceError
+    from asyncrl.errors import Disconnected as Disconnected
+    from asyncrl.errors import Error as Error
+    from asyncrl.errors import RemoteError as RemoteError
+    from asyncrl.errors import RequestError as RequestError
+    from asyncrl.errors import RunError as RunError
+    from asyncrl.errors import SessionLost as SessionLost
+    from asyncrl.models.model import Model as Model
+    from asyncrl.models.torch.model import TorchModel as TorchModel
+    from asyncrl.models.torch.tensors import to_torch as to_torch
+    from asyncrl.protocol.limits import Limits as Limits
+    from asyncrl.replay.buffer import Replay as Replay
+    from asyncrl.replay.buffer import Sample as Sample
+    from asyncrl.run.launch.local import train as train
+    from asyncrl.server.server import Server as Server
+
+# Each name is imported on first use, so that a worker never pays for torch.
+_EXPORTS = {
+    "checkpoints.format": ["Checkpoint"],
+    "checkpoints.folder": ["load_checkpoint"],
+    "models.torch.tensors": ["to_torch"],
+    "models.torch.model": ["TorchModel"],
+    "client.blocking": ["connect_blocking"],
+    "client.client": ["Client", "connect"],
+    "client.model": ["ModelHandle"],
+    "models.model": ["Model"],
+    "errors": [
+        "CheckpointError",
+        "ConfigError",
+        "DeviceError",
+        "Disconnected",
+        "Error",
+        "RemoteError",
+        "RequestError",
+        "RunError",
+        "SessionLost",
+    ],
+    "protocol.limits": ["Limits"],
+    "agent.actor": ["Actor"],
+    "replay.buffer": ["Replay", "Sample"],
+    "agent.arena": ["Verdict", "arena", "work_arena"],
+    "agent.episodes": ["Episode", "mean_metrics", "run_episodes", "work_episodes"],
+    "config.schema": ["Config"],
+    "agent.environment": ["EnvironmentFailed"],
+    "agent.learner": ["Learner"],
+    "run.launch.local": ["train"],
+    "config.loading": ["load_config"],
+    "server.server": ["Server"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> object:
+        if name == "search":
+            return import_module("asyncrl.search")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"asyncrl.{_MODULE_OF[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

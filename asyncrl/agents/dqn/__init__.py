@@ -1,0 +1,9 @@
+"""DQN in the manner of Ape-X (Horgan et al. 2018): double, dueling, n-step and prioritised."""
+
+from asyncrl.agents.dqn.play import play
+from asyncrl.agents.dqn.settings import Settings
+from asyncrl.agents.parts.lazy import setup_and_learn
+
+__all__ = ["Settings", "learn", "play", "setup"]
+
+setup, learn = setup_and_learn(__name__)

@@ -1,0 +1,54 @@
+"""EfficientZero's `[settings]`. docs/agents/efficientzero.md describes them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
+
+
+@dataclass
+class Settings:
+    total_updates: Size = 100_000
+    batch_size: Size = 256
+    unroll: Size = 5
+    td_steps: Size = 5
+    prefix_horizon: Size = 5
+    gamma: Fraction = 0.997
+    simulations: Size = 50
+    reanalysed_share: Fraction = 0.99
+    value_from_search: bool = False
+    target_every: Size = 200
+    publish_every: Size = 100
+    capacity: Size = 110_000
+    min_size: Size = 2000
+    samples_per_insert: Positive = 256.0
+    alpha: Positive = 0.6
+    beta: Fraction = 0.4
+    segment: Size = 400
+    queue: Size = 8
+    slice_size: Size = 256
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Positive = 1e-3
+    weight_decay: Weight = 1e-4
+    max_gradient_norm: Positive = 5.0
+    policy_weight: Weight = 1.0
+    prefix_weight: Weight = 1.0
+    value_weight: Weight = 0.25
+    consistency_weight: Weight = 2.0
+    frames: Size = 1
+    clip_rewards: bool = False
+    life_ends_game: bool = False
+    shift: Count = 0
+    support: Size = 300
+    width: Size = 64
+    lstm_width: Size = 512
+    projection_width: Size = 1024
+
+    def __post_init__(self) -> None:
+        if self.min_size > self.capacity:
+            raise ValueError(f"min_size {self.min_size} is over capacity {self.capacity}")
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The steps before and after a sampled one that its targets need."""
+        return self.frames - 1, self.unroll + self.td_steps

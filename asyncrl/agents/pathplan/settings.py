@@ -1,0 +1,37 @@
+"""Path planning's `[settings]`. docs/agents/pathplan.md describes them."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
+
+Nodes = Annotated[int, Meta(ge=3)]
+
+
+@dataclass
+class Settings:
+    nodes: tuple[Nodes, Nodes] = (30, 50)
+    budget: tuple[Positive, Positive] = (3.0, 5.0)
+    interval: tuple[Positive, Positive] = (0.15, 0.25)
+    neighbours: Size = 6
+    grid: Size = 12
+    episodes_per_batch: Size = 32
+    picture_every: Count = 1000
+    minibatch_size: Size = 128
+    epochs: Size = 2
+    learning_rate: Positive = 1e-3
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.8
+    clip: Positive = 0.2
+    entropy_weight: Weight = 0.01
+    value_weight: Weight = 0.5
+    max_gradient_norm: Positive = 0.5
+    width: Size = 32
+    layers: Count = 1
+
+    def __post_init__(self) -> None:
+        for name in ("nodes", "budget", "interval"):
+            if (pair := getattr(self, name))[0] > pair[1]:
+                raise ValueError(f"{name} is [lowest, highest], not {list(pair)}")

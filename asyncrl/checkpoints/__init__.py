@@ -1,0 +1,1 @@
+"""Checkpoints on disk, and the counters that outlive a process."""

@@ -1,0 +1,102 @@
+"""A folder of checkpoints: adding one, finding the newest whole one, and pruning."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import safetensors
+
+from asyncrl.checkpoints.format import (
+    MANIFEST,
+    Checkpoint,
+    NewerFormat,
+    read_checkpoint,
+    read_manifest,
+    write_checkpoint,
+)
+from asyncrl.errors import CheckpointError
+from asyncrl.files import sync
+from asyncrl.log import log
+
+BEST = "best"
+"""The name of a run's best checkpoint, and the folder of those that evaluation chose."""
+_KEPT = 3
+
+
+def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) -> Checkpoint:
+    """Read a checkpoint, or the newest whole one (of that `name`) in a run or a directory."""
+    path = Path(path).expanduser()
+    if (path / MANIFEST).exists() or (path.parent.name == "checkpoints" and path.is_dir()):
+        return read_checkpoint(path)
+    if name == BEST and _entries(path / BEST):
+        path /= BEST
+    found = newest_checkpoint(path.parent if path.name == "checkpoints" else path, name)
+    if found is None:
+        named = "" if name is None else f" named {name!r}"
+        raise CheckpointError(f"there is no checkpoint{named} in {path}")
+    return found
+
+
+def newest_checkpoint(directory: Path, name: str | None = None) -> Checkpoint | None:
+    """None if there never was one. Damaged ones are passed over, with a warning."""
+    while True:
+        entries, damage = _entries(directory), []
+        for entry in reversed(entries):
+            try:
+                if name is not None and read_manifest(entry)["name"] != name:
+                    continue
+                checkpoint = read_checkpoint(entry)
+            except NewerFormat:
+                raise
+            except CheckpointError as error:
+                damage.append(str(error))
+            else:
+                for cause in damage:
+                    log.warning("skipped a damaged checkpoint", cause=cause, using=str(entry))
+                return checkpoint
+        if not damage:
+            return None
+        if entries == _entries(directory):  # Otherwise a live server pruned them as we read.
+            raise CheckpointError(
+                f"every checkpoint in {directory} is damaged: {'; '.join(damage)}"
+            )
+
+
+def add_checkpoint(directory: Path, checkpoint: Checkpoint) -> Path:
+    """Write a new entry, whole or not at all. The caller holds the directory's lock."""
+    entries = _entries(directory)
+    target = directory / "checkpoints" / f"{int(entries[-1].name) + 1 if entries else 1:06}"
+    partial = directory / ".partial"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        write_checkpoint(checkpoint, partial)
+        target.parent.mkdir(exist_ok=True)
+        partial.rename(target)
+        sync(target.parent)
+        sync(directory)
+    except (OSError, safetensors.SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        last = f"the last one is {entries[-1]}" if entries else "there is no earlier one"
+        raise CheckpointError(f"cannot write the checkpoint {target}: {error}; {last}") from None
+    with contextlib.suppress(OSError):
+        for entry in _superseded([*entries, target]):
+            entry.rename(partial)  # so that a crash leaves no half-deleted entry
+            shutil.rmtree(partial)
+    return target
+
+
+def _entries(directory: Path) -> list[Path]:
+    entries = [path for path in (directory / "checkpoints").glob("*") if path.name.isdecimal()]
+    return sorted(entries, key=lambda path: int(path.name))
+
+
+def _superseded(entries: list[Path]) -> list[Path]:
+    """All but the last few and the newest of each name. What cannot be read is left alone."""
+    names = {}
+    for entry in entries:
+        with contextlib.suppress(CheckpointError):
+            names[entry] = read_manifest(entry)["name"]
+    named = {name: entry for entry, name in names.items() if name is not None}
+    return [entry for entry in list(names)[:-_KEPT] if entry not in named.values()]

@@ -1,0 +1,127 @@
+"""The commands that look at runs, and those that print something to start from."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.live import Live
+
+from asyncrl.cli.options import Best, Json, SecretFile, Sets, Timeout
+from asyncrl.cli.signals import run_until_interrupted
+from asyncrl.client.client import Client
+from asyncrl.config.loading import parse_overrides, shipped_configs
+from asyncrl.config.tables import suggest
+from asyncrl.errors import ConfigError
+from asyncrl.log import printable
+from asyncrl.monitoring.status import render, statuses
+from asyncrl.monitoring.terminal import describe
+from asyncrl.monitoring.video import check_video, record
+from asyncrl.run.evaluation import evaluate
+from asyncrl.run.folder import address_of, read_metrics, to_json, trained
+from asyncrl.run.roles.hosting import serving_trained
+from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
+from asyncrl.transport.secret import new_secret
+
+app = typer.Typer()
+
+
+@app.command("eval")
+def play(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or one of its checkpoints.")],
+    sets: Sets = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="How many to play.")] = 100,
+    best: Best = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Record an episode, as .gif or .mp4.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Play a run's policy, and print its mean return."""
+
+    async def work() -> None:
+        config, checkpoint = trained(run, parse_overrides(sets or []), best)
+        if video:
+            check_video(config, video.expanduser())
+        async with serving_trained(config, checkpoint) as server, Client(server) as client:
+            if video:
+                await record(client, config, video.expanduser())
+            figures = await evaluate(client, config, checkpoint.versions, episodes)
+        lines = (
+            f"{name}: {round(v, 4) if isinstance(v, float) else v}" for name, v in figures.items()
+        )
+        print(to_json(figures) if as_json else printable("\n".join(lines)))
+
+    run_until_interrupted(work)
+
+
+@app.command()
+def status(
+    target: Annotated[str, typer.Argument(metavar="[RUN or ADDRESS]")] = DEFAULT_ADDRESS,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    as_json: Json = False,
+    secret_file: SecretFile = None,
+    timeout: Timeout = 5.0,
+) -> None:
+    """Show what a server is doing, and what holds it back."""
+    address, needs_secret = target, True
+    if (folder := Path(target).expanduser()).is_dir() or ":" not in target:
+        if not (found := address_of(folder)):
+            last = read_metrics(folder)[-1]
+            stopped = {"running": False, "progress": last}
+            print(json.dumps(stopped) if as_json else f"Not running: {describe(last)}")
+            return
+        address, needs_secret = found
+        if parse_address(address).in_process:
+            raise ConfigError(f"{folder} runs with --serial, and has no socket; use --metrics")
+
+    async def work() -> None:
+        console = Console()
+        redraws = watch and console.is_terminal and not as_json
+        async with Client(address, timeout, None if needs_secret else "") as client:
+            with Live(console=console) if redraws else contextlib.nullcontext() as live:
+                async for current in statuses(client):
+                    if as_json:
+                        print(json.dumps({"running": True} | current), flush=True)
+                    elif live:
+                        live.update(render(current))
+                    else:
+                        console.print(render(current), soft_wrap=True)
+                    if not watch:
+                        return
+
+    run_until_interrupted(work)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="PNG, SVG or PDF.")] = Path("plot.png"),
+    metric: Annotated[str, typer.Option(metavar="NAME", help="What to draw.")] = "mean_return",
+) -> None:
+    """Draw the learning curves and throughput of runs, side by side."""
+    from asyncrl.monitoring.plot import plot as draw  # matplotlib is slow to import.
+
+    draw([run.expanduser() for run in runs], out.expanduser(), metric)
+    print(printable(str(out)))
+
+
+@app.command()
+def configs(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the shipped configs, or print one to start from."""
+    texts = {key: path.read_text(encoding="utf-8") for key, path in shipped_configs().items()}
+    if name is None:
+        for key, text in texts.items():
+            print(f"{key:21}{text.splitlines()[0].lstrip('# ')}")
+    elif name in texts:
+        print(texts[name], end="")
+    else:
+        raise ConfigError(f"no shipped config {name!r}; {suggest(name, texts)}")
+
+
+@app.command()
+def secret() -> None:
+    """Print a new secret, for ASYNCRL_SECRET or --secret-file."""
+    print(new_secret())

@@ -1,0 +1,231 @@
+"""The commands that run a run, or a part of one."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from asyncrl.cli.options import (
+    Best,
+    InitFrom,
+    JsonLogs,
+    Metrics,
+    Out,
+    Resume,
+    SecretFile,
+    Sets,
+    Source,
+    Timeout,
+)
+from asyncrl.cli.signals import Stop, run_stoppably, run_until_interrupted
+from asyncrl.config.loading import (
+    DEFAULT_CONFIG,
+    check_environment,
+    config_with,
+    load_config,
+    parse_overrides,
+)
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
+from asyncrl.log import log
+from asyncrl.monitoring.terminal import Display, describe
+from asyncrl.run.folder import holds_run, run_config, trained
+from asyncrl.run.launch.local import run_serving, run_training, run_workers, spawner
+from asyncrl.run.launch.serial import run_serially
+from asyncrl.run.launch.start import Start
+from asyncrl.run.roles.hosting import host_learner, host_replica, monitored, serving_trained
+from asyncrl.run.roles.worker import find_role, servers_config
+from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
+
+app = typer.Typer()
+
+
+@app.command()
+def train(
+    source: Source = None,
+    sets: Sets = None,
+    out: Out = None,
+    resume: Resume = None,
+    init_from: InitFrom = None,
+    serial: Annotated[bool, typer.Option("--serial", help="In one process, repeatably.")] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="On a local Ray cluster.")] = False,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="On this Ray cluster.")
+    ] = None,
+    metrics: Metrics = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Train with a server, a learner and workers, until a [stop] rule holds."""
+    if serial:
+        _refuse_with("--serial", {"--ray": ray, "--ray-address": ray_address})
+    if (ray or ray_address) and not importlib.util.find_spec("ray"):
+        raise ConfigError("--ray needs asyncrl's extra [ray]")
+    config, folder = _run_to_start(source, sets, out, resume)
+
+    async def run(stop: Stop) -> None:
+        with Display() as display:
+            start = Start(config, folder, bool(resume), init_from, stop, display, metrics)
+            if ray or ray_address:
+                from asyncrl.run.launch.on_ray import run_on_ray
+
+                summary = await run_on_ray(start, ray_address)
+            else:
+                summary = await (run_serially if serial else run_training)(start)
+        _print_summary(summary)
+
+    run_stoppably(run, serial)
+
+
+@app.command()
+def serve(
+    source: Source = None,
+    sets: Sets = None,
+    bind: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen here.")] = DEFAULT_ADDRESS,
+    broadcast: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Announce here, not on any free port.")
+    ] = None,
+    out: Out = None,
+    resume: Resume = None,
+    init_from: InitFrom = None,
+    learner: Annotated[
+        bool, typer.Option(help="Start the learner, or leave it to `learn`.")
+    ] = True,
+    follow: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Be a replica of this server.")
+    ] = None,
+    run: Annotated[
+        Path | None,
+        typer.Option(
+            "--trained", metavar="RUN", help="Only answer calls, with RUN's last weights."
+        ),
+    ] = None,
+    best: Best = False,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Let in anyone who can reach the address.")
+    ] = False,
+    secret_file: SecretFile = None,
+    timeout: Timeout = 60.0,
+    metrics: Metrics = None,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run the server and a learner process. Workers join with `asyncrl rollout`."""
+    new_run = {"--out": out, "--resume": resume, "--init-from": init_from}
+    listening: dict[str, Any] = {"insecure": insecure, "broadcast": broadcast}
+    if best and not run:
+        raise ConfigError("--best goes with --trained")
+
+    async def serve_trained(run: Path) -> None:
+        config, checkpoint = trained(run, parse_overrides(sets or []), best)
+        async with (
+            serving_trained(config, checkpoint, bind, **listening) as server,
+            monitored(server, metrics),
+        ):
+            log.info("serving", address=server.address, checkpoint=str(checkpoint.path))
+            await server.serve_forever()
+
+    async def serve_replica(primary: str) -> None:
+        def tell(_: str, address: str) -> None:
+            log.info("serving", address=address, following=primary)
+
+        config = await _config_to_join(source, sets, primary, timeout)
+        await host_replica(config, primary, bind, timeout, tell, metrics=metrics, **listening)
+
+    async def serve_run(stop: Stop) -> None:
+        config, folder = _run_to_start(source, sets, out, resume)
+        with Display() as display:
+            start = Start(config, folder, bool(resume), init_from, stop, display, metrics)
+            summary = await run_serving(start, bind, learner, **listening)
+        _print_summary(summary)
+
+    if run:
+        _refuse_with("--trained", new_run | {"CONFIG": source, "--follow": follow})
+        run_until_interrupted(lambda: serve_trained(run))
+    elif follow:
+        _refuse_with("--follow", new_run)
+        run_until_interrupted(lambda: serve_replica(follow))
+    else:
+        run_stoppably(serve_run)
+
+
+@app.command()
+def rollout(
+    source: Source = None,
+    sets: Sets = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Processes; by default the config's.")
+    ] = None,
+    connect: Annotated[
+        list[str] | None, typer.Option(metavar="ADDRESS", help="The server, then any replicas.")
+    ] = None,
+    role: Annotated[str, typer.Option(metavar="NAME", help="One of the agent's roles.")] = "play",
+    secret_file: SecretFile = None,
+    timeout: Timeout = 60.0,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run workers for a server, until its run ends. Without CONFIG they take the server's."""
+    addresses = [str(parse_address(address)) for address in connect or [DEFAULT_ADDRESS]]
+
+    async def work() -> None:
+        config = await _config_to_join(source, sets, addresses[0], timeout)
+        find_role(config, role)
+        check_environment(config)
+        count = workers or config.rollout.roles.get(role, config.rollout.workers) or 1
+        with Display() as display:
+            log.info("starting", workers=count, role=role, server=addresses[0])
+            spawn = spawner(config, display)
+            await run_workers({role: count}, spawn, addresses=addresses, timeout=timeout)
+            log.info("the run has ended")
+
+    run_until_interrupted(work)
+
+
+@app.command()
+def learn(
+    source: Source = None,
+    sets: Sets = None,
+    connect: Annotated[str, typer.Option(metavar="ADDRESS", help="The server.")] = DEFAULT_ADDRESS,
+    secret_file: SecretFile = None,
+    timeout: Timeout = 60.0,
+    json_logs: JsonLogs = False,
+) -> None:
+    """Run the learner alone, for `asyncrl serve --no-learner`."""
+
+    async def work() -> None:
+        config = await _config_to_join(source, sets, connect, timeout)
+        log.info("learning", server=connect)
+        await host_learner(config, connect, timeout)
+
+    run_until_interrupted(work)
+
+
+def _run_to_start(
+    source: str | None, sets: list[str] | None, out: Path | None, resume: Path | None
+) -> tuple[Config, Path | None]:
+    overrides = parse_overrides(sets or [])
+    if resume is None:
+        return load_config(source or DEFAULT_CONFIG, overrides), out
+    resume = resume.expanduser()
+    if out and out.expanduser().resolve() != resume.resolve():
+        raise ConfigError("--resume goes on in its own folder; to start another, use --init-from")
+    if source is None or holds_run(resume):
+        return run_config(resume, overrides), resume
+    return load_config(source, overrides), resume
+
+
+async def _config_to_join(
+    source: str | None, sets: list[str] | None, address: str, timeout: float
+) -> Config:
+    overrides = parse_overrides(sets or [])
+    if source:
+        return load_config(source, overrides)
+    return config_with(await servers_config(address, timeout), overrides)
+
+
+def _refuse_with(flag: str, others: dict[str, Any]) -> None:
+    if given := [name for name, value in others.items() if value]:
+        raise ConfigError(f"{flag} does not go with {' or '.join(given)}")
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    print(f"Stopped by {summary['stopped_by']}: {describe(summary)}")

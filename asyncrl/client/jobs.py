@@ -1,0 +1,154 @@
+"""A handle to the jobs of one name: submitting tasks, and working on them."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from typing import NoReturn, TypeAlias
+
+from asyncrl.client.announcements import Announcements, Watch
+from asyncrl.client.connection import Connection, Pending
+from asyncrl.client.requests import Call, exchange, refuse, request
+from asyncrl.concurrency.tasks import all_of, first_of
+from asyncrl.concurrency.threads import awaited
+from asyncrl.errors import Error, RemoteError, RequestError, raised_by
+from asyncrl.nests.codec import Frames, encode
+from asyncrl.nests.nest import Nest
+from asyncrl.protocol.messages import Op
+
+Handler: TypeAlias = Callable[[Nest], Awaitable[Nest]]
+_QUICK_SECONDS = 0.1  # A task that ends sooner is not worth a request to hear of its withdrawal.
+
+
+class JobsHandle:
+    def __init__(self, connection: Connection, announcements: Announcements, name: str) -> None:
+        self._connection = connection
+        self._announcements = announcements
+        self._name = name
+
+    def map(
+        self,
+        tasks: Iterable[Nest],
+        *,
+        attempts: int = 3,
+        timeout: float | None = None,
+        return_exceptions: bool = False,
+    ) -> Call[list[Nest]]:
+        """One result for each task, in order. Cancelling this, or an error, withdraws the rest.
+
+        A task is run again, `attempts` times in all, if its worker is lost or takes over
+        `timeout` seconds. The first result counts. One that raises is not run again.
+        """
+        try:
+            bodies = [encode((task, attempts, timeout)) for task in tasks]
+        except RequestError as error:
+            return refuse(error)
+        return self._in_order(bodies, return_exceptions)
+
+    async def as_completed(
+        self,
+        tasks: Iterable[Nest],
+        *,
+        attempts: int = 3,
+        timeout: float | None = None,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Nest, None]:
+        """Like `map`, but yields each result as it arrives."""
+        bodies = [encode((task, attempts, timeout)) for task in tasks]
+        async with contextlib.aclosing(self._outcomes(bodies, return_exceptions)) as outcomes:
+            async for _, result in outcomes:
+                yield result
+
+    async def work(self, handler: Handler, concurrency: int = 1) -> NoReturn:
+        """Run an async handler on leased tasks, `concurrency` at a time, until cancelled.
+
+        A handler is cancelled when its task is withdrawn or answered elsewhere. One that is over
+        its task's timeout runs on, but no longer counts towards `concurrency`.
+        """
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise RequestError(f"concurrency must be a positive integer, not {concurrency!r}")
+        running: set[asyncio.Task[None]] = set()
+        looking = asyncio.Lock()
+
+        async def slot(watch: Watch) -> None:
+            while True:
+                if not (lease := await self._lease()):
+                    async with looking:  # One idle slot asks for all.
+                        while not (lease := await self._lease()):
+                            await watch.next()
+                (task, timeout), pending = lease
+                running.add(attempt := asyncio.create_task(self._attempt(handler, task, pending)))
+                attempt.add_done_callback(functools.partial(end, pending))
+                await asyncio.wait([attempt], timeout=timeout)
+
+        def end(lease: Pending, attempt: asyncio.Task[None]) -> None:
+            running.discard(attempt)
+            if attempt.cancelled() or attempt.exception():
+                self._connection.cancel(lease)
+
+        with self._announcements.watch("jobs", self._name) as watch:
+            try:
+                await all_of(*(slot(watch) for _ in range(concurrency)))
+            finally:
+                for attempt in running:
+                    attempt.cancel()
+                await asyncio.gather(*running, return_exceptions=True)
+        raise AssertionError
+
+    async def _in_order(self, bodies: list[Frames], return_exceptions: bool) -> list[Nest]:
+        results = {i: result async for i, result in self._outcomes(bodies, return_exceptions)}
+        return [results[index] for index in range(len(bodies))]
+
+    async def _outcomes(
+        self, bodies: list[Frames], return_exceptions: bool
+    ) -> AsyncGenerator[tuple[int, Nest], None]:
+        arrived: asyncio.Queue[tuple[int, Nest, Error | None]] = asyncio.Queue()
+        unanswered: dict[int, Pending] = {}
+
+        def done(index: int, result: Nest, error: Error | None) -> None:
+            del unanswered[index]
+            arrived.put_nowait((index, result, error))
+
+        try:
+            for index, body in enumerate(bodies):
+                pending = Pending(Op.JOBS_SUBMIT, self._name, body, functools.partial(done, index))
+                unanswered[index] = pending
+                self._connection.submit(pending)
+            for _ in bodies:
+                index, result, error = await arrived.get()
+                if error and not (return_exceptions and isinstance(error, RemoteError)):
+                    raise error
+                yield index, error or result
+        finally:
+            for pending in reversed(unanswered.values()):
+                self._connection.cancel(pending)
+
+    async def _lease(self) -> tuple[Nest, Pending] | None:
+        leased, pending = await exchange(self._connection, Op.JOBS_LEASE, self._name, encode(None))
+        return leased and (leased, pending)
+
+    async def _attempt(self, handler: Handler, task: Nest, lease: Pending) -> None:
+        async def withdrawn() -> None:
+            await asyncio.sleep(_QUICK_SECONDS)
+            await request(self._connection, Op.JOBS_WATCH, self._name, lease.id)
+
+        async def handle() -> tuple[Nest, str | None]:
+            try:
+                result = handler(task)
+                return await awaited(result) if inspect.isawaitable(result) else result, None
+            except Exception as error:
+                return None, str(raised_by(f"the handler of {self._name!r}", error))
+
+        async def finish(result: Nest, failure: str | None) -> None:
+            text = failure and failure.encode(errors="backslashreplace").decode()
+            await request(self._connection, Op.JOBS_FINISH, self._name, (lease.id, result, text))
+
+        outcome = await first_of(handle(), withdrawn())
+        if outcome is None:
+            self._connection.cancel(lease)
+            return
+        try:
+            await finish(*outcome)
+        except RequestError as error:
+            await finish(None, f"the handler of {self._name!r} returned a bad result: {error}")

@@ -1,0 +1,55 @@
+"""A handle to a served replay."""
+
+from typing import Any
+
+from asyncrl.client.connection import Connection
+from asyncrl.client.requests import Call, request
+from asyncrl.nests.nest import Array, Nest
+from asyncrl.protocol.messages import Op
+from asyncrl.replay.buffer import Replay, Sample, forget
+
+
+class ReplayHandle:
+    """The methods of `Replay`, awaited. Adds and samples wait while their side is ahead."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection = connection
+        self._name = name
+
+    def add(self, item: Nest, priority: float | None = None) -> Call[int]:
+        return self._request(Op.REPLAY_ADD, ("item", item, priority))
+
+    def add_many(self, items: Nest, priorities: Any = None) -> Call[Array]:
+        return self._request(Op.REPLAY_ADD, ("many", items, priorities))
+
+    def add_episode(self, steps: Nest, priorities: Any = None) -> Call[Array]:
+        return self._request(Op.REPLAY_ADD, ("episode", steps, priorities))
+
+    async def drain(self, local: Replay) -> None:
+        """Move a local buffer's items here, with their priorities and episodes.
+
+        If this raises, the local buffer still has them.
+        """
+        state = local.state_dict()
+        await self._request(Op.REPLAY_ADD, ("buffer", state, None))
+        forget(local, state)
+
+    async def sample(
+        self,
+        n: int,
+        beta: float = 0.4,
+        *,
+        window: tuple[int, int] | None = None,
+        min_size: int | None = None,
+    ) -> Sample:
+        """Wait for `min_size` items, `n` by default, and draw `n`."""
+        return Sample(*await self._request(Op.REPLAY_SAMPLE, (n, beta, window, min_size)))
+
+    def prioritize(self, ids: Any, priorities: Any) -> Call[None]:
+        return self._request(Op.REPLAY_PRIORITIZE, (ids, priorities))
+
+    def size(self) -> Call[int]:
+        return self._request(Op.REPLAY_SIZE, None)
+
+    def _request(self, op: Op, body: Nest) -> Call[Nest]:
+        return request(self._connection, op, self._name, body)

@@ -1,0 +1,55 @@
+"""Awaiting one request."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+from asyncrl.client.connection import Connection, Pending
+from asyncrl.errors import Error
+from asyncrl.nests.codec import Frames, encode
+from asyncrl.nests.nest import Nest
+
+T = TypeVar("T")
+Call: TypeAlias = Coroutine[Any, Any, T]
+
+
+def resolve(future: asyncio.Future[Nest], result: Nest, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+async def exchange(
+    connection: Connection, op: str, name: str, body: Frames, *, tied: bool = False
+) -> tuple[Nest, Pending]:
+    """Send a request and return its reply. Cancelling this cancels it on the server too."""
+    future = asyncio.get_running_loop().create_future()
+    pending = Pending(op, name, body, lambda result, error: resolve(future, result, error), tied)
+    connection.submit(pending)
+    try:
+        return await future, pending
+    except asyncio.CancelledError:
+        connection.cancel(pending)
+        raise
+    finally:
+        pending.done = None
+
+
+async def refuse(error: Error) -> NoReturn:
+    """A call with a bad argument fails when it is awaited, like any other."""
+    raise error
+
+
+def request(connection: Connection, op: str, name: str = "", body: Nest = None) -> Call[Nest]:
+    """Capture `body` now, and return a coroutine that sends it."""
+    try:
+        return _reply(connection, op, name, encode(body))
+    except Error as error:
+        return refuse(error)
+
+
+async def _reply(connection: Connection, op: str, name: str, body: Frames) -> Nest:
+    return (await exchange(connection, op, name, body))[0]

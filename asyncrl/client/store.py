@@ -1,0 +1,55 @@
+"""A handle to the shared store."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from asyncrl.client.connection import Connection
+from asyncrl.client.requests import Call, refuse, request
+from asyncrl.errors import RequestError
+from asyncrl.nests.nest import Nest
+from asyncrl.protocol.messages import Op
+
+
+class StoreHandle:
+    """Counters, flags and nests under string keys. Each call is atomic."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def get(self, key: str, default: Nest = ...) -> Nest:
+        """The key's value. Without a `default`, a missing key is a `KeyError`."""
+        found = await self._request(Op.STORE_GET, [key])
+        return found[key] if default is ... else found.get(key, default)
+
+    async def get_many(self, keys: Iterable[str]) -> dict[str, Nest]:
+        """The keys with their values, all from one moment. A missing key is a `KeyError`."""
+        keys = list(keys)
+        found = await self._request(Op.STORE_GET, keys)
+        return {key: found[key] for key in keys}
+
+    def set(self, key: str, value: Nest) -> Call[None]:
+        return self.update({key: value})
+
+    def update(self, mapping: Mapping[str, Nest]) -> Call[None]:
+        """Set several keys as one step."""
+        return self._request(Op.STORE_UPDATE, dict(mapping))
+
+    def increment(self, key: str, amount: float = 1) -> Call[Any]:
+        """Add to a number, which starts from 0, and return the new value."""
+        return self._request(Op.STORE_INCREMENT, (key, amount))
+
+    def delete(self, key: str) -> Call[None]:
+        """Remove a key, if it exists."""
+        return self._request(Op.STORE_DELETE, key)
+
+    def wait(self, key: str, *, equals: Nest = ..., at_least: float | None = None) -> Call[Nest]:
+        """Wait until the key exists and meets the condition, if any, and return its value."""
+        condition = {} if equals is ... else {"equals": equals}
+        if at_least is not None:
+            if condition:
+                return refuse(RequestError("wait takes equals= or at_least=, not both"))
+            condition = {"at_least": at_least}
+        return self._request(Op.STORE_WAIT, (key, condition))
+
+    def _request(self, op: Op, body: Nest) -> Call[Nest]:
+        return request(self._connection, op, "", body)

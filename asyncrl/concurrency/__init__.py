@@ -1,0 +1,1 @@
+"""Threads, tasks, clocks, and the loop of a serial run."""

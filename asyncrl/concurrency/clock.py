@@ -1,0 +1,38 @@
+"""The time for decisions, and a clock for judging whether a peer has gone silent."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from asyncrl.concurrency.serial import is_serial
+
+
+def now() -> float:
+    """Seconds. uvloop's own clock counts whole milliseconds, and a serial run has its own."""
+    return asyncio.get_running_loop().time() if is_serial() else time.perf_counter()
+
+
+class Ticker:
+    """Calls back at an interval, and counts only the time in which this loop was running.
+
+    A loop that was busy or frozen for a minute has not been listening, and must not take its
+    peers for dead when it wakes.
+    """
+
+    def __init__(self, interval: float, callback: Callable[[], None]) -> None:
+        self.now = 0.0
+        self._interval = interval
+        self._callback = callback
+        self._loop = asyncio.get_running_loop()
+        self._schedule()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _schedule(self) -> None:
+        self._timer = self._loop.call_later(self._interval, self._tick, self._loop.time())
+
+    def _tick(self, since: float) -> None:
+        self.now += min(self._loop.time() - since, 2 * self._interval)
+        self._schedule()
+        self._callback()

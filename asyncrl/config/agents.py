@@ -1,0 +1,88 @@
+"""Finding the module that a config names as its agent."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import asyncrl.agents
+from asyncrl.errors import ConfigError, RunError, raised_by
+
+Role = Callable[..., Coroutine[Any, Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Agent:
+    settings: type | None
+    setup: Callable[..., Any]
+    learn: Role | None
+    evaluate: Role | None
+    roles: dict[str, Role]
+    """Each kind of worker, "play" included."""
+
+
+def built_in_agents() -> list[str]:
+    folders = [module.name for module in pkgutil.iter_modules(asyncrl.agents.__path__)]
+    return [name for name in folders if name != "parts"]
+
+
+def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
+    sys.path += [path for path in import_paths if path not in sys.path]
+    module = _import(name)
+    missing = [part for part in ("setup", "play") if not callable(getattr(module, part, None))]
+    if missing:
+        raise ConfigError(f"the agent {name!r} defines no {' and no '.join(missing)}")
+    roles = {"play": module.play, **getattr(module, "roles", {})}
+    learn, evaluate = getattr(module, "learn", None), getattr(module, "evaluate", None)
+    for part, function in (roles | {"learn": learn, "evaluate": evaluate}).items():
+        if function is not None and not inspect.iscoroutinefunction(function):
+            raise ConfigError(f"{part} of the agent {name!r} must be an `async def`")
+    settings = getattr(module, "Settings", None)
+    if settings is not None and not dataclasses.is_dataclass(settings):
+        raise ConfigError(f"Settings of the agent {name!r} must be a dataclass")
+    return Agent(settings, module.setup, learn, evaluate, roles)  # type: ignore[arg-type]
+
+
+def _import(name: str) -> ModuleType:
+    if name in built_in_agents():
+        return importlib.import_module(f"asyncrl.agents.{name}")
+    unknown = ConfigError(
+        f"no agent {name!r}; name a module, a .py file, or one of: {', '.join(built_in_agents())}"
+    )
+    is_file = name.endswith(".py")
+    if not (Path(name).is_file() if is_file else all(map(str.isidentifier, name.split(".")))):
+        raise unknown
+    try:
+        importlib.invalidate_caches()
+        return _import_file(Path(name)) if is_file else importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise unknown from None
+        raise RunError(str(raised_by(f"importing the agent {name!r}", error))) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Under its own name if that is free, so that `factory = "my_file:make"` finds the same module.
+    for name in (path.stem, f"{path.stem}_{abs(hash(path))}"):
+        module = sys.modules.get(name)
+        if module is not None and getattr(module, "__file__", None) == str(path):
+            return module
+        taken = module is not None or "." in name or name in sys.stdlib_module_names
+        if not taken:
+            break
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

@@ -1,0 +1,170 @@
+"""Reading a config, with its overrides, and writing it as resolved."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import tomli_w
+
+from asyncrl.config.agents import built_in_agents, load_agent
+from asyncrl.config.schema import Config
+from asyncrl.config.tables import from_table, suggest, to_table
+from asyncrl.errors import ConfigError
+from asyncrl.text import decode_text
+
+DEFAULT_CONFIG = "cartpole"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package, and a checkout has them beside it.
+_SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
+
+
+def load_config(
+    source: str | os.PathLike[str] = DEFAULT_CONFIG, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Read a TOML file, or a shipped config by name.
+
+    `overrides` has dotted keys, as `--set` does, or nested dicts.
+    """
+    path = Path(source).expanduser()
+    if not path.is_file() or str(source) in shipped_configs():
+        if str(source) not in shipped_configs():
+            hint = suggest(str(source), shipped_configs())
+            raise ConfigError(f"no file or shipped config {str(source)!r}; {hint}")
+        path = shipped_configs()[str(source)]
+    table = _read(path)
+    _override(table, overrides or {})
+    folders = [Path.cwd()] if path.parent == _SHIPPED else [path.absolute().parent, Path.cwd()]
+    _resolve_imports(table, folders)
+    return config_from(table)
+
+
+def config_with(config: Config, overrides: Mapping[str, Any]) -> Config:
+    table = table_of(config)
+    _override(table, overrides)
+    _resolve_imports(table, [Path.cwd()])
+    return config_from(table)
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Each is KEY=VALUE, where VALUE is read as TOML, or else as a string."""
+    overrides = {}
+    for setting in settings:
+        key, separator, text = setting.partition("=")
+        if not separator or not key.strip():
+            raise ConfigError(f"--set takes KEY=VALUE, such as stop.seconds=60, not {setting!r}")
+        try:
+            (value,) = tomllib.loads(f"value = {text}").values()
+        except ValueError:
+            value = text.strip()
+        overrides[key.strip()] = value
+    return overrides
+
+
+def config_from(table: Mapping[str, Any]) -> Config:
+    table = dict(table)
+    settings = table.pop("settings", {})
+    if "run_dir" in table:
+        raise ConfigError("run_dir is not a key; name the folder with --out")
+    config = from_table(Config, table)
+    agent = load_agent(config.agent, config.import_paths)
+    if agent.settings:
+        config.settings = from_table(agent.settings, settings, "settings")
+    elif isinstance(settings, dict):
+        config.settings = SimpleNamespace(**settings)
+    else:
+        raise ConfigError(f"settings must be a table, not {settings!r}")
+    if config.env.id and config.env.factory:
+        raise ConfigError('give env.id or env.factory, not both; "none" clears one')
+    if config.env.vector and config.agent in set(built_in_agents()) - {"ppo"}:
+        raise ConfigError(f"{config.agent} plays single environments; remove env.vector")
+    if config.stop.eval_return is not None and not config.eval.every_steps:
+        raise ConfigError("stop.eval_return needs evaluations; set eval.every_steps")
+    for role in config.rollout.roles:
+        if role == "play" or role not in agent.roles:
+            others = agent.roles.keys() - {"play"}
+            raise ConfigError(f"rollout.roles: the agent has no {role!r}; {suggest(role, others)}")
+    return config
+
+
+def table_of(config: Config) -> dict[str, Any]:
+    table = to_table(dataclasses.replace(config, settings=None, run_dir=None))
+    if isinstance(config.settings, SimpleNamespace):
+        return table | {"settings": vars(config.settings)}
+    return table | {"settings": to_table(config.settings) if config.settings else {}}
+
+
+def text_of(config: Config) -> str:
+    try:
+        return tomli_w.dumps(table_of(config))
+    except TypeError as error:
+        raise ConfigError(f"the config cannot be written as TOML: {error}") from None
+
+
+def imports_of(table: Mapping[str, Any]) -> list[str]:
+    """The code outside asyncrl that a config would import."""
+    env = table["env"] if isinstance(table.get("env"), dict) else {}
+    found = [env["factory"]] if env.get("factory") else []
+    if table.get("agent", "ppo") not in built_in_agents():
+        found.append(table["agent"])
+    if ":" in str(env.get("id")):
+        found.append(env["id"])
+    return found
+
+
+def check_environment(config: Config) -> None:
+    """Find a misspelt environment or a missing package before any process starts."""
+    if config.env.id or config.env.factory or config.agent in ("ppo", "dqn", "efficientzero"):
+        from asyncrl.config import environments  # Agents with their own games skip Gymnasium.
+
+        environments.check(config.env.id, config.env.factory)
+    if config.env.id:  # Only making it shows wrong kwargs, or a package that it lacks.
+        config.spaces()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"cannot read {path}: {error}; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def _override(table: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        *parents, last = (part.strip() for part in key.split("."))
+        target = table
+        for parent in [*parents, last] if isinstance(value, Mapping) else parents:
+            target = target.setdefault(parent, {})
+            if not isinstance(target, dict):
+                raise ConfigError(f"cannot set {key}: {parent} is not a table")
+        if isinstance(value, Mapping):
+            _override(target, value)
+            continue
+        if target is table.get("env") and last in ("id", "factory") and value not in (None, "none"):
+            target.pop("factory" if last == "id" else "id", None)  # One replaces the other.
+        target[last] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _resolve_imports(table: dict[str, Any], folders: list[Path]) -> None:
+    """Record where the user's code is, so that the run's own config works from any folder."""
+    agent, given = table.get("agent"), table.get("import_paths", [])
+    if not imports_of(table) or not isinstance(given, list):
+        return
+    if given:
+        folders = [folders[0] / Path(str(path)).expanduser() for path in given]
+    if isinstance(agent, str) and agent.endswith(".py"):
+        places = [folder / Path(agent).expanduser() for folder in folders]
+        found = next((place for place in places if place.is_file()), places[0]).resolve()
+        table["agent"], folders = str(found), [*folders, found.parent]
+    table["import_paths"] = list(dict.fromkeys(str(folder.resolve()) for folder in folders))

@@ -1,0 +1,1 @@
+"""What a server needs from a model, and the versions of its weights."""

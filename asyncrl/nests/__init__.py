@@ -1,0 +1,1 @@
+"""Nests of arrays: their rows and layouts, and their encoding."""

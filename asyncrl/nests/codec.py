@@ -1,0 +1,159 @@
+"""Nests as frames: one of msgpack, then one for each large array.
+
+What msgpack cannot say is a list whose first item is a tag, an empty extension value.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import msgpack
+import numpy as np
+
+from asyncrl.errors import RequestError
+from asyncrl.nests.nest import MAX_DEPTH, RAW_KINDS, Array, Nest, plain, text_array, too_deep
+
+Frame: TypeAlias = bytes | memoryview
+Frames: TypeAlias = list[Frame]
+
+_OWN_FRAME_BYTES = 16 << 10  # below this, a frame costs more than a copy
+_TRUSTED_BYTES = 1024
+_TAGS = {code: msgpack.ExtType(code, b"") for code in range(1, 7)}
+_TUPLE, _ARRAY, _SCALAR, _TEXTS, _BIG_INTEGER, _COMPLEX = _TAGS.values()
+_NATIVE = frozenset({type(None), bool, float, bytes})
+_FLAT = _NATIVE | {int, str}
+_DTYPE = re.compile(rf"[<>|][{RAW_KINDS}][1-9]\d*(\[\w+\])?")
+
+
+def encode(nest: Nest, *, copy: bool = True) -> Frames:
+    """Encode a nest. Without `copy`, its arrays must not change until the frames are dropped."""
+    arrays: Frames = []
+    return [msgpack.packb(_lower(nest, arrays, copy, MAX_DEPTH)), *arrays]
+
+
+def pack(nest: Nest) -> bytes:
+    """Encode a nest as a single frame."""
+    return msgpack.packb(_lower(nest, None, True, MAX_DEPTH))
+
+
+def _lower(value: Any, arrays: Frames | None, copy: bool, depth: int) -> Any:
+    kind = type(value)
+    if kind is not tuple and kind is not list:
+        if kind in _NATIVE or (kind is int and 0 <= value < 1 << 64):
+            return value
+        value = plain(value)
+        kind = type(value)
+        if kind is np.ndarray:
+            return _lower_array(value, arrays, copy)
+    if kind is tuple or kind is list or kind is dict:
+        if depth == 0:
+            raise too_deep()
+        if kind is dict:
+            return {key: _lower(item, arrays, copy, depth - 1) for key, item in value.items()}
+        items = [] if kind is list else [_TUPLE]
+        for item in value:  # A call for each leaf would be most of a small message's cost.
+            kind = type(item)
+            native = kind in _NATIVE or (kind is int and 0 <= item < 1 << 64)
+            if not (native or (kind is str and item.isascii())):
+                item = _lower(item, arrays, copy, depth - 1)
+            items.append(item)
+        return items
+    if kind is int and not -(1 << 63) <= value < 1 << 64:
+        return [_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
+    if kind is complex:
+        return [_COMPLEX, value.real, value.imag]
+    if isinstance(value, np.generic):
+        return [_SCALAR, value.dtype.str, value.tobytes()]
+    return value
+
+
+def _lower_array(array: Array, arrays: Frames | None, copy: bool) -> list[Any]:
+    if array.dtype.hasobject:
+        return [_TEXTS, array.shape, list(array.flat)]
+    if arrays is None or array.nbytes < _OWN_FRAME_BYTES:
+        return [_ARRAY, array.dtype.str, array.shape, array.tobytes()]
+    packed = array.copy() if copy else np.ascontiguousarray(array)
+    arrays.append(packed.reshape(-1).view(np.uint8).data)
+    return [_ARRAY, array.dtype.str, array.shape, None]
+
+
+def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH, writable: bool = True) -> Nest:
+    """Decode frames into a nest. A large array takes its frame over, if it can be written to."""
+    try:
+        tree = unpack(frames[0])
+        return _lift(tree, iter(frames[1:]), depth, writable)
+    except (ValueError, TypeError, LookupError, OverflowError, StopIteration) as error:
+        raise RequestError(f"the message is malformed: {type(error).__name__}: {error}") from None
+
+
+def unpack(frame: Frame) -> Any:
+    """Raises ValueError, TypeError or LookupError unless the frame is one msgpack value."""
+    if len(frame) > _TRUSTED_BYTES:
+        # msgpack allocates a list as soon as it reads its length, before it has seen any item.
+        walker = msgpack.Unpacker(read_size=len(frame), max_buffer_size=len(frame))
+        walker.feed(frame)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("it is shorter than it claims") from None
+    return msgpack.unpackb(frame, strict_map_key=False, ext_hook=_tag)
+
+
+def _tag(code: int, _: bytes) -> Any:
+    return _TAGS[code]
+
+
+def _lift(value: Any, arrays: Iterator[Frame], depth: int, writable: bool) -> Nest:
+    kind = type(value)
+    if kind is not list and kind is not dict:
+        if kind is msgpack.ExtType or kind is msgpack.Timestamp:
+            raise ValueError("an extension value is out of place")
+        return value
+    tag = value[0] if kind is list and value and type(value[0]) is msgpack.ExtType else None
+    if tag is not None and tag is not _TUPLE:
+        return _lift_leaf(tag, value[1:], arrays, writable)
+    if depth == 0:
+        raise too_deep()
+    if kind is dict:
+        pairs = plain(value).items() if value else ()
+        return {key: _lift(item, arrays, depth - 1, writable) for key, item in pairs}
+    items = [
+        item if type(item) in _FLAT else _lift(item, arrays, depth - 1, writable)
+        for item in (value if tag is None else value[1:])
+    ]
+    return items if tag is None else tuple(items)
+
+
+def _lift_leaf(tag: Any, fields: list[Any], arrays: Iterator[Frame], writable: bool) -> Any:
+    if tag is _ARRAY:
+        dtype, shape, data = fields
+        array = _view(next(arrays) if data is None else data, dtype, shape)
+        usable = not writable or (data is None and array.flags.behaved)
+        return array if usable else array.copy()
+    if tag is _SCALAR:
+        dtype, data = fields
+        return _view(data, dtype, [1])[0]
+    if tag is _TEXTS:
+        shape, texts = fields
+        if type(texts) is not list or not all(type(text) in (str, bytes) for text in texts):
+            raise ValueError("a text array holds something else")
+        return text_array(texts).reshape(shape)
+    if tag is _BIG_INTEGER:
+        return int.from_bytes(fields[0], "little", signed=True)
+    return complex(*fields)
+
+
+def _view(data: Frame, dtype: str, shape: list[int]) -> Array:
+    return np.frombuffer(data, _dtype(dtype)).reshape(shape)
+
+
+@lru_cache(maxsize=256)
+def _dtype(name: str) -> np.dtype[Any]:
+    if not _DTYPE.fullmatch(name):
+        raise ValueError(f"unknown dtype {name[:40]!r}")
+    return np.dtype(name)
+
+
+def frame_bytes(frames: Sequence[Frame]) -> int:
+    return sum(map(len, frames))

@@ -1,0 +1,31 @@
+"""The sizes that a server accepts."""
+
+from dataclasses import dataclass, fields
+
+from asyncrl.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a server refuses to exceed. Clients learn these in the handshake."""
+
+    message_bytes: int = 1 << 30
+    """One request, apart from those that carry weights."""
+    weights_bytes: int = 8 << 30
+    """One `publish` or `checkpoint` request."""
+    credit_bytes: int = 32 << 20
+    """One client's unanswered requests of one kind to one name. The rest wait in the client."""
+    nest_depth: int = 64
+    """Containers inside containers."""
+    rows: int = 1 << 24
+    """One `many`."""
+    store_bytes: int = 8 << 30
+    """All of the store's keys and values."""
+    pinned_versions: int = 64
+    """Different versions of one key that are pinned at once."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, int) or value < 1:
+                raise ConfigError(f"limit {field.name} must be a positive integer, not {value!r}")

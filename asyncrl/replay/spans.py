@@ -1,0 +1,68 @@
+"""What a replay knows of runs of positions: their episodes, and their ids."""
+
+import numpy as np
+
+from asyncrl.nests.nest import Array
+
+_POSITION_BITS = 42
+
+
+class Episodes:
+    """The first position of each episode and the one after its last, oldest first."""
+
+    def __init__(self) -> None:
+        self._bounds = np.zeros((2, 16), np.int64)
+        self._count = 1  # The empty episode in front saves a case in `around`.
+
+    def add(self, start: int, stop: int, oldest: int) -> None:
+        if self._count == self._bounds.shape[1]:
+            kept = self.since(oldest)
+            self._count = 1 + len(kept)
+            self._bounds = np.zeros((2, 2 * self._count + 16), np.int64)
+            self._bounds[:, 1 : self._count] = kept.T
+        self._bounds[:, self._count] = start, stop
+        self._count += 1
+
+    def since(self, oldest: int) -> Array:
+        """(episodes, 2), without the steps before `oldest`."""
+        bounds = self._bounds[:, : self._count].T
+        return np.maximum(bounds[bounds[:, 1] > oldest], oldest)
+
+    def around(self, positions: Array) -> tuple[Array, Array]:
+        """The bounds of each position's episode. An item that is in none stands alone."""
+        index = self._bounds[0, : self._count].searchsorted(positions, "right") - 1
+        starts, stops = self._bounds[:, index]
+        inside = positions < stops
+        return np.where(inside, starts, positions), np.where(inside, stops, positions + 1)
+
+
+class Ids:
+    """An id is a position and the era in which it was filled.
+
+    Each start of a server is a new era, since a resume fills some positions a second time.
+    """
+
+    def __init__(self) -> None:
+        self.eras = [(0, 0)]
+        """The first position of each era, and its number."""
+
+    def begin(self, era: int, position: int, oldest: int) -> None:
+        ends = [start for start, _ in self.eras[1:]] + [position]
+        earlier = zip(self.eras, ends, strict=True)
+        self.eras = [e for e, end in earlier if end > max(oldest, e[0])] + [(position, era)]
+
+    def newest(self, position: int) -> int:
+        return position + (self.eras[-1][1] << _POSITION_BITS)
+
+    def of(self, positions: Array) -> Array:
+        if len(self.eras) == 1:
+            return positions + self.newest(0)
+        starts, numbers = np.array(self.eras).T
+        return positions + (numbers[starts.searchsorted(positions, "right") - 1] << _POSITION_BITS)
+
+    def positions(self, ids: Array) -> Array:
+        """An id of the wrong era gives a position that is out of range."""
+        if len(self.eras) == 1:
+            return ids - self.newest(0)
+        positions = ids & ((1 << _POSITION_BITS) - 1)
+        return np.where(self.of(positions) == ids, positions, -1)

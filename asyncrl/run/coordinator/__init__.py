@@ -1,0 +1,1 @@
+"""The bookkeeping beside a run's server."""

@@ -1,0 +1,167 @@
+"""A run's folder: claiming it, and its config, metrics and summary."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from asyncrl.checkpoints.folder import BEST, load_checkpoint
+from asyncrl.checkpoints.format import Checkpoint
+from asyncrl.config.loading import load_config, text_of
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
+from asyncrl.files import is_locked, lock, replace_text
+from asyncrl.log import log
+from asyncrl.nests.nest import map_leaves
+from asyncrl.transport.secret import keys_for
+
+FORMAT = 1
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+_SERVER, _LOCK = "server.json", ".run.lock"
+_HEADING = "# asyncrl run, format "
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CONFIG, METRICS, SUMMARY, "checkpoints"))
+
+
+def run_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The config of an existing run."""
+    if not (folder / CONFIG).is_file():
+        raise ConfigError(f"{folder} is not a run: it has no {CONFIG}")
+    heading = (folder / CONFIG).read_bytes().partition(b"\n")[0].decode(errors="replace")
+    if heading.startswith(_HEADING) and heading[len(_HEADING) :].strip() != str(FORMAT):
+        raise ConfigError(f"{folder} was written by a newer asyncrl ({heading[2:]}); upgrade it")
+    config = load_config(folder / CONFIG, overrides)
+    config.run_dir = folder.absolute()
+    return config
+
+
+def trained(path: Path, overrides: Mapping[str, Any], best: bool) -> tuple[Config, Checkpoint]:
+    """`path` is a run, or one of its checkpoints."""
+    path = path.expanduser()
+    inside = path.absolute().parent.name == "checkpoints"
+    above = path.absolute().parents[1:3] if inside else ()
+    run = next((folder for folder in above if (folder / CONFIG).is_file()), path)
+    return run_config(run, overrides), load_checkpoint(path, name=BEST if best else None)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines that still count: a resume takes back those past its checkpoint."""
+    lines: list[dict[str, Any]] = []
+    with contextlib.suppress(OSError), (folder / METRICS).open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                line = json.loads(text)
+                steps = int(line["env_steps"])
+                while lines and lines[-1]["env_steps"] > steps:
+                    lines.pop()
+                lines.append(line)
+    if not lines:
+        raise ConfigError(f"{folder} is not a run that has made a step: it has no {METRICS}")
+    return lines
+
+
+@contextlib.contextmanager
+def advertised(folder: Path, address: str) -> Iterator[None]:
+    """Leave the server's address in the folder, for `asyncrl status`."""
+    with contextlib.suppress(OSError):
+        replace_text(
+            folder / _SERVER, json.dumps({"address": address, "secret": bool(keys_for(None))})
+        )
+    try:
+        yield
+    finally:
+        (folder / _SERVER).unlink(missing_ok=True)
+
+
+def address_of(folder: Path) -> tuple[str, bool] | None:
+    """If the run is going on: its server's address, and whether that has a secret."""
+    try:
+        found = json.loads((folder / _SERVER).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return (found["address"], found["secret"]) if is_locked(folder / _LOCK) else None
+
+
+def new_folder(config: Config) -> Path:
+    """Make runs/AGENT-TIME, with a number added if another run has taken that."""
+    stem = f"{Path(config.agent).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise ConfigError(f"cannot make {folder}: {error.strerror}; use --out") from None
+        return folder
+    raise AssertionError
+
+
+@contextlib.asynccontextmanager
+async def claimed(folder: Path, config: Config, resume: bool, discard: bool) -> AsyncIterator[None]:
+    """Keep other runs out of the folder, and write the config into it.
+
+    If nothing runs, the name is free again, and with `discard` the folder goes.
+    """
+    text = f"{_HEADING}{FORMAT}\n{text_of(config)}"
+    descriptor = await lock(folder, _LOCK)
+    try:
+        fresh = not holds_run(folder)
+        if not fresh and not resume:
+            raise ConfigError(f"{folder} holds a run already; use --resume, or another --out")
+        try:
+            replace_text(folder / CONFIG, text)
+        except OSError as error:
+            raise ConfigError(f"cannot write {folder / CONFIG}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            if fresh and not (folder / METRICS).exists() and not (folder / "checkpoints").exists():
+                (folder / CONFIG).unlink(missing_ok=True)
+                if discard:
+                    shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.close(descriptor)
+
+
+def to_json(figures: Mapping[str, Any], indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+
+    def finite(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(map_leaves(finite, dict(figures)), indent=indent, default=str)
+
+
+def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    replace_text(folder / SUMMARY, to_json(summary, indent=2) + "\n")
+
+
+class MetricsFile:
+    """Appends whole lines. A line cut by a crash or a full disk is removed before the next."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / METRICS
+        self._whole = False
+        self._complained = False
+
+    def write(self, figures: Mapping[str, Any]) -> None:
+        try:
+            if not self._whole and self._path.exists():
+                os.truncate(self._path, self._path.read_bytes().rfind(b"\n") + 1)
+            self._whole = False
+            with self._path.open("a", encoding="ascii") as file:
+                file.write(to_json(figures) + "\n")
+            self._whole = True
+        except OSError as error:
+            if not self._complained:
+                log.error("cannot write the metrics", cause=str(error))
+            self._complained = True

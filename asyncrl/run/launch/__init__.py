@@ -1,0 +1,1 @@
+"""Starting and supervising a run's processes."""

@@ -1,0 +1,1 @@
+"""What each of a run's processes does."""

@@ -1,0 +1,139 @@
+"""One worker: many actors on one client."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from asyncrl.agent import names
+from asyncrl.agent.actor import Actor
+from asyncrl.agent.environment import EnvironmentFailed
+from asyncrl.agent.metrics import Tally
+from asyncrl.client.client import Client, Target, connect, router_of
+from asyncrl.concurrency.tasks import first_of
+from asyncrl.config.agents import Role, load_agent
+from asyncrl.config.loading import config_from, imports_of
+from asyncrl.config.schema import Config
+from asyncrl.config.tables import suggest
+from asyncrl.errors import ConfigError, SessionLost
+from asyncrl.log import log
+from asyncrl.run.coordinator.judging import work_on_evaluations
+from asyncrl.run.roles.hosting import await_end, serving_replica
+
+_REPORT_SECONDS = 0.05
+_HEALTHY_SECONDS = 10.0  # after which a worker that makes no steps has got past its start
+
+
+async def servers_config(address: str, timeout: float) -> Config:
+    """The config of the run at `address`, as long as it names nothing to import."""
+    async with connect(address, timeout=timeout) as client:
+        if names.CONFIG not in router_of(client).entries:
+            raise ConfigError(f"{address} is not serving a run; start one with `asyncrl serve`")
+        table = await client.call(names.CONFIG)
+    if imports := imports_of(table):
+        raise ConfigError(
+            f"the server's config imports {', '.join(map(repr, imports))}, and code is never named "
+            "by the network; give CONFIG on the command line"
+        )
+    return config_from(table | {"import_paths": []})
+
+
+def find_role(config: Config, name: str) -> Role:
+    roles = load_agent(config.agent, config.import_paths).roles
+    if name not in roles:
+        raise ConfigError(f"the agent has no role {name!r}; {suggest(name, roles)}")
+    return roles[name]
+
+
+async def run_worker(
+    config: Config,
+    addresses: list[str],
+    role: str,
+    index: int,
+    timeout: float,
+    on_healthy: Callable[[], None],
+) -> None:
+    """Play until the run ends. `index` picks the device of a local replica."""
+    async with contextlib.AsyncExitStack() as exits:
+        target: Target = addresses
+        if config.rollout.inference == "local":
+            devices = config.rollout.devices or [config.server.device]
+            table = dataclasses.replace(config.server, device=devices[index % len(devices)])
+            local = dataclasses.replace(config, server=table)
+            replica = await exits.enter_async_context(
+                serving_replica(local, addresses[0], threads=1)
+            )
+            target = [*addresses, replica]
+        client = await exits.enter_async_context(connect(target, timeout=timeout))
+        if config.rollout.inference == "local":
+            router_of(client).preferred = router_of(client).connections[-1]
+        await first_of(await_end(client), _play(client, config, role, on_healthy))
+
+
+async def _play(client: Client, config: Config, role: str, on_healthy: Callable[[], None]) -> None:
+    function, tally, count = find_role(config, role), Tally(), config.rollout.concurrency
+    first = await client.call(names.JOIN, count)
+    _seed_globals(config.seed, first)
+    actors = [Actor(first + offset, config, tally) for offset in range(count)]
+    try:
+        playing = (_act(function, client, config, actor, tally) for actor in actors)
+        judging = [work_on_evaluations(client, config)] if role == "play" else []
+        await first_of(_report(client, tally, count, on_healthy), *judging, *playing)
+    finally:
+        await asyncio.gather(*(actor.env.close() for actor in actors))
+
+
+async def _act(function: Role, client: Client, config: Config, actor: Actor, tally: Tally) -> None:
+    while True:
+        try:
+            await function(client, config, actor)
+        except* EnvironmentFailed:  # The agent may have run it in a TaskGroup.
+            pass
+        except* SessionLost as errors:
+            if tally.is_news(f"session {router_of(client).first.generation}"):
+                log.warning("actors start again in a new session", cause=str(errors.exceptions[0]))
+        await (tally.resumed.wait() if tally.resumed else asyncio.sleep(0))
+
+
+async def _report(
+    client: Client, tally: Tally, actors: int, on_healthy: Callable[[], None]
+) -> None:
+    started = last = time.monotonic()
+    healthy, last_cpu, interval = False, time.process_time(), 0.0
+    session = router_of(client).first.session
+    while True:
+        await asyncio.sleep(max(_REPORT_SECONDS, interval))
+        now, cpu = time.monotonic(), time.process_time()
+        if not healthy and (tally.steps or now - started > _HEALTHY_SECONDS):
+            healthy = True
+            on_healthy()
+        env_seconds = tally.blocked_seconds + tally.awaited_seconds / actors
+        seconds = {"wall": now - last, "cpu": cpu - last_cpu, "env": env_seconds}
+        report, last, last_cpu = tally.take(), now, cpu
+        with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
+            paused, interval = await client.call(names.REPORT, session, seconds, **report)
+            if paused:
+                await _pause(client, tally)
+
+
+async def _pause(client: Client, tally: Tally) -> None:
+    resumed = tally.resumed = asyncio.Event()
+    try:
+        await client.call(names.AWAIT_RESUME)
+    finally:
+        tally.resumed = None
+        resumed.set()
+
+
+def _seed_globals(seed: int, first_actor: int) -> None:
+    """Workers must differ even where an agent draws from the global generators."""
+    own = int(np.random.SeedSequence([seed, first_actor]).generate_state(1)[0])
+    random.seed(own)
+    np.random.seed(own)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(own)

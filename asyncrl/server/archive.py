@@ -1,0 +1,120 @@
+"""A server's directory: restoring from its last checkpoint, and taking new ones."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import Awaitable, Iterable, Mapping
+from pathlib import Path
+
+from asyncrl.checkpoints.folder import add_checkpoint, newest_checkpoint
+from asyncrl.checkpoints.format import Checkpoint
+from asyncrl.checkpoints.ledger import Ledger
+from asyncrl.errors import CheckpointError, RequestError
+from asyncrl.files import lock
+from asyncrl.log import log
+from asyncrl.models.model import Weights
+from asyncrl.nests.nest import Nest
+from asyncrl.replay.buffer import begin_era
+from asyncrl.server.inference.key import Key
+from asyncrl.server.replays import ServedReplay
+
+
+class Archive:
+    def __init__(self, directory: Path | None) -> None:
+        self.directory = directory
+        self.restored_from: Path | None = None
+        self.unclaimed = Checkpoint({}, {}, {})
+        """What was restored and is not bound yet. It goes into new checkpoints too."""
+        self._versions = Ledger()
+        self._lock: int | None = None
+        self._writing: asyncio.Task[str] | None = None
+
+    def start_from(self, checkpoint: Checkpoint) -> None:
+        self.unclaimed, self.restored_from = checkpoint, checkpoint.path
+
+    async def open(self) -> None:
+        if self.directory is None:
+            return
+        self._lock = await lock(self.directory, ".server.lock")
+        self._versions = Ledger(self.directory, "versions")
+        if checkpoint := await asyncio.to_thread(newest_checkpoint, self.directory):
+            log.info("restoring", checkpoint=str(checkpoint.path))
+            self.start_from(checkpoint)
+
+    async def close(self) -> None:
+        try:
+            if self._writing:
+                await asyncio.wait([self._writing])
+        finally:
+            self._versions.close()
+            if self._lock is not None:
+                os.close(self._lock)
+
+    def restore_key(self, key: Key) -> None:
+        key.ledger = self._versions
+        if key.name not in self.unclaimed.weights:
+            return
+        try:
+            key.restore(self.unclaimed.weights[key.name], self.unclaimed.versions[key.name])
+        except RequestError as error:
+            raise CheckpointError(
+                f"cannot restore {key.name!r} from {self.restored_from}: {error}"
+            ) from None
+        del self.unclaimed.weights[key.name], self.unclaimed.versions[key.name]
+
+    def restore_replay(self, name: str, served: ServedReplay) -> None:
+        if name in self.unclaimed.replays:
+            try:
+                served.restore(self.unclaimed.replays[name])
+            except (RequestError, LookupError, TypeError, ValueError, AttributeError) as error:
+                raise CheckpointError(
+                    f"cannot restore the replay {name!r} from {self.restored_from}: {error}"
+                ) from None
+        eras = self.unclaimed.replays.pop(name, {}).get("eras", [(0, -1)])
+        era = Ledger(self.directory, "replays", block=0).take(after=eras[-1][1])
+        begin_era(served.replay, era)
+
+    def check(self, name: object) -> None:
+        if self.directory is None:
+            raise RequestError("this server takes no checkpoints; start it with directory=")
+        if not isinstance(name, str | None):
+            raise RequestError(f"a checkpoint's name is a string, not {name!r}")
+
+    async def idle(self) -> None:
+        while self._writing:
+            await asyncio.wait([self._writing])
+
+    def take(
+        self,
+        keys: Iterable[Key],
+        replays: Mapping[str, ServedReplay],
+        store: Mapping[str, Nest],
+        name: str | None,
+    ) -> Awaitable[str]:
+        """Fix the state of this moment, then write it while calls go on. Call it when `idle`."""
+        newest = {key: key.live.newest for key in keys if key.has_weights}
+        holds = contextlib.ExitStack()
+        saved = {name: holds.enter_context(replay.saved()) for name, replay in replays.items()}
+        checkpoint = dataclasses.replace(
+            self.unclaimed,
+            weights=dict(self.unclaimed.weights),
+            versions=self.unclaimed.versions | {k.name: v.number for k, v in newest.items()},
+            store=dict(store),
+            replays=self.unclaimed.replays | saved,
+            name=name,
+        )
+        copies = {key.name: key.copy_weights(version) for key, version in newest.items()}
+        self._writing = asyncio.create_task(self._write(checkpoint, copies))
+
+        def finish(_: object) -> None:
+            self._writing = None
+            holds.close()
+
+        self._writing.add_done_callback(finish)
+        return asyncio.shield(self._writing)
+
+    async def _write(self, checkpoint: Checkpoint, copies: dict[str, Awaitable[Weights]]) -> str:
+        assert self.directory is not None
+        checkpoint.weights.update(zip(copies, await asyncio.gather(*copies.values()), strict=True))
+        return str(await asyncio.to_thread(add_checkpoint, self.directory, checkpoint))

@@ -1,0 +1,36 @@
+"""An exposed function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.concurrency.threads import Threads, awaited
+from asyncrl.errors import RemoteError, RequestError, raised_by
+from asyncrl.nests.nest import Nest, snapshot
+from asyncrl.protocol.server_session import Request
+
+_THREADS = 256  # blocked calls to one function before the next has to wait
+
+
+class Function:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name = name
+        self._function = function
+        self._on_loop = inspect.iscoroutinefunction(function)
+        self.threads = Threads(f"asyncrl-{name}", _THREADS)
+
+    async def call(self, request: Request) -> Nest:
+        args, kwargs = request.body
+        try:
+            if self._on_loop:
+                result = self._function(*args, **kwargs)
+            else:
+                result = await self.threads.run(lambda: self._function(*args, **kwargs))
+            if inspect.isawaitable(result):
+                result = await awaited(result)
+        except Exception as error:
+            raise raised_by(repr(self._name), error) from None
+        try:
+            return snapshot(result)
+        except RequestError as error:
+            raise RemoteError(f"{self._name!r} returned a bad result: {error}") from None

@@ -1,0 +1,1 @@
+"""A bound key: its backlog, its batches and its replicas."""

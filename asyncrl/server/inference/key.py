@@ -1,0 +1,173 @@
+"""A bound key: its calls, its weights and its pins."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from asyncrl.checkpoints.ledger import Ledger
+from asyncrl.concurrency.threads import Threads
+from asyncrl.errors import RequestError, unknown_name
+from asyncrl.models.model import FunctionModel, Model, Weights, as_weights, misfits
+from asyncrl.models.versions import Version, Versions
+from asyncrl.nests.nest import snapshot
+from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.messages import Entry, Infer, Part
+from asyncrl.protocol.server_session import Request
+from asyncrl.server.inference.backlog import Batching
+from asyncrl.server.inference.batcher import Batcher
+from asyncrl.server.inference.forward import Hooks
+
+T = TypeVar("T")
+_Check = Callable[[Weights, Mapping[str, Any]], None]
+_EMPTY_ROWS = 4096  # They cost the sender nothing, and the server as much as any.
+
+
+class Key:
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        rules: Batching,
+        hooks: Hooks,
+        limits: Limits,
+        announce: Callable[[int], None],
+    ) -> None:
+        self.name = name
+        self.live = Versions(name, model, limits.pinned_versions)
+        self.batcher = Batcher(name, self.live, rules, hooks)
+        self.has_weights = not isinstance(model, FunctionModel)
+        self.largest_min_batch = rules.min_batch
+        self.ledger = Ledger()
+        self.read_only = ""
+        """Why `publish` is refused, if it is."""
+        methods = getattr(model, "methods", None)
+        self._methods = None if methods is None else {"forward", *methods}
+        self._announce = announce
+        self._max_rows = limits.rows
+        self._loader = Threads(f"asyncrl-{name}-weights")
+        self._loading = asyncio.Lock()
+
+    def entry(self) -> Entry:
+        return {
+            "max_batch": self.batcher.rules.max_batch,
+            "min_batch": self.batcher.rules.min_batch,
+            "collated": list(self.batcher.hooks.collate),
+            "replica": False,
+            "ready": True,
+        }
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "version": self.live.newest.number,
+            "versions": self.live.numbers(),
+            **vars(self.batcher.rules),
+            **self.batcher.stats(),
+        }
+
+    def announce(self) -> None:
+        self._announce(self.live.newest.number)
+
+    def restore(self, weights: Weights, number: int) -> None:
+        """Start from a checkpoint's weights. Blocks, so that no call can come before them."""
+        self.live.advance(number, _loaded(self.live.newest.model, None, weights))
+
+    async def serve(self) -> None:
+        try:
+            await self.batcher.serve()
+        finally:
+            await self._loader.close()
+
+    def infer(self, request: Request) -> Awaitable[list[Part]]:
+        return self._submit(Infer(*request.body), request)
+
+    def versions(self, request: Request) -> list[int] | Awaitable[list[int]]:
+        """The newest version, then the others that are held."""
+        newest = self.live.newest.number
+        return [newest, *(number for number in self.live.numbers() if number != newest)]
+
+    def pin(self, request: Request) -> int | Awaitable[int]:
+        version = self.live.pin(request.body)
+        request.hold(lambda _: self.live.unpin(version))
+        return version.number
+
+    async def publish(self, request: Request) -> int:
+        if self.read_only:
+            raise RequestError(f"cannot publish to {self.name!r}: {self.read_only}")
+        async with self._loading:
+            model = await self._stage(request.body, check=_refuse_divergence)
+            number = self.ledger.take(after=self.live.newest.number)
+            self.live.advance(number, model)
+        self.announce()
+        return number
+
+    async def weights(self, request: Request) -> tuple[Weights, int]:
+        version = self.live.find(request.body)
+        return await self.copy_weights(version), version.number
+
+    def copy_weights(self, version: Version[Model]) -> Awaitable[Weights]:
+        """Holds the version from now until it is copied."""
+        return self._off_loop(version, "read the weights of", _weights_of)
+
+    def _submit(self, call: Infer, request: Request) -> Awaitable[list[Part]]:
+        if self._methods is not None and call.method not in self._methods:
+            raise unknown_name("method", call.method, f"model {self.name!r}", self._methods)
+        if call.size > self._max_rows:
+            raise RequestError(f"{call.size:,} rows are over the limit rows ({self._max_rows:,})")
+        if call.size > max(request.size, _EMPTY_ROWS, self.batcher.rules.max_batch):
+            raise RequestError(f"{call.size:,} rows that hold nothing are too many for one call")
+        return self.batcher.submit(call, request.session)
+
+    async def _stage(self, weights: Any, check: _Check | None = None) -> Model:
+        """Load into a model that no batch is using, so that calls go on and see all or nothing."""
+        load = functools.partial(
+            _loaded, spare=self.live.take_spare(), weights=weights, check=check
+        )
+        return await self._off_loop(self.live.newest, "publish to", load)
+
+    def _off_loop(
+        self, version: Version[Model], action: str, function: Callable[[Model], T]
+    ) -> asyncio.Future[T]:
+        def work() -> T:
+            try:
+                return function(version.model)
+            except Exception as error:
+                cause = error if isinstance(error, RequestError) else repr(error)
+                raise RequestError(f"cannot {action} {self.name!r}: {cause}") from error
+
+        future = self._loader.run(work)
+        self.live.hold(version)
+        future.add_done_callback(lambda _: self.live.release(version))
+        return future
+
+
+def _weights_of(model: Model) -> Weights:
+    return as_weights(snapshot(model.weights()))
+
+
+def _refuse_divergence(weights: Weights, current: Mapping[str, Any]) -> None:
+    """An array that held infinities before, as a mask does, may still."""
+    for name, array in weights.items():
+        if array.dtype.kind in "fc" and not np.isfinite(array).all():
+            found = "NaN" if np.isnan(array).any() else "infinity"
+            if found == "NaN" or np.isfinite(snapshot(current[name])).all():
+                raise RequestError(f"{name} holds {found}; the learner may have diverged")
+
+
+def _loaded(
+    current: Model,
+    spare: Model | None,
+    weights: Mapping[str, Any],
+    check: _Check | None = None,
+) -> Model:
+    weights = as_weights(weights)
+    own = current.weights()
+    if problem := misfits(own, weights):
+        raise RequestError(f"the weights do not fit: {problem}")
+    if check:
+        check(weights, own)
+    model = current.clone() if spare is None else spare
+    model.load(weights)
+    return model

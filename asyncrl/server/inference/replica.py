@@ -1,0 +1,126 @@
+"""A key that takes its weights from the same key on another server."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from asyncrl.client.client import Client, router_of
+from asyncrl.client.requests import request as ask
+from asyncrl.errors import Error
+from asyncrl.log import log
+from asyncrl.models.model import Model, Weights
+from asyncrl.models.versions import Version
+from asyncrl.protocol.messages import Entry, Infer, Op, Part
+from asyncrl.protocol.server_session import Request
+from asyncrl.server.inference.key import Key
+
+T = TypeVar("T")
+_RETRY_SECONDS = 0.5
+_SWEEP_SECONDS = 1.0
+
+
+class ReplicaKey(Key):
+    """It has the primary's newest version, and those of its pinned ones that were asked for."""
+
+    def __init__(self, primary: Client, on_ready: Callable[[], None], *key: Any) -> None:
+        super().__init__(*key)
+        self.read_only = f"this server is a replica; publish to {primary.address}"
+        self._primary = primary
+        self._upstream = router_of(primary).first
+        self._on_ready = on_ready
+        self._epoch: str | None = None
+        """The start of the primary that the versions came from. None before the first sync."""
+        self._fetched: dict[int, Version[Model]] = {}
+
+    def entry(self) -> Entry:
+        return super().entry() | {"replica": True, "ready": self._epoch is not None}
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow())
+            tasks.create_task(self._sweep())
+            await super().serve()
+
+    def infer(self, request: Request) -> Awaitable[list[Part]]:
+        call = Infer(*request.body)
+        if self._has(call.version, call.floor):
+            return self._submit(call, request)
+        return self._after_sync(call.version, call.floor, lambda: self._submit(call, request))
+
+    async def versions(self, request: Request) -> list[int]:
+        await self._catch_up(None, 0)
+        return super().versions(request)  # type: ignore[return-value]
+
+    async def pin(self, request: Request) -> int:
+        await self._catch_up(request.body, None)
+        return super().pin(request)  # type: ignore[return-value]
+
+    async def weights(self, request: Request) -> tuple[Weights, int]:
+        await self._catch_up(request.body, None)
+        return await super().weights(request)
+
+    def _has(self, pinned: int | None, floor: int | None) -> bool:
+        """Without a pin or a floor, only the primary can say what is new enough."""
+        if self._epoch is None or self._epoch != self._upstream.epoch:
+            return False
+        if pinned is not None:
+            return pinned in self.live.numbers()
+        return floor is not None and self.live.newest.number >= floor
+
+    async def _after_sync(
+        self, pinned: int | None, floor: int, then: Callable[[], Awaitable[T]]
+    ) -> T:
+        await self._catch_up(pinned, floor)
+        return await then()
+
+    async def _catch_up(self, pinned: int | None, floor: int | None) -> None:
+        async with self._loading:
+            if not self._has(pinned, floor):
+                await self._sync()
+            if pinned is not None and not self._has(pinned, None):
+                weights, _ = await ask(self._upstream, Op.WEIGHTS, self.name, pinned)
+                self._fetched[pinned] = self.live.add(pinned, await self._stage(weights))
+
+    async def _sync(self) -> None:
+        newest, *_ = await ask(self._upstream, Op.VERSIONS, self.name)
+        if (self._upstream.epoch, newest) == (self._epoch, self.live.newest.number):
+            return
+        weights, number = await ask(self._upstream, Op.WEIGHTS, self.name)
+        epoch = self._upstream.epoch
+        model = await self._stage(weights)
+        if epoch != self._epoch:
+            self._free_all_but([])
+        self.live.advance(number, model)
+        first, self._epoch = self._epoch is None, epoch
+        self.announce()
+        if first:
+            self._on_ready()
+
+    async def _follow(self) -> None:
+        complaint = None
+        while True:
+            try:
+                async with contextlib.aclosing(self._primary.model(self.name).versions()) as news:
+                    async for _ in news:
+                        async with self._loading:
+                            await self._sync()
+                        complaint = None
+            except Error as error:
+                if complaint is None:
+                    log.warning("cannot follow the primary", key=self.name, cause=str(error))
+                complaint = error
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _sweep(self) -> None:
+        """Free the fetched versions that the primary has freed."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            if known := set(self._fetched):
+                with contextlib.suppress(Error):
+                    held = await ask(self._upstream, Op.VERSIONS, self.name)
+                    self._free_all_but([*held, *(self._fetched.keys() - known)])
+
+    def _free_all_but(self, numbers: list[int]) -> None:
+        for number in self._fetched.keys() - numbers:
+            self.live.release(self._fetched.pop(number))

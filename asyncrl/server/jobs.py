@@ -1,0 +1,104 @@
+"""The jobs of one name. Each task is one request, which its first result answers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+from asyncrl.errors import RemoteError, RequestError
+from asyncrl.nests.nest import Nest
+from asyncrl.protocol.server_session import Request, Session
+from asyncrl.server.leases import Board, Lease, Task
+
+
+class _Submitted(NamedTuple):
+    task: Nest
+    timeout: float | None
+    reply: asyncio.Future[Nest]
+
+
+class Jobs:
+    def __init__(self, name: str, announce: Callable[[int], None]) -> None:
+        self._name = name
+        self._announce = announce
+        self._announcing = False
+        self._board: Board[_Submitted] = Board()
+        self._leases: dict[tuple[Session, int], Lease[_Submitted]] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not self._board.tasks and not self._leases
+
+    def stats(self) -> dict[str, int]:
+        waiting = self._board.waiting()
+        return {"waiting": waiting, "leased": len(self._board.tasks) - waiting}
+
+    def announce(self) -> None:
+        """Once for all the changes of this turn of the loop."""
+
+        def send() -> None:
+            self._announcing = False
+            self._announce(self._board.waiting())
+
+        if self._board.waiting() and not self._announcing:
+            self._announcing = True
+            asyncio.get_running_loop().call_soon(send)
+
+    def submit(self, request: Request) -> asyncio.Future[Nest]:
+        nest, attempts, timeout = request.body
+        if type(attempts) is not int or attempts < 1:
+            raise RequestError(f"attempts must be a positive integer, not {attempts!r}")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        reply = asyncio.get_running_loop().create_future()
+        task = Task(_Submitted(nest, timeout, reply), attempts)
+        reply.add_done_callback(lambda _: self._board.remove(task))
+        self._board.add(task)
+        self.announce()
+        return reply
+
+    def lease(self, request: Request) -> tuple[Nest, float | None] | None:
+        """A task and its timeout, if there is one. The request's id names the lease."""
+        while (lease := self._board.lease(request.session)) and lease.task.payload.reply.done():
+            self._board.remove(lease.task)
+        if lease is None:
+            return None
+        nest, timeout, _ = lease.task.payload
+        self._leases[request.session, request.id] = lease
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(min(timeout, 1e8), self._expire, lease) if timeout else None
+
+        def settle(_: bool) -> None:
+            del self._leases[request.session, request.id]
+            if timer:
+                timer.cancel()
+            if not self._board.end(lease, worker_lost=request.session.ended):
+                self._give_up(lease, "its worker was lost")
+            self.announce()
+
+        request.hold(settle)
+        return nest, timeout
+
+    def finish(self, request: Request) -> None:
+        number, result, failure = request.body
+        if lease := self._leases.get((request.session, number)):
+            self._answer(lease, result, None if failure is None else RemoteError(str(failure)))
+            request.session.confirm(number)
+
+    async def watch(self, request: Request) -> None:
+        """Returns when the lease's task needs no more work."""
+        if lease := self._leases.get((request.session, request.body)):
+            await asyncio.wait([lease.task.payload.reply])
+
+    def _expire(self, lease: Lease[_Submitted]) -> None:
+        if lease.task in self._board.tasks and not self._board.expire(lease):
+            self._give_up(lease, f"it took over its timeout, {lease.task.payload.timeout:g} s")
+        self.announce()
+
+    def _give_up(self, lease: Lease[_Submitted], cause: str) -> None:
+        text = f"a task of {self._name!r} was given up after {lease.task.attempts} attempts"
+        self._answer(lease, None, RemoteError(f"{text}; the last time, {cause}"))
+
+    def _answer(self, lease: Lease[_Submitted], result: Nest, error: RemoteError | None) -> None:
+        self._board.remove(lease.task)
+        if not (reply := lease.task.payload.reply).done():
+            reply.set_exception(error) if error else reply.set_result(result)

@@ -1,0 +1,130 @@
+"""A served replay: adds and samples wait their turn."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from asyncrl.errors import RequestError
+from asyncrl.nests.nest import Nest, map_leaves
+from asyncrl.protocol.server_session import Request
+from asyncrl.replay.buffer import Replay, extend
+from asyncrl.replay.ratio import Ratio
+
+_COPIED_BYTES = 64 << 20  # A checkpoint copies a replay up to this size. A larger one stands still.
+_Action = Callable[[], Nest]
+
+
+class ServedReplay:
+    def __init__(self, replay: Replay, message_bytes: int) -> None:
+        self.replay = replay
+        self._message_bytes = message_bytes
+        self._ratio = Ratio(inserts=len(replay))
+        self._frozen = False
+        self._adds: dict[asyncio.Future[Nest], _Action] = {}
+        self._samples: dict[asyncio.Future[Nest], tuple[int, int, _Action]] = {}
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "size": len(self.replay),
+            "capacity": self.replay.capacity,
+            "bytes": self.replay.nbytes,
+            "inserts": self._ratio.inserts,
+            "samples": self._ratio.samples,
+            "waiting_adds": len(self._adds),
+            "waiting_samples": len(self._samples),
+        }
+
+    def size(self, request: Request) -> int:
+        return len(self.replay)
+
+    def prioritize(self, request: Request) -> None:
+        self.replay.prioritize(*request.body)
+
+    def add(self, request: Request) -> asyncio.Future[Nest]:
+        form, items, priorities = request.body
+
+        def add() -> Nest:
+            result: Any = None
+            if form == "item":
+                result, count = self.replay.add(items, priorities), 1
+            elif form == "buffer":
+                extend(self.replay, items)
+                count = len(items["priorities"])
+            else:
+                method = {"many": self.replay.add_many, "episode": self.replay.add_episode}[form]
+                count = len(result := method(items, priorities))
+            self._ratio.inserts += count
+            return result
+
+        return self._wait(self._adds, add)
+
+    def sample(self, request: Request) -> asyncio.Future[Nest]:
+        n, beta, window, min_size = request.body
+        needed = self.replay.needs(n, beta, window, min_size)
+
+        def check_size() -> None:
+            item_bytes = 32 + self.replay.nbytes // max(1, len(self.replay))
+            if (size := n * (1 + sum(window or ())) * item_bytes) > self._message_bytes:
+                raise RequestError(
+                    f"a sample of {size:,} bytes is over the limit message_bytes "
+                    f"({self._message_bytes:,})"
+                )
+
+        def sample() -> Nest:
+            check_size()
+            drawn = self.replay.sample(n, beta, window=window, min_size=min_size)
+            self._ratio.samples += n
+            return tuple(drawn)
+
+        check_size()
+        self._ratio.note_request(n, needed)
+        return self._wait(self._samples, (n, needed, sample))
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.replay.load_state_dict(state)
+        self._ratio = Ratio(**state["ratio"])
+
+    @contextmanager
+    def saved(self) -> Iterator[dict[str, Any]]:
+        """The state of this moment, which does not change until the context ends."""
+        state = self.replay.state_dict() | {"ratio": dataclasses.asdict(self._ratio)}
+        if self.replay.nbytes <= _COPIED_BYTES:
+            state["batches"] = map_leaves(lambda view: view.copy(), state["batches"])
+        else:
+            self._frozen = bool(state["batches"])
+        try:
+            yield state
+        finally:
+            self._frozen = False
+            self._advance()
+
+    def _wait(self, line: dict[asyncio.Future[Nest], Any], entry: Any) -> asyncio.Future[Nest]:
+        future = asyncio.get_running_loop().create_future()
+        line[future] = entry
+        self._advance()
+        if not future.done():
+            future.add_done_callback(lambda _: line.pop(future, None))
+        return future
+
+    def _advance(self) -> None:
+        ratio, replay = self.replay.samples_per_insert, self.replay
+        while True:
+            for future, (n, needed, action) in list(self._samples.items()):
+                if len(replay) >= needed and (not ratio or self._ratio.may_sample(ratio, n)):
+                    del self._samples[future]
+                    _run(future, action)
+            ahead = ratio and not self._ratio.may_add(ratio, len(replay), replay.capacity)
+            if not self._adds or self._frozen or ahead:
+                return
+            future = next(iter(self._adds))
+            _run(future, self._adds.pop(future))
+
+
+def _run(future: asyncio.Future[Nest], action: _Action) -> None:
+    if not future.done():
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)

@@ -1,0 +1,110 @@
+"""Everything that a server serves, by name: finds what answers each request."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncrl.errors import RequestError, unknown_name
+from asyncrl.nests.nest import Nest
+from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.messages import Catalog, Notice, Op
+from asyncrl.protocol.server_session import Request
+from asyncrl.server.archive import Archive
+from asyncrl.server.frontend import Frontend
+from asyncrl.server.functions import Function
+from asyncrl.server.inference.key import Key
+from asyncrl.server.jobs import Jobs
+from asyncrl.server.queues import Queue
+from asyncrl.server.replays import ServedReplay
+from asyncrl.server.store import Store
+
+_ROUTES = {op.value: tuple(op.split(".")) for op in Op}
+_ON_REPLICAS = ("server", "model", "function")
+
+
+class Services:
+    """The request `service.action` is answered by the method `action` of that service."""
+
+    def __init__(
+        self, archive: Archive, limits: Limits, session_timeout: float, follow: str | None
+    ) -> None:
+        self.address = ""
+        self.frontend = Frontend(self, limits, session_timeout)
+        self.keys: dict[str, Key] = {}
+        self.functions: dict[str, Function] = {}
+        self.queues: dict[str, Queue] = {}
+        self.replays: dict[str, ServedReplay] = {}
+        self.jobs: dict[str, Jobs] = {}
+        self.store = Store(limits.store_bytes)
+        self._archive = archive
+        self._follow = follow
+        self._started = time.perf_counter()
+        self._named: dict[str, Mapping[str, object]] = {
+            "model": self.keys,
+            "function": self.functions,
+            "queue": self.queues,
+            "replay": self.replays,
+            "jobs": self.jobs,
+        }
+
+    def handler(self, op: str, name: str) -> Callable[[Request], Any]:
+        if op not in _ROUTES:
+            raise RequestError(f"unknown request {op!r}")
+        service, action = _ROUTES[op]
+        if self._follow and service not in _ON_REPLICAS:
+            raise RequestError(
+                f"{self.address} is a replica and has no {service}; put {self._follow} first "
+                "among the client's addresses"
+            )
+        if service == "jobs" and name not in self.jobs:
+            for idle in [other for other, jobs in self.jobs.items() if jobs.idle]:
+                del self.jobs[idle]
+            self.jobs[name] = Jobs(name, functools.partial(self.frontend.announce, "jobs", name))
+        if service not in self._named:
+            return getattr(self.store if service == "store" else self, action)
+        if name not in self._named[service]:
+            raise unknown_name(service, name, self.address, self._named[service])
+        return getattr(self._named[service][name], action)
+
+    def catalog(self) -> Catalog:
+        return dict.fromkeys(self.functions) | {
+            name: key.entry() for name, key in self.keys.items()
+        }
+
+    def send_catalog(self) -> None:
+        self.frontend.notify_all(Notice.CATALOG, self.catalog())
+
+    def always_admitted(self, name: str) -> int:
+        return self.keys[name].largest_min_batch if name in self.keys else 1
+
+    def on_subscription(self, service: str, name: str) -> None:
+        """Announce again, since a change may have come while the subscription was on its way."""
+        if service == "model" and name in self.keys and self.keys[name].entry()["ready"]:
+            self.keys[name].announce()
+        elif service == "jobs" and name in self.jobs:
+            self.jobs[name].announce()
+
+    def describe(self, request: Request) -> Catalog:
+        return self.catalog()
+
+    def stats(self, request: Request) -> dict[str, Nest]:
+        return {
+            "address": self.address,
+            "seconds": time.perf_counter() - self._started,
+            "clients": len(self.frontend.sessions),
+            "keys": {name: key.stats() for name, key in self.keys.items()},
+            "queues": {name: queue.stats() for name, queue in self.queues.items()},
+            "replays": {name: replay.stats() for name, replay in self.replays.items()},
+            "jobs": {name: jobs.stats() for name, jobs in self.jobs.items() if not jobs.idle},
+            "store": self.store.stats(),
+        }
+
+    async def checkpoint(self, request: Request) -> str:
+        update, name = request.body
+        self._archive.check(name)
+        await self._archive.idle()
+        self.store.set_all(update)
+        return await self._archive.take(
+            self.keys.values(), self.replays, self.store.values.items, name
+        )

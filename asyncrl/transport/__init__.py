@@ -1,0 +1,45 @@
+"""Carrying frames: over ZeroMQ between processes, and through memory inside one."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from asyncrl.nests.codec import Frames
+from asyncrl.transport.addresses import Address
+from asyncrl.transport.listener import SocketListener
+from asyncrl.transport.memory import MemoryListener, MemorySocket
+from asyncrl.transport.secret import Keys
+from asyncrl.transport.sockets import Dealer, Subscriber
+
+Listener: TypeAlias = SocketListener | MemoryListener
+Subscription: TypeAlias = Subscriber | MemorySocket
+
+
+def listen(
+    address: Address,
+    broadcast: Address | None,
+    keys: Keys | None,
+    receive: Callable[[Any, Frames], None],
+    subscribed: Callable[[bytes], None],
+) -> Listener:
+    if address.in_process:
+        return MemoryListener(address, receive, subscribed)
+    return SocketListener(address, broadcast, keys, receive, subscribed)
+
+
+def dial(
+    address: Address,
+    keys: Keys | None,
+    receive: Callable[[Frames], None],
+    linked: Callable[[bool], None],
+) -> Dealer | MemorySocket:
+    if address.in_process:
+        return MemorySocket(address, receive, linked)
+    return Dealer(address, keys, receive, linked)
+
+
+def subscribe(
+    address: Address, keys: Keys | None, receive: Callable[[Frames], None]
+) -> Subscription:
+    if address.in_process:
+        return MemorySocket(address, receive)
+    return Subscriber(address, keys, receive)

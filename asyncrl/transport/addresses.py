@@ -1,0 +1,70 @@
+"""Reading the addresses that people type."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+
+from asyncrl.errors import ConfigError
+
+DEFAULT_ADDRESS = "tcp://127.0.0.1:7750"
+_TCP = re.compile(
+    r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+|\*)):(?P<port>\d{1,5})", re.ASCII
+)
+_MAX_SOCKET_PATH = 107  # bytes in sockaddr_un, less the terminator
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    """A host for tcp, a path for ipc, a name for inproc."""
+    port: int = 0
+
+    def __str__(self) -> str:
+        if self.scheme != "tcp":
+            return f"{self.scheme}://{self.host}"
+        return f"tcp://[{self.host}]:{self.port}" if self.ipv6 else f"tcp://{self.host}:{self.port}"
+
+    @property
+    def ipv6(self) -> bool:
+        return self.scheme == "tcp" and ":" in self.host
+
+    @property
+    def in_process(self) -> bool:
+        return self.scheme == "inproc"
+
+    @property
+    def local(self) -> bool:
+        """Whether only this machine can reach it."""
+        if self.scheme != "tcp" or self.host == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    @property
+    def wildcard(self) -> bool:
+        return self.scheme == "tcp" and self.host in ("0.0.0.0", "::")
+
+
+def parse_address(text: str) -> Address:
+    if not isinstance(text, str):
+        raise ConfigError(f"an address is a string such as {DEFAULT_ADDRESS!r}, not {text!r}")
+    scheme, separator, rest = text.strip().partition("://")
+    if not separator:
+        scheme, rest = "tcp", scheme
+    if scheme == "tcp" and (match := _TCP.fullmatch(rest)) and int(match["port"]) < 1 << 16:
+        host = (match["v6"] or match["host"]).lower()
+        return Address("tcp", "0.0.0.0" if host == "*" else host, int(match["port"]))
+    if scheme == "ipc" and rest:
+        path = os.path.abspath(os.path.expanduser(rest))
+        if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+            raise ConfigError(
+                f"the socket path {path!r} is over {_MAX_SOCKET_PATH} bytes; use a shorter one"
+            )
+        return Address("ipc", path)
+    if scheme == "inproc" and rest:
+        return Address("inproc", rest)
+    raise ConfigError(f"cannot read the address {text!r}; use tcp://HOST:PORT or ipc://PATH")

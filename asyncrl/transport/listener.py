@@ -1,0 +1,138 @@
+"""A server's ZeroMQ sockets."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import hmac
+import os
+import socket
+import stat
+from collections.abc import Callable
+
+import zmq
+
+from asyncrl.errors import ConfigError
+from asyncrl.nests.codec import Frames
+from asyncrl.protocol.stream import PIECE_BYTES
+from asyncrl.transport.addresses import Address, parse_address
+from asyncrl.transport.secret import Keys
+from asyncrl.transport.sockets import Socket, Watched, open_socket, public_key
+
+_UNREAD_MESSAGES = 100_000  # more than credit lets a well-behaved client leave unread
+_FLUSH_MILLISECONDS = 200
+
+
+class SocketListener:
+    """A server's two sockets at one address: ROUTER for requests, XPUB for announcements.
+
+    Each message to `receive` starts with the peer's identity, and so must each one to `send`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        broadcast: Address | None,
+        keys: Keys | None,
+        receive: Callable[["SocketListener", Frames], None],
+        subscribed: Callable[[bytes], None],
+    ) -> None:
+        # A context of its own, because only ending a context waits for the port to be free.
+        self._context = zmq.Context()
+        self._keys = keys
+        self._gate = _Gate(self._context, keys) if keys else None
+        self._paths: list[str] = []
+        self._subscribed = subscribed
+        try:
+            router, self.address = self._bind(
+                zmq.ROUTER,
+                address,
+                router_mandatory=1,
+                sndhwm=_UNREAD_MESSAGES,
+                rcvhwm=64,
+                maxmsgsize=2 * PIECE_BYTES,
+                backlog=4096,
+            )
+            publisher, self.broadcast = self._bind(
+                zmq.XPUB, broadcast or _beside(address), xpub_verbose=1, maxmsgsize=1 << 16
+            )
+        except BaseException:
+            if self._gate:
+                self._gate.close()
+            self._context.destroy()
+            self._unlink()
+            raise
+        self._router = Watched(router, functools.partial(receive, self))
+        self._publisher = Watched(publisher, self._on_subscription)
+        self.send = self._router.send
+        self.announce = self._publisher.send
+
+    async def close(self) -> None:
+        self._router.close(_FLUSH_MILLISECONDS)
+        self._publisher.close()
+        self._unlink()
+        if self._gate:
+            self._gate.close()
+        await asyncio.to_thread(self._context.term)
+
+    def _bind(self, kind: int, address: Address, **options: int) -> tuple[Socket, Address]:
+        opened = open_socket(kind, address, self._context, **options)
+        if self._keys:
+            opened.curve_server, opened.curve_secretkey = True, self._keys.server
+        try:
+            opened.bind(str(_bindable(address)))
+        except (zmq.ZMQError, OSError) as error:
+            opened.close()
+            cause = error.strerror if isinstance(error, OSError) else os.strerror(error.errno or 0)
+            raise ConfigError(f"cannot listen on {address}: {cause}; use another address") from None
+        if address.scheme == "ipc":
+            self._paths.append(address.host)
+        if address.scheme == "tcp":
+            port = int(opened.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            address = dataclasses.replace(address, port=port)
+        return opened, address
+
+    def _unlink(self) -> None:
+        while self._paths:
+            with contextlib.suppress(OSError):
+                os.unlink(self._paths.pop())
+
+    def _on_subscription(self, frames: Frames) -> None:
+        if frames[0][:1] == b"\x01":
+            self._subscribed(bytes(frames[0][1:]))
+
+
+class _Gate(Watched):
+    """Answers ZeroMQ's question whether a client may come in. Without it, CURVE admits any key."""
+
+    def __init__(self, context: zmq.Context[Socket], keys: Keys) -> None:
+        self._admitted = public_key(keys.client)
+        opened = context.socket(zmq.REP)
+        opened.bind("inproc://zeromq.zap.01")
+        super().__init__(opened, self._decide)
+
+    def _decide(self, frames: Frames) -> None:
+        version, request = map(bytes, frames[:2])
+        known = frames[5] == b"CURVE" and hmac.compare_digest(frames[-1], self._admitted)
+        self.send([version, request, b"200" if known else b"400", b"", b"", b""])
+
+
+def _beside(address: Address) -> Address:
+    if address.scheme == "tcp":
+        return dataclasses.replace(address, port=0)
+    return parse_address(f"{address}.pub")
+
+
+def _bindable(address: Address) -> Address:
+    if address.scheme == "tcp" and not address.ipv6:
+        # ZeroMQ reads a name in a bind address as that of a network interface.
+        return dataclasses.replace(address, host=socket.gethostbyname(address.host))
+    if address.scheme == "ipc" and os.path.lexists(address.host):
+        # ZeroMQ would delete whatever is there, a live server's socket included.
+        if not stat.S_ISSOCK(os.lstat(address.host).st_mode):
+            raise OSError(0, "a file is in the way")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(address.host) == 0:
+                raise OSError(0, "Address already in use")
+    return address

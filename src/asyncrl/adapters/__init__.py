@@ -1,1 +1,0 @@
-"""The edges: sockets, threads, logs, torch and files."""

@@ -1,9 +1,0 @@
-"""Informative path planning with an attention policy, after CAtNIPP (Cao et al. 2022)."""
-
-from asyncrl.agents.lazy import setup_and_learn
-from asyncrl.agents.pathplan.play import evaluate, play
-from asyncrl.agents.pathplan.settings import Settings
-
-__all__ = ["Settings", "evaluate", "learn", "play", "setup"]
-
-setup, learn = setup_and_learn(__name__)

@@ -1,1 +1,0 @@
-"""Decisions without sockets, clocks or torch."""

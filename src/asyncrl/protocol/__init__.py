@@ -1,1 +1,0 @@
-"""What travels between clients and servers: errors, nests, the codec and messages."""

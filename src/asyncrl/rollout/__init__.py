@@ -1,1 +1,0 @@
-"""What an agent is handed: its config, actors, environments and learner."""

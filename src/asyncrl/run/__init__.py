@@ -1,1 +1,0 @@
-"""Running an agent: configs, processes, the run folder and the command line."""
