@@ -1,7 +1,11 @@
-"""The state of the objects that a learner keeps, as nests."""
+"""The state of the objects that a learner keeps, as nests.
+
+Tensors travel as arrays. So beside the `state` there are two nests of its structure: `tensors` has
+the dtype of each leaf that was one, and `on_device` says whether it was off the host.
+"""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,37 +16,40 @@ from asyncrl.nests.nest import Nest, map_leaves
 
 
 def state_of(name: str, kept: Any) -> Nest:
-    """Tensors travel as arrays, so `tensors` notes which leaves to turn back, and to what dtype."""
-    if hasattr(kept, "state_dict") and hasattr(kept, "load_state_dict"):
-        state = kept.state_dict()
-    elif isinstance(kept, np.random.Generator):
-        state = kept.bit_generator.state
-    elif isinstance(kept, dict | list | np.ndarray):
-        state = kept
-    else:
-        raise ConfigError(
-            f"cannot keep {name}, a {type(kept).__name__}: it needs state_dict and "
-            "load_state_dict, or to be a dict, a list, an array or a NumPy Generator"
-        )
+    state = _own_state(name, kept)
     if is_module(kept) and any(parameter.isnan().any() for parameter in kept.parameters()):
         raise RunError(f"{name} holds NaN: the learner has diverged; lower its learning rate")
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    dtypes = map_leaves(lambda leaf: str(leaf.dtype) if isinstance(leaf, tensor) else "", state)
-    return {"state": state, "tensors": dtypes, "module": is_module(kept)}
+    return {
+        "state": state,
+        "tensors": map_leaves(lambda leaf: str(leaf.dtype) if _is_tensor(leaf) else "", state),
+        "on_device": map_leaves(lambda leaf: _is_tensor(leaf) and not leaf.is_cpu, state),
+        "module": is_module(kept),
+    }
 
 
-def restore(name: str, kept: Any, saved: Nest) -> None:
-    """Load in place."""
+def restore(name: str, kept: Any, saved: Nest, device: Callable[[], Any]) -> None:
+    """Load in place. A tensor goes where the one that it replaces is, or else where it was.
+
+    `device` gives the learner's, for those that were off the host.
+    """
+
+    def as_it_was(leaf: Any, dtype: str, on_device: bool) -> Any:
+        tensor = _as_tensor(leaf, dtype)
+        return tensor.to(device()) if on_device and not is_module(kept) else tensor
+
     try:
-        state = map_leaves(_as_it_was, saved["state"], saved["tensors"])
-        if hasattr(kept, "load_state_dict"):
+        places = saved.get("on_device", map_leaves(lambda _: False, saved["state"]))
+        state = map_leaves(as_it_was, saved["state"], saved["tensors"], places)
+        if is_module(kept):
             kept.load_state_dict(state)
+        elif hasattr(kept, "load_state_dict"):
+            kept.load_state_dict(_placed_like(kept.state_dict(), state))
         elif isinstance(kept, np.random.Generator):
             kept.bit_generator.state = state
-        elif isinstance(kept, dict):
-            kept.update(state)
-        else:
-            kept[:] = state
+        elif isinstance(kept, np.ndarray):
+            kept[...] = state
+        elif _filled(kept, state, set()) is not kept:
+            raise ValueError(f"it is {_describe(state)}, not {_describe(kept)}")
     except (RuntimeError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"the saved {name} does not fit this learner: {error}") from error
 
@@ -53,7 +60,7 @@ def start_from(name: str, kept: Any, offers: Mapping[str, Weights]) -> bool:
         return False
     for offer in sorted(offers, key=lambda offer: offer != name):
         if not misfits(kept.state_dict(), offers[offer]):
-            restore(name, kept, state_of(name, kept) | {"state": offers[offer]})
+            restore(name, kept, state_of(name, kept) | {"state": offers[offer]}, lambda: "cpu")
             return True
     return False
 
@@ -62,7 +69,67 @@ def is_module(kept: Any) -> bool:
     return isinstance(kept, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def _as_it_was(leaf: Any, dtype: str) -> Any:
+def _own_state(name: str, kept: Any) -> Nest:
+    if hasattr(kept, "state_dict") and hasattr(kept, "load_state_dict"):
+        return kept.state_dict()
+    if isinstance(kept, np.random.Generator):
+        return kept.bit_generator.state
+    if isinstance(kept, dict | list | np.ndarray) or _is_tensor(kept):
+        return kept
+    raise ConfigError(
+        f"cannot keep {name}, a {type(kept).__name__}: it needs state_dict and "
+        "load_state_dict, or to be a dict, a list, an array, a tensor or a NumPy Generator"
+    )
+
+
+def _filled(own: Any, saved: Any, written: set[int]) -> Any:
+    """`own` with the saved values in it, where they fit: an optimiser may hold its tensors."""
+
+    def fill(own: Any, saved: Any) -> Any:
+        return _filled(own, saved, written)
+
+    if isinstance(own, dict) and isinstance(saved, dict):
+        own.update({key: fill(own.get(key), value) for key, value in saved.items()})
+    elif isinstance(own, list) and isinstance(saved, list):
+        own[:] = [*map(fill, own, saved), *saved[len(own) :]]
+    elif isinstance(own, tuple) and isinstance(saved, tuple) and len(own) == len(saved):
+        return getattr(own, "_make", tuple)(map(fill, own, saved))
+    elif not _fits(own, saved):
+        return _placed_like(own, saved)
+    elif id(own) in written:  # One array stood in two places, which may have parted since.
+        saved = _placed_like(own, saved)
+        return own if (own == saved).all() else saved
+    else:
+        written.add(id(own))
+        (own.detach() if _is_tensor(own) else own)[...] = _placed_like(own, saved)
+    return own
+
+
+def _fits(own: Any, saved: Any) -> bool:
+    writable = _is_tensor(own) or (isinstance(own, np.ndarray) and own.flags.writeable)
+    return writable and _describe(own) == _describe(saved)
+
+
+def _placed_like(own: Any, saved: Any) -> Any:
+    """The run may have moved to another device since it was saved."""
+    if isinstance(own, Mapping) and isinstance(saved, dict):
+        return {key: _placed_like(own.get(key), value) for key, value in saved.items()}
+    if isinstance(own, list | tuple) and isinstance(saved, list | tuple):
+        return type(saved)([*map(_placed_like, own, saved), *saved[len(own) :]])
+    return saved.to(own.device) if _is_tensor(own) and _is_tensor(saved) else saved
+
+
+def _describe(value: Any) -> str:
+    if _is_tensor(value) or isinstance(value, np.ndarray):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _as_tensor(leaf: Any, dtype: str) -> Any:
     if not dtype:
         return leaf
     import torch

@@ -1,6 +1,7 @@
 """What the `learn` coroutine is handed."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -34,23 +35,23 @@ class Learner:
         self._stopping = False
         self._at_rest = asyncio.Event()
 
-    @property
+    @functools.cached_property
     def device(self) -> Any:
-        """The `torch.device` that `[learner] device` names."""
-        from asyncrl.models.torch.tensors import pick_device  # A learner need not use torch.
+        """The `torch.device` that `[learner] device` names. A card becomes the current one."""
+        from asyncrl.models.torch.devices import use_device  # A learner need not use torch.
 
-        return pick_device(self._config.learner.device)
+        return use_device(self._config.learner.device)
 
     async def keep(self, **objects: Any) -> None:
         """Restore these in place if the run is resuming, and save them in each checkpoint.
 
-        Each has `state_dict` and `load_state_dict`, or is a dict, a list, an array or a NumPy
-        `Generator`.
+        Each has `state_dict` and `load_state_dict`, or is a dict, a list, an array, a tensor or
+        a NumPy `Generator`.
         """
         for name, kept in objects.items():
             state_of(name, kept)
             if (saved := await self._client.store.get(names.KEPT + name, None)) is not None:
-                restore(name, kept, saved)
+                restore(name, kept, saved, lambda: self.device)
             else:
                 start_from(name, kept, await self._client.store.get(names.INITIAL, {}))
             self._kept[name] = kept

@@ -14,8 +14,8 @@ from asyncrl.client.stacker import LISTED, Route, Stacker
 from asyncrl.errors import Error, RequestError, SessionLost
 from asyncrl.models.model import Weights
 from asyncrl.nests.codec import Frames, encode, pack
-from asyncrl.nests.nest import RAW_KINDS, Nest, snapshot
-from asyncrl.nests.rows import as_batch, capture, concatenate, count_rows, stack
+from asyncrl.nests.nest import RAW_KINDS, Nest, map_leaves, snapshot
+from asyncrl.nests.rows import as_batch, capture, count_rows, stack
 from asyncrl.protocol.messages import Form, Op
 
 
@@ -171,10 +171,16 @@ class ModelHandle:
         if parts[0].form == Form.LISTED:
             output = stack([row for part in parts for row in part.rows])
         else:
-            output = concatenate([part.rows for part in parts]) if parts[1:] else parts[0].rows
+            output = _joined([part.rows for part in parts])
         return (output, parts[0].version) if self._route.stamped else output
 
     async def _publish(self, body: Frames) -> int:
         version, _ = await exchange(await self._home(), Op.PUBLISH, self.key, body)
         self._stacker.router.saw(self.key, version)
         return version
+
+
+def _joined(outputs: list[Nest]) -> Nest:
+    if len(outputs) == 1:
+        return outputs[0]
+    return map_leaves(lambda *arrays: np.concatenate(arrays), *outputs)

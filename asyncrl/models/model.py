@@ -1,7 +1,7 @@
 """What a server needs from a model."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, NoReturn, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -11,17 +11,33 @@ from asyncrl.nests.nest import Array, Nest
 Weights: TypeAlias = dict[str, Array]
 
 
+class Pass(NamedTuple):
+    """A way in which a model has run a batch."""
+
+    method: str
+    device: str
+    path: str
+    """One of: eager, compiled, captured, compiled and captured."""
+    cause: str
+    """Why it did not take the path that was asked for. Empty if it did."""
+
+
 @runtime_checkable
 class Model(Protocol):
     """A function of batches with weights that can be replaced.
 
-    The server calls `run` from one thread, or from as many as an `overlap` attribute says, and
-    the rest from another. It only ever loads into a clone that no batch is using, so `load` need
-    not be atomic.
+    The server calls `run` from one thread, and the rest from another. It only ever loads into a
+    clone that no batch is using, so `load` need not be atomic. These attributes are optional:
+
+    - `methods`: the names that clients may call besides "forward". Without it, any.
+    - `overlap`: how many threads may be in `run` at once.
+    - `computes_only`: `run` waits for nothing, so a batch may queue behind the one that runs.
+    - `allocate(shape, dtype)`: makes the arrays that rows are gathered in, as `np.empty` does.
+    - `passes`: a `Counter` of each `Pass`, shared by its clones, for the log and the stats.
     """
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
-        """Compute one batch. A `methods` attribute, if any, lists the names besides "forward"."""
+        """Compute one batch."""
 
     def weights(self) -> Mapping[str, Any]:
         """The weights, as named arrays or tensors."""

@@ -139,8 +139,15 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
         }
     if isinstance(nest, tuple | list):
         items = [map_leaves(function, *group) for group in zip(nest, *others, strict=True)]
-        return items if isinstance(nest, list) else tuple(items)
+        return items if isinstance(nest, list) else _tuple_like(nest, items)
     return None if nest is None else function(nest, *others)
+
+
+def _tuple_like(original: Any, items: list[Any]) -> tuple[Any, ...]:
+    """Named tuples keep their names, and so do those of torch, such as the result of `max`."""
+    if hasattr(original, "_make"):
+        return original._make(items)
+    return type(original)(items) if hasattr(original, "n_fields") else tuple(items)
 
 
 def leaves(nest: Nest) -> Iterator[Any]:

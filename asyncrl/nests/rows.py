@@ -1,7 +1,7 @@
 """Turning rows into nests with a leading row axis, and back."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -142,13 +142,14 @@ def layout_of(batch: Nest) -> Layout:
     return None if batch is None else (kind, tuple(map(layout_of, batch)))
 
 
-def concatenate(batches: Sequence[Nest]) -> Nest:
-    """Join batches into new arrays."""
-    return map_leaves(_concatenate, *batches)
+def concatenate(batches: Sequence[Nest], allocate: Callable[..., Array] = np.empty) -> Nest:
+    """Join batches of one layout into new arrays."""
 
+    def join(*arrays: Array) -> Array:
+        shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+        return np.concatenate(arrays, out=allocate(shape, arrays[0].dtype))
 
-def _concatenate(*arrays: Array) -> Array:
-    return arrays[0].copy() if len(arrays) == 1 else np.concatenate(arrays)
+    return map_leaves(join, *batches)
 
 
 def cut(batch: Nest, start: int, stop: int) -> Nest:

@@ -1,23 +1,34 @@
-"""CUDA graphs over padded batch sizes. Nothing here needs a GPU but `capture` itself."""
+"""Which CUDA graph runs a batch, and whether a method may have graphs at all.
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+A graph has fixed shapes, so batches are padded to a few sizes. Each is checked when it is captured,
+since a graph that is wrong says nothing. Only the `Capture` needs a GPU.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
-from asyncrl.log import log
-from asyncrl.nests.nest import Nest, leaves, map_leaves
+from asyncrl.models.torch.devices import headline
+from asyncrl.models.torch.gate import GATE, Declined, TryLater
+from asyncrl.models.torch.seeding import Seeded
+from asyncrl.models.torch.tensors import copy_of, map_tensors, signature, tensors_of
+from asyncrl.nests.nest import Nest, leaves
 
-Capture = Callable[[Callable[[], Nest]], tuple[Callable[[], None], Nest]]
+Capture = Callable[[Callable[[], Nest], torch.Generator], tuple[Callable[[], None], Nest]]
+Function = Callable[[Nest], Nest]
+"""Takes `(args, kwargs)`."""
 
 _SMALLEST = 8
-_MOST_GRAPHS = 64  # each holds its own memory; ragged inputs would never stop making them
+_MOST_GRAPHS = 64  # Each holds its inputs and outputs, and ragged rows would never stop adding.
 
 
 def padded_size(rows: int) -> int:
     """The next of 8, 12, 16, 24, 32, 48, ..., so that at most a third of a batch is padding."""
     power = 1 << (max(rows, _SMALLEST) - 1).bit_length()
-    return power * 3 // 4 if _SMALLEST < power * 3 // 4 >= rows else power
+    between = power * 3 // 4
+    return between if between > _SMALLEST and between >= rows else power
 
 
 class _Graph(NamedTuple):
@@ -27,58 +38,109 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """One module's graphs. They read its weights in place, so `load` needs no new capture."""
+    """The graphs of one version. They read its weights in place, so `load` needs no new capture.
 
-    def __init__(self, capture: Capture) -> None:
+    `seeds` gives each graph's own. `refused` has the cause for each method that can have no graph.
+    The versions of a key share both.
+    """
+
+    def __init__(self, capture: Capture, seeds: Iterator[int], refused: dict[str, str]) -> None:
         self._capture = capture
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._eager: set[Hashable] = set()
+        self._seeds = seeds
+        self._refused = refused
+        self._graphs: dict[tuple[str, int, str], _Graph | None] = {}
+        """By method, padded size and signature. None for one that did not fit in memory."""
 
-    def run(self, name: Hashable, function: Callable[..., Nest], args: Any, kwargs: Any) -> Nest:
-        """The outputs are only good until the next call with this `name`."""
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        counts = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
-        if name in self._eager or len(counts) != 1 or not (rows := counts.pop()):
-            return function(*args, **kwargs)
-        key = name, padded_size(rows), repr(map_leaves(_describe, (args, kwargs)))
-        if graph := self._graphs.get(key):
-            return _replay(graph, tensors, rows)
-        eager = function(*args, **kwargs)
-        if len(self._graphs) < _MOST_GRAPHS:
-            try:
-                self._graphs[key] = self._checked(function, (args, kwargs), tensors, eager)
-            except Exception as error:
-                self._eager.add(name)
-                cause = str(error).strip().partition("\n")[0]
-                log.warning("a method runs without CUDA graphs", method=name, cause=cause)
-        return eager
+    def run(self, method: str, eager: Function, quick: Function, call: Nest) -> Nest:
+        """Replay the graph of `quick`, or raise `Declined`. The next replay overwrites the outputs.
 
-    def _checked(
-        self, function: Callable[..., Nest], call: Any, tensors: list[torch.Tensor], eager: Nest
-    ) -> _Graph:
-        """Refuses a method that samples, mixes rows, or branches on its data in Python."""
-        rows = len(tensors[0])
-        first_row = torch.zeros(padded_size(rows), dtype=torch.long, device=tensors[0].device)
-        args, kwargs = map_leaves(
-            lambda x: x[first_row] if isinstance(x, torch.Tensor) else x, call
-        )
-        inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        graph = _Graph(inputs, *self._capture(lambda: function(*args, **kwargs)))
-        for got, wanted in zip(leaves(_replay(graph, tensors, rows)), leaves(eager), strict=True):
-            slack = 2e-2 if torch.is_autocast_enabled(first_row.device.type) else 2e-3
-            torch.testing.assert_close(got, wanted, rtol=slack, atol=slack)
-        return graph
+        `eager` gives the same answers as `quick`, without compiling.
+        """
+        if method in self._refused:
+            raise Declined(self._refused[method])
+        tensors = tensors_of(call)
+        lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
+        if len(lengths) != 1 or not (rows := lengths.pop()):
+            raise Declined("its inputs have no first axis of one length, to pad")
+        key = method, padded_size(rows), signature(call, first_axis=1)
+        if key not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                raise Declined(f"its shapes and options need over {_MOST_GRAPHS} graphs")
+            self._graphs[key] = self._new_graph(method, eager, quick, call, rows)
+        if (graph := self._graphs[key]) is None:
+            raise Declined("a graph did not fit in memory")
+        # The padding keeps rows of earlier batches, which are valid inputs; zeros might not be.
+        for static, tensor in zip(graph.inputs, tensors, strict=True):
+            static[:rows].copy_(tensor)
+        graph.replay()
+        return map_tensors(lambda output: output[:rows], graph.outputs)
+
+    def _new_graph(
+        self, method: str, eager: Function, quick: Function, call: Nest, rows: int
+    ) -> _Graph | None:
+        generator = torch.Generator(tensors_of(call)[0].device).manual_seed(next(self._seeds))
+        start = generator.get_state()
+        with Seeded(generator):  # A bad call raises or hangs here, where it is in no one's way.
+            answer = eager(copy_of(call))
+        samples = not torch.equal(start, generator.get_state())
+        padded = _padded(call, rows, padded_size(rows))
+
+        def run() -> Nest:
+            with Seeded(generator) if samples else contextlib.nullcontext():
+                return quick(copy_of(padded))  # A method may write to its inputs.
+
+        try:
+            _check_row_axis(answer, rows)
+            if not samples:
+                _check_rows_are_apart(eager, call, answer, rows)
+            with GATE.alone():
+                graph = _Graph(tensors_of(padded), *self._capture(run, generator))
+                _check_row_axis(graph.outputs, padded_size(rows))
+                _check_replay(graph, run, generator)
+            return graph
+        except TryLater:
+            raise
+        except torch.OutOfMemoryError:
+            return None
+        except Exception as error:
+            cause = error if isinstance(error, Declined) else f"capture failed: {headline(error)}"
+            self._refused[method] = str(cause)
+            raise Declined(str(cause)) from None
 
 
-def _replay(graph: _Graph, tensors: list[torch.Tensor], rows: int) -> Nest:
-    """The padding keeps rows of earlier batches, which are valid inputs; zeros might not be."""
-    for static, tensor in zip(graph.inputs, tensors, strict=True):
-        static[:rows].copy_(tensor)
+def _padded(call: Nest, rows: int, size: int) -> Nest:
+    """New tensors of `size` rows, in which the first row stands for the missing ones."""
+    return map_tensors(lambda x: torch.cat([x, x[:1].expand(size - rows, *x.shape[1:])]), call)
+
+
+def _check_row_axis(output: Nest, rows: int) -> None:
+    for leaf in leaves(output):
+        if leaf is not None and not (isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (rows,)):
+            raise Declined("its outputs are not all tensors with a row for each row of input")
+
+
+def _check_rows_are_apart(eager: Function, call: Nest, answer: Nest, rows: int) -> None:
+    """Other sizes run other kernels, whose rounding can tip a choice. So only floats count."""
+    padded = eager(_padded(call, rows, padded_size(rows + 1)))
+    for got, wanted in zip(tensors_of(padded), tensors_of(answer), strict=True):
+        if wanted.is_floating_point() and not _is_close(got[:rows], wanted):
+            raise Declined("padding changes its answers")
+
+
+def _check_replay(graph: _Graph, run: Callable[[], Nest], generator: torch.Generator) -> None:
+    """From one state of the generator, a replay draws what the plain run does."""
+    state = generator.get_state()
+    wanted = run()
+    generator.set_state(state)
     graph.replay()
-    return map_leaves(lambda output: output[:rows], graph.outputs)
+    if not all(map(_is_close, tensors_of(graph.outputs), tensors_of(wanted))):
+        raise Declined("a replay differs from the plain pass, as it does if Python keeps state")
 
 
-def _describe(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.shape[1:], leaf.dtype
-    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
+def _is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    if not (wanted.is_floating_point() and wanted.numel()):
+        return torch.equal(got, wanted)
+    rounded = torch.is_autocast_enabled(wanted.device.type) or wanted.element_size() < 4
+    slack = 3e-2 if rounded else 3e-3
+    typical = wanted.float().abs().nan_to_num(0, 0).median().item()
+    return torch.allclose(got, wanted, slack, slack * max(1.0, typical), equal_nan=True)

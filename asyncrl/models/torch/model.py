@@ -2,18 +2,23 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError, RequestError
-from asyncrl.models.model import Weights, misfits
-from asyncrl.models.torch.cuda import Streams, capture
+from asyncrl.models.model import Pass, Weights, misfits
+from asyncrl.models.torch import devices
+from asyncrl.models.torch.capture import Recorder
+from asyncrl.models.torch.compiling import Compiler
+from asyncrl.models.torch.gate import GATE, Declined
 from asyncrl.models.torch.graphs import Graphs
-from asyncrl.models.torch.seeding import Seeded
-from asyncrl.models.torch.tensors import pick_device, to_torch
+from asyncrl.models.torch.seeding import Seeded, seeds_from
+from asyncrl.models.torch.streams import Streams
+from asyncrl.models.torch.tensors import map_tensors, to_torch
 from asyncrl.nests.nest import Nest
 
 _PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
@@ -23,8 +28,8 @@ class TorchModel:
     """Serves its own copy of `module`, in eval mode and without gradients.
 
     `methods` names what clients may call besides `forward`. A lower `precision` runs under
-    autocast, and the weights keep their dtype; "auto" is bfloat16 on CUDA alone. With a `seed`,
-    the module samples from a generator of its own instead of torch's global one. `graphs`
+    autocast, and the weights keep their dtype; "auto" is bfloat16 on CUDA cards that have it. With
+    a `seed`, the module samples from a generator of its own instead of torch's global one. `graphs`
     replays CUDA graphs where they give the same answers, and `compile` uses `torch.compile`.
     """
 
@@ -47,32 +52,35 @@ class TorchModel:
         for name in self.methods:
             if not callable(getattr(module, name, None)):
                 raise ConfigError(f"{type(module).__name__} has no method {name!r}")
-        self.device = pick_device(device)
+        self.device = devices.pick_device(device)
         self._autocast = _PRECISIONS[precision]
-        if precision == "auto" and self.device.type == "cuda":
+        if precision == "auto" and devices.has_bfloat16(self.device):
             self._autocast = torch.bfloat16
         self._generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
-        self._streams = Streams(self.device) if self.device.type == "cuda" else None
-        self._use_graphs = graphs and self._streams is not None and seed is None
-        self._compile = compile
-        shares_state = graphs or compile or seed is not None
-        self.overlap = 2 if self._streams and not shares_state else 1
-        """How many batches may be in `run` at once."""
+        self._streams = Streams(self.device) if devices.is_cuda(self.device) else None
+        self._compiler = Compiler() if compile else None
+        self._wants_graphs = graphs
+        self._graph_seeds = seeds_from(seed)
+        self._uncapturable: dict[str, str] = {}
+
+        # What the server reads; see `Model`.
+        self.overlap = 2 if self._streams and seed is None else 1
         self.computes_only = True
-        """`run` waits for nothing, so the server may queue a batch behind the one that runs."""
-        self._adopt(copy.deepcopy(module).to(self.device).eval().requires_grad_(False))
+        self.allocate = self._streams.pinned if self._streams else np.empty
+        self.passes: Counter[Pass] = Counter()
+
+        self._adopt(module)
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
         # Until it asks, a new thread multiplies matrices on every core, whatever the process set.
         torch.get_num_threads()
         with torch.inference_mode():
-            call = to_torch(
-                (args, kwargs), None if self.device.type in ("cpu", "cuda") else self.device
-            )
-            if self._streams is None:
-                return self._compute(method, *call)
-            with self._streams.entered():
-                return self._streams.download(self._compute(method, *self._streams.upload(call)))
+            call = to_torch((args, kwargs))
+            if self._streams:
+                return self._streams.run(lambda on_card: self._compute(method, on_card), call)
+            if self.device.type == "cpu":
+                return self._compute(method, call)
+            return map_tensors(torch.Tensor.cpu, self._compute(method, to_torch(call, self.device)))
 
     def weights(self) -> dict[str, torch.Tensor]:
         state = self._module.state_dict()
@@ -88,39 +96,83 @@ class TorchModel:
                 raise RequestError(
                     f"{name} is {np.asarray(weights[name]).dtype}, not {own[name].dtype}"
                 )
-        with torch.inference_mode():
+        with devices.made_current(self.device), torch.inference_mode():
             self._module.load_state_dict(offered, strict=False)
-        if self._streams:
-            torch.cuda.current_stream(self.device).synchronize()
+            if self._streams:
+                self._streams.wait_for_weights()
 
     def clone(self) -> Self:
         """Clones share the generator, so that a new version does not repeat the old one's draws."""
         twin = copy.copy(self)
-        twin._adopt(copy.deepcopy(self._module))
+        twin._adopt(self._module)
         return twin
 
     def _adopt(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self._graphs = Graphs(capture) if self._use_graphs else None
-        self._functions: dict[str, Callable[..., Nest]] = {}
-        if self._streams:
-            torch.cuda.current_stream(self.device).synchronize()
+        """Take a copy of the module, with graphs of its own."""
+        with devices.made_current(self.device):
+            # `to` also lays a copied LSTM's weights out in one block again, as cuDNN wants them.
+            self._module = copy.deepcopy(module).to(self.device).eval().requires_grad_(False)
+            if self._streams:
+                self._streams.wait_for_weights()
+        self._compiled_for: set[str] = set()
+        self._graphs = None
+        if self._wants_graphs and self.device.type == "cuda":
+            self._graphs = Graphs(Recorder(self.device), self._graph_seeds, self._uncapturable)
 
-    def _compute(self, method: str, args: Any, kwargs: Any) -> Nest:
-        if method not in self._functions:
-            function = self._module if method == "forward" else getattr(self._module, method)
-            self._functions[method] = torch.compile(function) if self._compile else function
-        function = self._functions[method]
-        if self._autocast is None and self._generator is None and self._graphs is None:
-            return function(*args, **kwargs)
+    def _compute(self, method: str, call: Nest) -> Nest:
         # Each of these modes belongs to the thread that enters it, so each batch enters them.
         with contextlib.ExitStack() as modes:
+            modes.enter_context(GATE.shared())
             if self._autocast is not None:
                 # A graph cannot keep the casts that autocast caches, and frees at its end.
-                cache = self._graphs is None
-                modes.enter_context(torch.autocast(self.device.type, self._autocast, True, cache))
+                autocast = torch.autocast(self.device.type, self._autocast, cache_enabled=False)
+                modes.enter_context(autocast)
             if self._generator is not None:
                 modes.enter_context(Seeded(self._generator))
-            if self._graphs:
-                return self._graphs.run(method, function, args, kwargs)
-            return function(*args, **kwargs)
+            output, path, cause = self._captured(method, call)
+            self.passes[Pass(method, str(self.device), path, cause)] += 1
+        return output
+
+    def _captured(self, method: str, call: Nest) -> tuple[Nest, str, str]:
+        """The output, the path that it took, and why that is not the one that was asked for."""
+        if not self._wants_graphs:
+            return self._compiled(method, call)
+        try:
+            if self._graphs is None:
+                raise Declined("graphs need a CUDA device")
+            output = self._graphs.run(
+                method,
+                lambda call: self._eager(method, call),
+                lambda call: self._compiled(method, call)[0],
+                call,
+            )
+        except Declined as declined:
+            no_graph = str(declined)
+        else:
+            if self._compiler is None:
+                return output, "captured", ""
+            cause = self._compiler.refused.get(method, "")
+            return output, "captured" if cause else "compiled and captured", cause
+        output, path, cause = self._compiled(method, call)
+        return output, path, f"{no_graph}; {cause}" if cause else no_graph
+
+    def _compiled(self, method: str, call: Nest) -> tuple[Nest, str, str]:
+        cause = ""
+        if self._compiler:
+            try:
+                function = self._function(method)
+                return (
+                    self._compiler.run(method, function, call, self._compiled_for),
+                    "compiled",
+                    "",
+                )
+            except Declined as declined:
+                cause = str(declined)
+        return self._eager(method, call), "eager", cause
+
+    def _eager(self, method: str, call: Nest) -> Nest:
+        args, kwargs = call
+        return self._function(method)(*args, **kwargs)
+
+    def _function(self, method: str) -> Any:
+        return self._module if method == "forward" else getattr(self._module, method)

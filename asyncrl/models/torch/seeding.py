@@ -1,6 +1,8 @@
 """Giving one model a random generator of its own."""
 
-from collections.abc import Callable
+import itertools
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ _TAKE_A_GENERATOR = frozenset(
     "_standard_gamma".split()
 )
 _FILLED_BY = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
+_models = itertools.count()
 
 
 class Seeded(TorchFunctionMode):
@@ -33,3 +36,9 @@ class Seeded(TorchFunctionMode):
             fill = getattr(torch.empty_like(args[0], **kwargs), _FILLED_BY[name])
             return fill(*args[1:], *bounds, generator=self._generator)
         return func(*args, **kwargs)
+
+
+def seeds_from(seed: int | None) -> Iterator[int]:
+    """Without `seed` they follow from `torch.manual_seed`, but draw nothing from its generator."""
+    rng = random.Random(f"{torch.initial_seed()} {next(_models)}" if seed is None else seed)
+    return iter(lambda: rng.getrandbits(63), None)

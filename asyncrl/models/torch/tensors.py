@@ -1,43 +1,64 @@
 """Turning nests of arrays into nests of tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from asyncrl.errors import ConfigError
-from asyncrl.nests.nest import Nest, map_leaves
+from asyncrl.models.torch.devices import pick_device
+from asyncrl.nests.nest import Nest, leaves, map_leaves
 
 
 def to_torch(nest: Nest, device: str | torch.device | None = None) -> Nest:
     """Turn a nest's NumPy arrays and scalars into tensors, sharing memory where torch can.
 
-    Dtypes are kept, so `uint8` frames reach the device as `uint8`. Other leaves stay as they are.
+    Dtypes are kept, so `uint8` frames reach the device as `uint8`. Only "mps", which has no
+    `float64`, gets `float32` for it. Named tuples keep their names, and other leaves stay.
     """
+    tensors = map_leaves(_as_tensor, nest)
+    if device is None:
+        return tensors
     target = pick_device(device) if isinstance(device, str) else device
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-            array = np.asarray(leaf)
-            flags = array.flags
-            if not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
-                array = np.array(array, array.dtype.newbyteorder("="), order="C")
-            elif min(array.strides, default=0) < 0:  # An axis of one item counts as contiguous.
-                array = array.copy()
-            leaf = torch.from_numpy(array)
-        return leaf.to(target) if target is not None and isinstance(leaf, torch.Tensor) else leaf
-
-    return map_leaves(convert, nest)
+    return map_tensors(lambda tensor: _moved(tensor, target), tensors)
 
 
-def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the named device, which must exist. "auto" is CUDA where there is one."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ConfigError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N") from None
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise ConfigError(f"no device {str(name)!r}: torch sees {count} CUDA devices; use auto")
-    return device
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: Nest) -> Nest:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, nest)
+
+
+def copy_of(nest: Nest) -> Nest:
+    return map_tensors(torch.clone, nest)
+
+
+def tensors_of(nest: Nest) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def signature(nest: Nest, first_axis: int = 0) -> str:
+    """Text that differs if the nests' containers, dtypes, shapes or other leaves do."""
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.shape[first_axis:], leaf.dtype
+        return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+
+    return repr(map_leaves(describe, nest))
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if not (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"):
+        return leaf
+    array = np.asarray(leaf)
+    flags = array.flags
+    if not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    elif min(array.strides, default=0) < 0:  # An axis of one item counts as contiguous.
+        array = array.copy()
+    return torch.from_numpy(array)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.dtype is torch.float64 and torch.device(device).type == "mps":
+        tensor = tensor.float()
+    return tensor.to(device)

@@ -7,20 +7,22 @@ import inspect
 import math
 import time
 import traceback
+from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncrl.concurrency.clock import now
 from asyncrl.concurrency.tasks import all_of
 from asyncrl.concurrency.threads import Threads, awaited
 from asyncrl.errors import DeviceError, RequestError, raised_by, to_failure
 from asyncrl.log import log
-from asyncrl.models.model import Model
+from asyncrl.models.model import Model, Pass
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import Nest
 from asyncrl.nests.rows import as_batch, layout_of, unstack
 from asyncrl.protocol.messages import Form, Infer, Part
 from asyncrl.server.inference.backlog import Backlog, Batching, Span, Waiting, halve
+from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
 from asyncrl.server.inference.forward import BadOutput, Forward, Hooks, Results
 
 _LARGE_ROWS = 32
@@ -74,6 +76,9 @@ class Batcher:
         self._running: list[int] = []
         """The rows of each batch that is under way."""
         self._thread = Threads(f"asyncrl-{key}", self._overlap)
+        self._ceiling = Ceiling()
+        self._passes: Counter[Pass] = getattr(versions.newest.model, "passes", Counter())
+        self._passes_logged = 0
         self._rows = self._batches = 0
         self._seconds = self._waited = 0.0
 
@@ -98,7 +103,7 @@ class Batcher:
                 if not self._has_room():
                     self.wake.clear()
                     await self.wake.wait()
-                elif spans := self._backlog.take(self.rules, now()):
+                elif spans := self._backlog.take(self._rules_now(), now()):
                     await self._run_batch(spans)
                 else:
                     await self._idle()
@@ -108,14 +113,24 @@ class Batcher:
         finally:
             await self._thread.close()
 
-    def stats(self) -> dict[str, float]:
+    def stats(self) -> dict[str, Any]:
+        paths: Counter[str] = Counter()
+        for way, count in list(self._passes.items()):
+            paths[way.path] += count
         return {
+            **vars(self._rules_now()),
+            "paths": dict(paths),
             "rows": self._rows,
             "batches": self._batches,
             "forward_seconds": self._seconds,
             "wait_seconds": self._waited,
             "waiting_rows": self._backlog.rows(),
         }
+
+    def _rules_now(self) -> Batching:
+        if (most := self._ceiling.rows(now())) >= self.rules.max_batch:
+            return self.rules
+        return dataclasses.replace(self.rules, max_batch=max(int(most), self.rules.min_batch))
 
     def _has_room(self) -> bool:
         """One batch may queue behind those that run, so that their thread never goes to sleep.
@@ -178,10 +193,11 @@ class Batcher:
 
     async def _run_spans(
         self, spans: list[Span[_Message]], bucket: _Bucket, version: Version[Model]
-    ) -> None:
+    ) -> bool:
+        """Returns whether one of the rows was too large for memory on its own."""
         spans = [span for span in spans if not span.owner.reply.done()]
         if not spans:
-            return
+            return False
         label = repr(self._key if bucket.method == "forward" else f"{self._key}.{bucket.method}")
         inputs = [Span(message.rows, start, stop) for message, start, stop in spans]
         forward = Forward(label, version.model, self.hooks, bucket.method, bucket.options, inputs)
@@ -193,25 +209,29 @@ class Batcher:
             failure = error
         else:
             self._batches += 1
+            self._log_new_passes()
             for (message, start, stop), (form, output) in zip(spans, results, strict=True):
                 self._rows += stop - start
                 message.answer(start, Part(stop - start, version.number, form, output))
-            return
+            return False
 
         callers, rows = _by_caller(spans), sum(stop - start for _, start, stop in spans)
-        if too_large := rows > 1 and _is_out_of_memory(failure):
-            self._shrink_below(rows)
+        if too_large := is_out_of_memory(failure):
             traceback.clear_frames(failure.__traceback__)  # They hold the batch's memory.
-        if len(callers) > 1 or too_large:
+        if len(callers) > 1 or (too_large and rows > 1):
             # An output of a fixed, wrong length could pass for right in some half of the batch.
             singly = isinstance(failure, BadOutput)
+            one_row_did_it = False
             for part in [[caller] for caller in callers] if singly else halve(spans):
-                await self._run_spans(part, bucket, version)
-            return
+                one_row_did_it |= await self._run_spans(part, bucket, version)
+            if too_large and not one_row_did_it:
+                self._shrink_below(rows)
+            return one_row_did_it
         if not isinstance(failure, BadOutput):
             failure = raised_by(label + forward.describe_row(), failure)
         message, start, stop = spans[0]
         message.answer(start, Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
+        return too_large
 
     async def _forward(self, forward: Forward) -> Results:
         try:
@@ -226,14 +246,20 @@ class Batcher:
             self._seconds += forward.seconds / self._overlap
 
     def _shrink_below(self, rows: int) -> None:
-        if (most := max(rows // 2, self.rules.min_batch)) < self.rules.max_batch:
+        lowest = self._ceiling.lowest
+        self._ceiling.lower(rows, now())
+        if self._ceiling.lowest < lowest:
+            most = self._rules_now().max_batch
             log.warning("a batch ran out of memory", key=self._key, rows=rows, max_batch=most)
-            self.rules = dataclasses.replace(self.rules, max_batch=most)
 
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """By name, since this layer knows no torch."""
-    return type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
+    def _log_new_passes(self) -> None:
+        for way in list(self._passes)[self._passes_logged :]:
+            self._passes_logged += 1
+            fields = {"key": self._key, "method": way.method, "device": way.device}
+            if way.cause:
+                log.warning(f"a key runs {way.path}", **fields, cause=way.cause)
+            else:
+                log.info(f"a key runs {way.path}", **fields)
 
 
 def _by_caller(spans: list[Span[_Message]]) -> list[Span[_Message]]:

@@ -6,10 +6,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from asyncrl.errors import RemoteError, RequestError
 from asyncrl.models.model import Model
 from asyncrl.nests.codec import decode
-from asyncrl.nests.nest import Nest, leaves, map_leaves, snapshot
+from asyncrl.nests.nest import Nest, leaves, snapshot
 from asyncrl.nests.rows import as_batch, concatenate, cut, stack, unstack
 from asyncrl.protocol.messages import EVERY_METHOD, Form
 from asyncrl.server.inference.backlog import Span
@@ -95,10 +97,8 @@ class Forward:
     def _inputs(self) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
         # Always copies: a model may write to its inputs, and a failed batch is run again.
         if not isinstance(self.spans[0].owner, list):
-            rows, start, stop = self.spans[0]
-            if len(self.spans) == 1:
-                return map_leaves(lambda array: array[start:stop].copy(), rows)
-            return concatenate([cut(rows, start, stop) for rows, start, stop in self.spans])
+            parts = [cut(rows, start, stop) for rows, start, stop in self.spans]
+            return concatenate(parts, getattr(self.model, "allocate", np.empty))
         calls = snapshot(self._calls())
         if collate := self.hooks.collate_for(self.method):
             batched = collate([args for args, _ in calls])

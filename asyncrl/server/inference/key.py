@@ -63,7 +63,6 @@ class Key:
         return {
             "version": self.live.newest.number,
             "versions": self.live.numbers(),
-            **vars(self.batcher.rules),
             **self.batcher.stats(),
         }
 

@@ -1,4 +1,6 @@
 import asyncio
+import collections
+import logging
 import os
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import torch
 
 import asyncrl
 
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+Pair = collections.namedtuple("Pair", "left right")
 
 
 class Probe(torch.nn.Module):
@@ -23,12 +25,14 @@ class Probe(torch.nn.Module):
     def look(self, x):
         return [f"{x.dtype} {x.device.type} {torch.is_grad_enabled()}"] * len(x)
 
+    def best(self, pair):
+        return Pair((pair.left + pair.right).max(1), None)
+
     def sample(self, x):
         drawn = torch.distributions.Categorical(logits=x).sample()
         return drawn, torch.randn_like(x), torch.distributions.Normal(x, 1).rsample()
 
 
-@devices
 async def test_it_serves_its_own_copy_in_eval_mode(server, client, device):
     net, x = Probe(), torch.randn(4)
     server.bind("f", asyncrl.TorchModel(net, device=device, methods=["look"]))
@@ -36,10 +40,11 @@ async def test_it_serves_its_own_copy_in_eval_mode(server, client, device):
     torch.nn.init.zeros_(net.layer.weight)
     np.testing.assert_allclose(await client.call("f", x), wanted, atol=1e-5)
     assert net.training and net.layer.weight.requires_grad
-    assert await client.model("f").method("look")(np.uint8(1)) == f"torch.uint8 {device} False"
+    assert await client.model("f").method("look")(np.uint8(1)) == (
+        f"torch.uint8 {torch.device(device).type} False"
+    )
 
 
-@devices
 async def test_published_weights_reach_the_served_outputs(server, client, device):
     server.bind("f", asyncrl.TorchModel(Probe(), device=device))
     model, x = client.model("f"), torch.randn(4)
@@ -51,7 +56,6 @@ async def test_published_weights_reach_the_served_outputs(server, client, device
         assert stamp == version
 
 
-@devices
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 async def test_lower_precision_is_close(server, client, device, precision):
     net, x = Probe().eval(), torch.randn(4)
@@ -61,7 +65,6 @@ async def test_lower_precision_is_close(server, client, device, precision):
     assert 0 < np.abs(output - exact).max() < 0.05
 
 
-@devices
 def test_a_seed_repeats_without_touching_the_global_generator(device):
     def draws(seed):
         model = asyncrl.TorchModel(net, device=device, methods=["sample"], seed=seed)
@@ -74,6 +77,30 @@ def test_a_seed_repeats_without_touching_the_global_generator(device):
     assert [first, cloned] == draws(1)
     assert all(a != b and a != c for a, b, c in zip(first, cloned, draws(2)[0], strict=True))
     assert torch.equal(before, torch.get_rng_state())
+
+
+async def test_named_tuples_keep_their_names_from_collate_to_split(server, client, device):
+    server.bind(
+        "f",
+        asyncrl.TorchModel(Probe(), device=device, methods=["best"]),
+        collate=lambda calls: (Pair(*map(np.array, zip(*calls, strict=True))),),
+        split=lambda output, _: output.left.indices.numpy(),
+    )
+    assert await client.model("f").method("best")(np.float32([1, 2, 0]), np.float32([0, 0, 5])) == 2
+
+
+async def test_the_log_says_once_how_each_method_runs(server, client, device, caplog):
+    caplog.set_level(logging.INFO, "asyncrl")
+    server.bind("f", model := asyncrl.TorchModel(net := Probe(), device=device))
+    server.bind("g", asyncrl.TorchModel(net, device="cpu", graphs=True))
+    for _ in range(3):
+        await asyncio.gather(*(client.call(key, torch.zeros(4)) for key in "fg"))
+        await client.model("f").publish(net.state_dict())
+    assert sorted(line for line in caplog.messages if "a key runs" in line) == [
+        f"a key runs eager key='f' method='forward' device='{model.device}'",
+        "a key runs eager key='g' method='forward' device='cpu' cause='graphs need a CUDA device'",
+    ]
+    assert (await client.stats())["keys"]["f"]["paths"] == {"eager": 3}
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
@@ -117,6 +144,7 @@ def test_to_torch_takes_any_array():
     [
         ({"device": "gpu"}, "unknown device"),
         ({"device": "cuda:99"}, "no device"),
+        ({"device": "meta"}, "cannot use the device 'meta'"),
         ({"precision": "int4"}, "unknown precision"),
         ({"methods": ["nope"]}, "no method 'nope'"),
     ],

@@ -1,0 +1,72 @@
+"""Running a module's methods through `torch.compile`."""
+
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from asyncrl.models.torch.devices import headline
+from asyncrl.models.torch.gate import GATE, Declined
+from asyncrl.models.torch.tensors import copy_of, signature, tensors_of
+from asyncrl.nests.nest import Nest
+
+_MOST_SIGNATURES = 50_000  # Ragged rows would never stop adding them.
+
+
+class Compiler:
+    """Shared by all the versions of a key, which so share the compiled code.
+
+    torch does not say beforehand whether a call will compile. One that it has seen will not, so
+    the first call of each signature runs alone in the process.
+    """
+
+    def __init__(self) -> None:
+        importlib.import_module("torch._dynamo")  # It takes seconds, so not in a batch.
+        self._compiled: dict[str, Callable[..., Nest]] = {}
+        self.refused: dict[str, str] = {}
+        """The cause, for each method that does not compile."""
+
+    def run(self, method: str, function: Callable[..., Nest], call: Nest, seen: set[str]) -> Nest:
+        """`call` is `(args, kwargs)`. `seen` has the signatures that this version has run."""
+        if method in self.refused:
+            raise Declined(self.refused[method])
+        if (name := method + signature(call)) in seen:
+            return self._compiled[method](function, *_of_any_length(call))
+        try:
+            with GATE.alone():
+                if method not in self._compiled:
+                    self._compiled[method] = torch.compile(_new_caller())
+                # On a copy, since the method may write to its inputs and have to run again.
+                output = self._compiled[method](function, *_of_any_length(copy_of(call)))
+        except (Declined, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            _call(function, *copy_of(call))  # If this raises too, the call is at fault.
+            self.refused[method] = f"it does not compile: {headline(error)}"
+            raise Declined(self.refused[method]) from None
+        if len(seen) >= _MOST_SIGNATURES:
+            seen.clear()
+        seen.add(name)
+        return output
+
+
+def _of_any_length(call: Nest) -> Nest:
+    """Or the first batch size would get code of its own."""
+    for tensor in tensors_of(call):
+        if tensor.ndim:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return call
+
+
+def _new_caller() -> Callable[..., Nest]:
+    """torch allows eight compilations for each code object, and then runs it eagerly.
+
+    All of torch's own modules would share one, so each method gets a copy of `_call`'s.
+    """
+    return types.FunctionType(_call.__code__.replace(), globals())
+
+
+def _call(function: Callable[..., Nest], args: Any, kwargs: Any) -> Nest:
+    return function(*args, **kwargs)

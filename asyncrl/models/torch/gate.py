@@ -1,0 +1,85 @@
+"""Letting one model have torch to itself, while it compiles or captures a graph.
+
+Both change state that the whole process shares. Compiling patches `nn.Module`, makes other compiled
+functions raise, and winds the random generators back when it ends. Only one capture may be under
+way at a time. So every batch is launched inside `GATE.shared()`, and those two run inside
+`GATE.alone()`.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+_PATIENCE_SECONDS = 2.0
+
+
+class Declined(Exception):
+    """This batch cannot take the quick way, for the cause given. A slower one still works."""
+
+
+class TryLater(Declined):
+    """The cause is not in the model, and may pass."""
+
+
+class Gate:
+    """A readers-writer lock whose writer gives up, so that a hung model holds no other back."""
+
+    def __init__(self, patience: float = _PATIENCE_SECONDS) -> None:
+        self._patience = patience
+        self._changed = threading.Condition()
+        self._entered: dict[int, float] = {}
+        """When each thread that is inside `shared` went in."""
+        self._owner: int | None = None
+        """The thread that is alone, or waits to be."""
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread == self._owner or thread in self._entered:  # One model runs another.
+            yield
+            return
+        with self._changed:
+            self._wait_for_no_owner()
+            self._entered[thread] = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._changed:
+                del self._entered[thread]
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a thread inside `shared`. Raises `TryLater` if another stays inside too long."""
+        thread = threading.get_ident()
+        if thread == self._owner:
+            yield
+            return
+        try:
+            with self._changed:
+                del self._entered[thread]
+                self._changed.notify_all()
+                self._wait_for_no_owner()
+                self._owner = thread
+                self._wait_for_the_others()
+            yield
+        finally:
+            with self._changed:
+                self._entered[thread] = time.monotonic()
+                self._owner = None
+                self._changed.notify_all()
+
+    def _wait_for_no_owner(self) -> None:
+        while self._owner is not None:
+            self._changed.wait()
+
+    def _wait_for_the_others(self) -> None:
+        while self._entered:
+            left = min(self._entered.values()) + self._patience - time.monotonic()
+            if left <= 0:
+                raise TryLater("another model's batch was in the way")
+            self._changed.wait(left)
+
+
+GATE = Gate()

@@ -1,0 +1,89 @@
+"""Carrying a key's batches to a CUDA card and back.
+
+A key has two threads and two streams. While one batch computes on the first stream, the other
+thread copies the next one in on the second. Neither is the default stream, where a slow key's
+kernels would queue in front of every other key's.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl.errors import DeviceError
+from asyncrl.models.torch.devices import headline, made_current
+from asyncrl.models.torch.tensors import map_tensors
+from asyncrl.nests.nest import Array, Nest
+
+
+class Streams:
+    """Shared by all the versions of a key."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        with made_current(device):
+            self._copying = torch.cuda.Stream(device)
+            self._computing = torch.cuda.Stream(device)
+        self._launching = threading.Lock()
+        """A module may keep state between its steps, and a graph has one set of buffers."""
+
+    def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An array that the card can read directly. torch keeps such memory, and reuses it."""
+        size = math.prod(shape) * dtype.itemsize
+        if not size or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        with made_current(self._device):
+            memory = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return np.ndarray(shape, dtype, memory.numpy())
+
+    def run(self, compute: Callable[[Nest], Nest], on_host: Nest) -> Nest:
+        """Copy the inputs in, compute, and return the outputs once they are on the host."""
+        with made_current(self._device):
+            # Both copies of the inputs must stay alive until the card has finished with them.
+            on_card = None
+            try:
+                with torch.cuda.stream(self._copying):
+                    on_card = map_tensors(self._upload, on_host)
+                arrived = self._copying.record_event()
+                with self._launching, torch.cuda.stream(self._computing):
+                    self._computing.wait_event(arrived)
+                    outputs = map_tensors(_download, compute(on_card))
+                    done = _marker(self._computing)
+                done.synchronize()
+            except Exception as error:
+                self._wait_after(error)
+                raise
+        return outputs
+
+    def wait_for_weights(self) -> None:
+        """They are copied on this thread's stream, which the key's own do not wait for."""
+        _marker(torch.cuda.current_stream(self._device)).synchronize()
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu:
+            tensor = tensor.pin_memory()  # No copy, if it came from `pinned`.
+        return tensor.to(self._device, non_blocking=True)
+
+    def _wait_after(self, error: Exception) -> None:
+        """A failed assertion in a kernel poisons every later CUDA call of the process."""
+        with contextlib.suppress(RuntimeError):
+            _marker(self._copying).synchronize()
+            _marker(self._computing).synchronize()
+            return
+        raise DeviceError(f"{self._device} is broken: {headline(error)}") from error
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    """Into pinned memory, which is filled when the stream gets that far."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def _marker(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    """Waiting for it sleeps. `Stream.synchronize` would spin a core."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    return event
