@@ -70,9 +70,9 @@ def loss_of(
     actions, returns, discounts, weights = asyncrl.to_torch(
         (steps["action"][:, :1], sums, factors, sample.weights * (horizons > 0)), device
     )
+    values = network(*now).gather(1, actions).squeeze(1)
     with torch.no_grad():
         best = network(*later).argmax(1, keepdim=True)
         returns = returns + discounts * target(*later).gather(1, best).squeeze(1)
-    values = network(*now).gather(1, actions).squeeze(1)
     losses = nn.functional.huber_loss(values, returns, reduction="none")
     return (weights * losses).mean(), (returns - values.detach()).abs()

@@ -27,9 +27,12 @@ class Consistency(nn.Module):
         self.predict = nn.Sequential(*block(width, max(1, width // 2), width))
 
     def forward(self, predicted: Tensor, real: Tensor) -> Tensor:
+        # In this order: up to torch 2.9, autocast reuses a weight that it first cast under
+        # `no_grad`, and that layer then gets no gradient.
+        guess = self.predict(self.project(predicted))
         with torch.no_grad():
             wanted = self.project(real)
-        return -nn.functional.cosine_similarity(self.predict(self.project(predicted)), wanted)
+        return -nn.functional.cosine_similarity(guess, wanted)
 
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
@@ -42,6 +45,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         optimizer = torch.optim.SGD(
             trained.parameters(), 0, 0.9, weight_decay=settings.weight_decay
         )
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     counters = {"updates": 0}
     await learner.keep(
         network=network, consistency=consistency, optimizer=optimizer, counters=counters
@@ -52,7 +56,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         arrays = await client.queue("batches").get()
         done = counters["updates"] = counters["updates"] + 1
         optimizer.param_groups[0]["lr"] = learning_rate(done, settings)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16):
             batch = asyncrl.to_torch(arrays, device)
             losses, errors = losses_of(network, consistency, batch, settings)
         loss = torch.stack([getattr(settings, f"{n}_weight") * part for n, part in losses.items()])

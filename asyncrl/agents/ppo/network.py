@@ -53,7 +53,7 @@ class Gaussian(nn.Module):
         return actions, self.judge(outputs, actions)[0]
 
     def mode(self, outputs: Tensor) -> Tensor:
-        return outputs
+        return outputs.float()  # `Actions.split` uses NumPy, which has no bfloat16.
 
     def judge(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each action, and the mean entropy."""

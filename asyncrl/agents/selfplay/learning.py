@@ -1,9 +1,10 @@
 """Self-play's learner, which also holds the arena."""
 
-from torch import nn
+from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.parts.optimising import adam, descend
+from asyncrl.agents.selfplay.game import Positions
 from asyncrl.agents.selfplay.network import network_for
 from asyncrl.agents.selfplay.settings import Settings
 
@@ -23,12 +24,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         step = counters["training_steps"] + 1
         await client.store.wait("games", at_least=step / settings.steps_per_game)
         sample = await replay.sample(settings.batch_size, min_size=settings.min_size)
-        batch = asyncrl.to_torch(sample.items, learner.device)
-        logits, values = network(*batch["inputs"])
-        figures = {
-            "policy_loss": nn.functional.cross_entropy(logits, batch["policy"]),
-            "value_loss": nn.functional.mse_loss(values, batch["value"]),
-        }
+        figures = losses_of(network, asyncrl.to_torch(sample.items, learner.device))
         descend(optimizer, figures["policy_loss"] + figures["value_loss"], _MAX_GRADIENT_NORM)
         counters["training_steps"] = step
         if step % settings.publish_every == 0 or step % settings.arena_every == 0:
@@ -39,6 +35,14 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
             counters["promotions"] += verdict.promoted
             arena = {"arena_newcomer": verdict.challenger_mean, "arena_best": verdict.champion_mean}
         await learner.report(**figures, **counters, **arena)
+
+
+def losses_of(network: nn.Module, batch: Positions) -> dict[str, Tensor]:
+    logits, values = network(*batch["inputs"])
+    return {
+        "policy_loss": nn.functional.cross_entropy(logits, batch["policy"]),
+        "value_loss": nn.functional.mse_loss(values, batch["value"]),
+    }
 
 
 async def _hold_arena(client: asyncrl.Client, settings: Settings) -> asyncrl.Verdict:

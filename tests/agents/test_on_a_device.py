@@ -1,0 +1,38 @@
+"""Every agent's life on `--device` in bfloat16, with its learner under autocast."""
+
+import subprocess
+import sys
+
+import lifecycle
+import pytest
+from commands import sets, summary
+
+
+@pytest.mark.parametrize("case", lifecycle.CASES)
+def test_an_agent_lives_in_bfloat16_and_every_parameter_learns(tmp_path, device, case):
+    if case == "tictactoe":
+        pytest.importorskip("pyspiel")
+    on_card = device != "cpu"
+    options = {"server.device": device, "learner.device": device, "server.graphs": on_card}
+    options["server.precision"] = "bfloat16"
+    paths = lifecycle.live(case, tmp_path, options, learn_under_autocast=True)
+    assert paths == {"captured" if on_card else "eager"}
+
+
+def test_a_numpy_call_on_bfloat16_is_caught(tmp_path, device, monkeypatch):
+    def forgetful(output, calls):
+        return list(zip(*(part.numpy() for part in output), strict=True))
+
+    monkeypatch.setattr("asyncrl.agents.selfplay.tsp.split", forgetful)
+    with pytest.raises(Exception) as caught:
+        lifecycle.live("tsp", tmp_path, {"server.device": device, "server.precision": "bfloat16"})
+    assert "unsupported ScalarType BFloat16" in str(caught.getrepr(style="native"))
+
+
+@pytest.mark.gpu
+def test_ppo_solves_cartpole_on_a_captured_policy(tmp_path, device):
+    options = sets(server__device=device, learner__device=device, server__graphs="true")
+    command = [sys.executable, "-m", "asyncrl", "train", "cartpole", "--out", tmp_path, *options]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert summary(tmp_path)["stopped_by"] == "mean_return"
+    assert log.count("a key runs") == log.count("a key runs captured") == 1
