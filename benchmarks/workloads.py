@@ -8,7 +8,9 @@ import numpy as np
 FRAME = np.random.default_rng(0).integers(0, 256, (4, 84, 84), np.uint8)
 SIZES = {"small": (4, 64, 64, 2), "wide": (128, 512, 512, 512, 8)}
 ROWS = {name: np.ones(sizes[0], np.float32) for name, sizes in SIZES.items()}
-ROWS |= {"cnn": FRAME, "nothing": FRAME, "resnet": FRAME}
+ROWS |= {"cnn": FRAME, "nothing": FRAME, "resnet": FRAME, "resnet-mini": FRAME}
+RESNETS = {"resnet": (128, 10), "resnet-mini": (8, 1)}
+"""Channels, and residual blocks."""
 
 
 def network(name, threads=1):
@@ -38,11 +40,12 @@ def network(name, threads=1):
         for shape in ((4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
             layers += [nn.Conv2d(*shape), nn.ReLU()]
         layers += [nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 6)]
-    elif name == "resnet":
-        layers += [*convolution(4, 128, 2), nn.ReLU(), *convolution(128, 128, 2), nn.ReLU()]
-        for _ in range(10):
-            layers.append(Residual(*convolution(128, 128), nn.ReLU(), *convolution(128, 128)))
-        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 6)]
+    elif name in RESNETS:
+        wide, blocks = RESNETS[name]
+        layers += [*convolution(4, wide, 2), nn.ReLU(), *convolution(wide, wide, 2), nn.ReLU()]
+        for _ in range(blocks):
+            layers.append(Residual(*convolution(wide, wide), nn.ReLU(), *convolution(wide, wide)))
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(wide, 6)]
     else:
         pairs = itertools.pairwise(SIZES[name])
         layers = [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1]
@@ -57,19 +60,23 @@ def forward(name):
     return torch.inference_mode()(lambda batch: net(torch.from_numpy(batch)).numpy())
 
 
-async def bare_forward(pipe, name, seconds, threads=1, device="cpu", precision=None):
-    """The limit: rows a second of the forward pass alone, at its best batch size."""
+def bare_rate(net, row, sizes, seconds, device="cpu", precision="float32"):
+    """The limit: rows a second of the forward pass alone, at the best of these batch sizes."""
     import torch
 
-    net, rates = network(name, threads).to(device), []
-    sizes = (32, 64, 128, 256) if name == "cnn" else (128, 256, 512, 1024)
-    dtype = getattr(torch, precision or "bfloat16")
-    with torch.inference_mode(), torch.autocast(device, dtype, enabled=bool(precision)):
+    rates = []
+    autocast = torch.autocast(torch.device(device).type, torch.bfloat16, precision == "bfloat16")
+    with torch.inference_mode(), autocast:
         for size in sizes:
-            batch, rows = torch.from_numpy(np.stack([ROWS[name]] * size)).to(device), 0
+            batch, rows = torch.from_numpy(np.stack([row] * size)).to(device), 0
             net(batch).cpu()
             start = time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds / len(sizes):
                 rows += len(net(batch).cpu())
             rates.append(rows / elapsed)
-    pipe.send(max(rates))
+    return max(rates)
+
+
+async def bare_forward(pipe, name, seconds, threads=1):
+    sizes = (32, 64, 128, 256) if name == "cnn" else (128, 256, 512, 1024)
+    pipe.send(bare_rate(network(name, threads), ROWS[name], sizes, seconds))
