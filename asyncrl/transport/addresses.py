@@ -31,6 +31,15 @@ class Address:
         return self.scheme == "tcp" and ":" in self.host
 
     @property
+    def named(self) -> bool:
+        """Whether the host is a name, which must be looked up."""
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.scheme == "tcp"
+        return False
+
+    @property
     def in_process(self) -> bool:
         return self.scheme == "inproc"
 

@@ -16,6 +16,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.stream import PIECE_BYTES
 from asyncrl.transport.addresses import Address, parse_address
+from asyncrl.transport.families import host_to_bind
 from asyncrl.transport.secret import Keys
 from asyncrl.transport.sockets import Socket, Watched, open_socket, public_key
 
@@ -80,7 +81,9 @@ class SocketListener:
         if self._keys:
             opened.curve_server, opened.curve_secretkey = True, self._keys.server
         try:
-            opened.bind(str(_bindable(address)))
+            bindable = _bindable(address)
+            opened.ipv6 = bindable.ipv6
+            opened.bind(str(bindable))
         except (zmq.ZMQError, OSError) as error:
             opened.close()
             cause = error.strerror if isinstance(error, OSError) else os.strerror(error.errno or 0)
@@ -126,7 +129,7 @@ def _beside(address: Address) -> Address:
 def _bindable(address: Address) -> Address:
     if address.scheme == "tcp" and not address.ipv6:
         # ZeroMQ reads a name in a bind address as that of a network interface.
-        return dataclasses.replace(address, host=socket.gethostbyname(address.host))
+        return dataclasses.replace(address, host=host_to_bind(address))
     if address.scheme == "ipc" and os.path.lexists(address.host):
         # ZeroMQ would delete whatever is there, a live server's socket included.
         if not stat.S_ISSOCK(os.lstat(address.host).st_mode):

@@ -16,6 +16,7 @@ from zmq.utils import z85
 
 from asyncrl.nests.codec import Frames
 from asyncrl.transport.addresses import Address
+from asyncrl.transport.families import Ipv6Search
 from asyncrl.transport.secret import Keys
 
 # Plain integers, because arithmetic on pyzmq's enums costs as much as a send.
@@ -52,6 +53,12 @@ def open_client(kind: int, address: Address, keys: Keys | None, **options: int) 
         opened.curve_serverkey = public_key(keys.server)
         opened.curve_publickey, opened.curve_secretkey = public_key(keys.client), keys.client
     return opened
+
+
+def _redial_over_ipv6(opened: Socket, address: Address) -> None:
+    opened.disconnect(str(address))
+    opened.ipv6 = True
+    opened.connect(str(address))
 
 
 def public_key(private: bytes) -> bytes:
@@ -120,7 +127,30 @@ class Watched:
         return bool(self._events() & _IN)
 
 
-class Dealer(Watched):
+class _Dialled(Watched):
+    """A socket that connects to a server, over the family of addresses on which that answers."""
+
+    def __init__(self, opened: Socket, address: Address, receive: Callable[[Frames], None]) -> None:
+        opened.connect(str(address))
+        super().__init__(opened, receive)
+        self._address = address
+        self._search = Ipv6Search(address, self._on_found)
+
+    def close(self, linger: int = 0) -> None:
+        self._search.close()
+        super().close(linger)
+
+    def _on_found(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._move_to_ipv6)
+
+    def _move_to_ipv6(self) -> None:
+        if not self._socket.closed:
+            _redial_over_ipv6(self._socket, self._address)
+            self._drain_soon()
+
+
+class Dealer(_Dialled):
     """A client's socket. `linked` hears when it has connected (True) and when it broke."""
 
     def __init__(
@@ -132,10 +162,13 @@ class Dealer(Watched):
     ) -> None:
         # With `immediate` and no high-water mark, the socket is writable exactly while connected.
         opened = open_client(zmq.DEALER, address, keys, immediate=1, sndhwm=0, rcvhwm=0)
-        opened.connect(str(address))
         self._linked = linked
         self._connected = False
-        super().__init__(opened, receive)
+        super().__init__(opened, address, receive)
+
+    def _move_to_ipv6(self) -> None:
+        if not self._connected:  # A server on both families may have started between two probes.
+            super()._move_to_ipv6()
 
     def _readable(self) -> bool:
         events = self._events()
@@ -151,13 +184,11 @@ class Dealer(Watched):
             self._linked(connected)
 
 
-class Subscriber(Watched):
+class Subscriber(_Dialled):
     def __init__(
         self, address: Address, keys: Keys | None, receive: Callable[[Frames], None]
     ) -> None:
-        opened = open_client(zmq.SUB, address, keys)
-        opened.connect(str(address))
-        super().__init__(opened, receive)
+        super().__init__(open_client(zmq.SUB, address, keys), address, receive)
 
     def subscribe(self, topic: bytes) -> None:
         self._socket.subscribe(topic)
@@ -182,8 +213,15 @@ class Heartbeat:
         self._stopped.set()
 
     def _beat(self, address: Address, keys: Keys | None, message: bytes, interval: float) -> None:
-        with open_client(zmq.DEALER, address, keys, sndhwm=4) as opened:
+        must_move = threading.Event()
+        with (
+            open_client(zmq.DEALER, address, keys, sndhwm=4) as opened,
+            contextlib.closing(Ipv6Search(address, must_move.set)),
+        ):
             opened.connect(str(address))
             while not self._stopped.wait(interval):
+                if must_move.is_set():
+                    must_move.clear()
+                    _redial_over_ipv6(opened, address)
                 with contextlib.suppress(zmq.Again):
                     opened.send(message, _NOW)
