@@ -6,17 +6,15 @@ import http.server
 import socket
 import socketserver
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from asyncrl.errors import ConfigError
+from asyncrl.monitoring.exported import Collector
 from asyncrl.transport.addresses import Address, parse_address
+from asyncrl.transport.families import host_to_bind
 
 _ANSWER_SECONDS = 5.0
-_COUNTERS = frozenset(
-    {"rows", "batches", "forward_seconds", "wait_seconds", "inserts", "samples"}
-    | {"env_steps", "episodes", "updates", "env_errors"}
-)
 Read = Callable[[], Awaitable[dict[str, Any]]]
 
 
@@ -53,7 +51,7 @@ async def exporting(text: str | None, read: Read) -> AsyncIterator[None]:
             body = (
                 b"ok\n"
                 if page == "/healthz"
-                else prometheus_client.generate_latest(_Figures(stats))
+                else prometheus_client.generate_latest(Collector(stats))
             )
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
@@ -71,51 +69,18 @@ async def exporting(text: str | None, read: Read) -> AsyncIterator[None]:
             await asyncio.to_thread(pages.shutdown)
 
 
-class _Figures:
-    """A collector. Users' names only ever appear as label values."""
-
-    def __init__(self, stats: dict[str, Any]) -> None:
-        self._stats = stats
-
-    def collect(self) -> Iterator[Any]:
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
-        stats, run = self._stats, self._stats["run"] or {}
-        figures = {
-            "clients": stats["clients"],
-            "workers": run.get("workers"),
-            "lag": run.get("lag"),
-        }
-        groups: list[tuple[str, dict[str, str], dict[str, Any]]] = [
-            ("", {}, figures | run.get("progress", {})),
-            ("store_", {}, stats["store"]),
-        ]
-        for kind, label in {"keys": "key", "queues": "queue", "replays": "replay"}.items():
-            groups += [(f"{label}_", {label: name}, one) for name, one in stats[kind].items()]
-        groups += [("jobs_", {"name": name}, one) for name, one in stats["jobs"].items()]
-        families: dict[str, Any] = {}
-        for prefix, labels, values in groups:
-            for name, value in values.items():
-                if isinstance(value, int | float):
-                    family = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
-                    full = f"asyncrl_{prefix}{name}"
-                    if full not in families:
-                        families[full] = family(full, full.replace("_", " "), labels=list(labels))
-                    families[full].add_metric(list(labels.values()), value)
-        yield from families.values()
-
-
 def _listen(text: str, handler: type[socketserver.BaseRequestHandler]) -> socketserver.TCPServer:
     address: Address = parse_address(text.removeprefix("http://"))
     if address.scheme != "tcp":
         raise ConfigError(f"--metrics takes HOST:PORT, not {text!r}")
 
     class Pages(socketserver.ThreadingTCPServer):
-        address_family = socket.AF_INET6 if address.ipv6 else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
     try:
-        return Pages((address.host, address.port), handler)
+        host = host_to_bind(address)
+        Pages.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return Pages((host, address.port), handler)
     except OSError as error:
         raise ConfigError(
             f"cannot serve metrics on {text}: {error.strerror}; use another"
