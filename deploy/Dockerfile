@@ -1,5 +1,6 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t asyncrl .
+#   docker run --init --shm-size 1g --stop-timeout 180 --volume asyncrl:/data asyncrl
 # For CUDA, add --build-arg TORCH_INDEX=https://pypi.org/simple and run with --gpus all.
 # For extras, add --build-arg EXTRAS=[atari,spiel].
 FROM python:3.12-slim
@@ -7,6 +8,11 @@ FROM python:3.12-slim
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG EXTRAS=""
 
+# For server.compile: torch builds its CPU kernels with g++, and Triton its launchers with gcc.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY pyproject.toml README.md /opt/asyncrl/
 COPY asyncrl /opt/asyncrl/asyncrl

@@ -4,6 +4,7 @@ name: asyncrl
 x-asyncrl: &asyncrl
   build: { context: .., dockerfile: deploy/Dockerfile }
   init: true
+  shm_size: 1gb # Docker's 64 MB is too little for frames.
   restart: on-failure
   environment:
     ASYNCRL_SECRET: ${ASYNCRL_SECRET:?set it to the output of asyncrl secret}
@@ -20,6 +21,7 @@ services:
       - --metrics=0.0.0.0:9750
       - --json-logs
     volumes: ["runs:/data"]
+    # For a GPU, build the image for CUDA, and add `gpus: all`.
     stop_grace_period: 3m # for the last checkpoint
     healthcheck:
       test:

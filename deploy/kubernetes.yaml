@@ -57,6 +57,7 @@ spec:
             limits: { cpu: "2" } # For a GPU, add nvidia.com/gpu: 1.
           startupProbe:
             httpGet: { path: /healthz, port: 9750 }
+            timeoutSeconds: 6
             failureThreshold: 60
           readinessProbe:
             httpGet: { path: /healthz, port: 9750 }
@@ -67,9 +68,12 @@ spec:
             failureThreshold: 12
           volumeMounts:
             - { name: runs, mountPath: /data }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: runs
           persistentVolumeClaim: { claimName: asyncrl-runs }
+        - name: shm # The default of 64 MB is too little for frames. What is used counts as memory.
+          emptyDir: { medium: Memory, sizeLimit: 1Gi }
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -94,3 +98,8 @@ spec:
                 secretKeyRef: { name: asyncrl, key: secret }
           resources:
             requests: { cpu: "1", memory: 256Mi }
+          volumeMounts:
+            - { name: shm, mountPath: /dev/shm }
+      volumes:
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: 1Gi }

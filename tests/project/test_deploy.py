@@ -59,15 +59,43 @@ def test_the_containers_commands_train_cartpole(tmp_path):
     assert summary(tmp_path / "run")["version"] > 1
 
 
-def test_the_slurm_script_resumes_after_it_is_stopped(tmp_path):
-    for name, body in {"srun": 'shift; exec "$@"', "scontrol": 'echo "$@" > requeued'}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
+def test_the_containers_have_a_compiler_and_shared_memory():
+    assert re.search(r"apt-get install .* g\+\+", (DEPLOY / "Dockerfile").read_text())
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert all(service["shm_size"] for service in services.values())
+    *_, job, deployment = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    for pod in (one["spec"]["template"]["spec"] for one in (job, deployment)):
+        mounts = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
+
+
+def slurm_job(folder, srun):
+    """The options of a `Command` that runs slurm.sh, with stand-ins for Slurm's programs."""
+    stand_ins = {"srun": srun, "sinfo": "echo localhost", "scontrol": 'echo "$@" > requeued'}
+    for name, body in stand_ins.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
     text = Path(TOY).read_text().replace("env_steps = 2000", "seconds = 3")
-    (tmp_path / "toy.toml").write_text(f"import_paths = [{str(Path(TOY).parent)!r}]\n{text}")
-    slurm = {"SLURM_CPUS_PER_TASK": "2", "SLURMD_NODENAME": "localhost", "SLURM_JOB_ID": "7"}
-    options = {"cwd": tmp_path, "env": slurm | {"PATH": f"{tmp_path}:{PATH}"}}
-    options["program"] = in_own_network(DEPLOY / "slurm.sh", "toy.toml", "run")
+    (folder / "toy.toml").write_text(f"import_paths = [{str(Path(TOY).parent)!r}]\n{text}")
+    slurm = {"SLURM_CPUS_PER_TASK": "2", "SLURMD_NODENAME": "no-host", "SLURM_JOB_ID": "7"}
+    return {
+        "program": in_own_network(DEPLOY / "slurm.sh", "toy.toml", "run"),
+        "cwd": folder,
+        "env": slurm | {"PATH": f"{folder}:{PATH}"},
+    }
+
+
+def test_the_slurm_script_asks_for_its_gpu_and_cpus_and_ends_when_its_workers_fail(tmp_path):
+    srun = 'echo "$@" > asked; until [ -e run/server.json ]; do sleep 0.1; done; exit 1'
+    run(**slurm_job(tmp_path, srun), status=130)
+    assert "--cpus-per-task=2" in (tmp_path / "asked").read_text().split()
+    assert "\n#SBATCH --gres=gpu:1\n" in (DEPLOY / "slurm.sh").read_text()
+    assert not (tmp_path / "requeued").exists()
+
+
+def test_the_slurm_script_resumes_after_it_is_stopped(tmp_path):
+    options = slurm_job(tmp_path, 'shift 2; exec "$@"')
     folder, steps = tmp_path / "run", 0
     for number in (signal.SIGTERM, signal.SIGUSR1):
         with Command(**options) as job:
