@@ -18,7 +18,10 @@ _PAUSE_SECONDS = 0.2
 
 def host_to_bind(address: Address) -> str:
     """Blocks. A name's IPv4 address, or its IPv6 address if it has no other."""
-    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError:  # Python's answer to a name such as "a..b"
+        raise OSError(0, "that is not a host name") from None
     hosts = {family: str(place[0]) for family, _, _, _, place in reversed(found)}
     return hosts.get(socket.AF_INET) or hosts[socket.AF_INET6]
 
@@ -57,7 +60,7 @@ class Ipv6Search:
 def _resolves(address: Address, family: socket.AddressFamily) -> bool:
     try:
         socket.getaddrinfo(address.host, address.port, family, socket.SOCK_STREAM)
-    except (OSError, UnicodeError):  # The second is for a name such as "a..b".
+    except (OSError, UnicodeError):
         return False
     return True
 

@@ -7,6 +7,8 @@ import host_names
 import pytest
 from commands import in_own_network, run
 
+import asyncrl
+
 
 @pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="this kernel has no IPv6")
 def test_a_name_with_only_an_ipv6_address_connects_and_binds_as_others_do(tmp_path):
@@ -20,3 +22,9 @@ def test_a_name_with_only_an_ipv6_address_connects_and_binds_as_others_do(tmp_pa
     """
     program = in_own_network("unshare", "--mount", "sh", "-c", script, "sh", sys.executable)
     run(host_names.__file__, program=program, cwd=tmp_path)
+
+
+async def test_a_name_with_an_empty_part_is_refused_plainly():
+    with pytest.raises(asyncrl.ConfigError, match="not a host name"):
+        async with asyncrl.Server("a..b:0", secret="any"):
+            pass
