@@ -1,6 +1,7 @@
-"""Trains on a Ray cluster of two nodes, and kills the second, then the server.
+"""Takes one Ray cluster through refusals, a wait for a new node, and the loss of that node.
 
-Run it in a network namespace of its own: Ray probes a public address to find its own.
+Run it in a network namespace of its own: Ray probes a public address to find its own. The GPUs are
+only numbers that Ray counts.
 """
 
 import os
@@ -8,8 +9,17 @@ import signal
 import sys
 from pathlib import Path
 
-from commands import TOY, Command, metrics, sets
+import ray
+from commands import ASYNCRL, Command, metrics, run, sets
 from ray.cluster_utils import Cluster
+
+SMALL = {"object_store_memory": 80 << 20, "num_cpus": 5}
+
+
+@ray.remote(num_cpus=3)
+class OtherJob:
+    def started(self):
+        pass
 
 
 def process_named(name, cluster_session):
@@ -29,17 +39,51 @@ def grows(train, folder):
     train.until(lambda: len({line["updates"] for line in metrics(folder)[lines:]}) > 2, 120)
 
 
-def main(folder):
-    small = {"object_store_memory": 80 << 20, "num_cpus": 5}
-    cluster = Cluster(True, head_node_args=small | {"include_dashboard": False})
-    second = cluster.add_node(**small)
+def demands():
+    groups = ray.util.placement_group_table().values()
+    return [list(group["bundles"].values()) for group in groups if group["state"] == "PENDING"]
+
+
+def refuses_shares_that_only_fit_in_sum(training, where):
+    shares = sets(ray__server_gpus=0.6, ray__learner_gpus=0.6, ray__worker_gpus=0.6)
+    error = run(*training, *shares, status=2, **where).err
+    assert "the run does not fit" in error, error
+    assert "It needs 3 CPU and 1.8 GPU" in error, error
+    assert "this node with 5 CPU and 2 GPU" in error, error
+
+
+def gives_up_on_room_that_is_held(training, where):
+    error = run(*training, *sets(ray__wait_seconds=0.5), status=2, **where).err
+    assert "other jobs hold the room" in error, error
+    assert "of which 2 CPU and 2 GPU are free" in error, error
+
+
+def main(root):
+    # Only the command sees the user's code in project/. The nodes see what is under the mount.
+    mount = f'mount --bind {root}/code {root}/project && cd {root}/project && exec "$@"'
+    where = {"program": ["unshare", "--mount", "sh", "-c", mount, "sh", *ASYNCRL]}
+    folder = root / "run"
+    cluster = Cluster(True, head_node_args=SMALL | {"num_gpus": 2, "include_dashboard": False})
+    training = "train", "toy.toml", "--out", folder, "--ray-address", cluster.address
+    refuses_shares_that_only_fit_in_sum(training, where)
+
+    ray.init(cluster.address)
+    other_job = OtherJob.remote()
+    ray.get(other_job.started.remote())
+    gives_up_on_room_that_is_held(training, where)
+    assert not (folder / "config.toml").exists()
+
     options = sets(stop__env_steps="none", rollout__workers=2, ray__replicas=1)
     options += sets(checkpoint__every_seconds=0.5, server__session_timeout=5)
-    with Command(
-        "train", TOY, "--out", folder, "--ray-address", cluster.address, *options
-    ) as train:
+    with Command(*training, *options, *sets(ray__wait_seconds="inf"), **where) as train:
+        (demand,) = train.until(demands)  # An autoscaler would read this, and add a node.
+        assert sum(bundle["CPU"] for bundle in demand) == 5
+        assert not process_named("server", os.getsid(0))
+        second = cluster.add_node(**SMALL, num_gpus=1)
         grows(train, folder)
+        assert not demands()
         assert '"secret": true' in (folder / "server.json").read_text()
+        ray.kill(other_job)
         cluster.remove_node(second, allow_graceful=False)
         train.until(lambda: "restarting name=" in train.read())
         grows(train, folder)
@@ -48,6 +92,7 @@ def main(folder):
         grows(train, folder)
         train.process.terminate()
         train.ends_with(130)
+    ray.shutdown()
     cluster.shutdown()
     print(train.err)
 

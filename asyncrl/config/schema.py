@@ -81,6 +81,7 @@ class RayTable:
     worker_gpus: Share = 0.0
     replicas: Count = 0
     shared_folder: bool = False
+    wait_seconds: Seconds | None = None
 
 
 @dataclass

@@ -7,21 +7,45 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ASYNCRL, TOY, Command, in_own_network, run, summary
+from commands import ASYNCRL, TOY, Command, evaluate, in_own_network, run, summary
 
 import asyncrl
 
 QUIET_RAY = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_health_check_period_ms": "500"}
 
 
+def write_project(folder):
+    """The toy agent, spread over a file, a package and a module that only `play` imports."""
+    (folder / "games").mkdir(parents=True)
+    shutil.copy(Path(TOY).with_name("toy_agent.py"), folder)
+    files = {
+        "toy.toml": 'agent = "mine.py"\nenv.factory = "games.maze:make"\nrollout.concurrency = 4',
+        "mine.py": "from toy_agent import Settings, learn, setup\n"
+        "async def play(*args):\n    import late\n    await late.play(*args)",
+        "late.py": "from toy_agent import play",
+        "games/__init__.py": "from toy_agent import Corridor",
+        "games/maze.py": "from . import Corridor as make",
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+
+
 @pytest.mark.timeout(400)
-def test_a_run_on_ray_outlives_a_node_and_its_server(tmp_path):
+def test_a_run_on_ray_waits_for_room_brings_its_code_and_outlives_a_node_and_its_server(tmp_path):
+    project, folder = tmp_path / "project", tmp_path / "run"
+    write_project(tmp_path / "code")
+    project.mkdir()
+    (project / "late.py").write_text("raise ImportError('an old copy on the node')")
     program = in_own_network(sys.executable, Path(__file__).parents[1] / "ray_cluster.py")
     with Command(tmp_path, program=program, env=QUIET_RAY) as cluster:
         cluster.ends_with(0, 350)
-    assert summary(tmp_path)["stopped_by"] == "interrupt"
-    last = asyncrl.load_checkpoint(tmp_path)
+    assert summary(folder)["stopped_by"] == "interrupt"
+    last = asyncrl.load_checkpoint(folder)
     assert last.store["run/kept/state"]["state"]["updates"] == last.weights["policy"]["updates"] > 0
+
+    shutil.copytree(tmp_path / "code", project, dirs_exist_ok=True)
+    assert f'agent = "{project}/mine.py"' in (folder / "config.toml").read_text()
+    assert evaluate(folder, "--episodes", 1)["mean_return"] > 0
 
 
 def test_ray_starts_a_local_cluster_without_an_address(tmp_path):
