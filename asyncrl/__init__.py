@@ -1,7 +1,11 @@
 """Write one episode as plain async code; run thousands at once on batched models."""
 
+import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from asyncrl.errors import torch_missing as _torch_missing
 
 if TYPE_CHECKING:
     from asyncrl import search as search
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
     from asyncrl.errors import RequestError as RequestError
     from asyncrl.errors import RunError as RunError
     from asyncrl.errors import SessionLost as SessionLost
+    from asyncrl.errors import TorchMissing as TorchMissing
     from asyncrl.models.model import Model as Model
     from asyncrl.models.torch.model import TorchModel as TorchModel
     from asyncrl.models.torch.tensors import to_torch as to_torch
@@ -61,6 +66,7 @@ _EXPORTS = {
         "RequestError",
         "RunError",
         "SessionLost",
+        "TorchMissing",
     ],
     "protocol.limits": ["Limits"],
     "agent.actor": ["Actor"],
@@ -76,16 +82,27 @@ _EXPORTS = {
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
+
+def _lacks_torch_for(name: str) -> bool:
+    if not _MODULE_OF[name].startswith("models.torch."):
+        return False
+    return sys.modules.get("torch") is None and find_spec("torch") is None
+
+
 if not TYPE_CHECKING:
-    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
+        if name == "__all__":
+            return __dir__()
         if name == "search":
             return import_module("asyncrl.search")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
+        if _lacks_torch_for(name):
+            raise _torch_missing(f"asyncrl.{name}")
         value = globals()[name] = getattr(import_module(f"asyncrl.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return __all__
+        # `from asyncrl import *` and `help(asyncrl)` fetch each of these, so none may fail.
+        return sorted(name for name in _MODULE_OF if not _lacks_torch_for(name))

@@ -1,5 +1,6 @@
 """The errors that asyncrl raises, and how they cross the wire."""
 
+import sys
 import traceback
 from collections.abc import Iterable
 
@@ -40,6 +41,25 @@ class RunError(Error):
     """One of a run's processes failed."""
 
 
+class TorchMissing(Error, ModuleNotFoundError):
+    """Something needs torch, and asyncrl was installed without it."""
+
+
+def torch_missing(needer: str) -> TorchMissing:
+    return TorchMissing(
+        f"{needer} needs torch, which is not installed for {sys.executable}; "
+        "run `pip install torch` there, or use a machine that has it",
+        name="torch",
+    )
+
+
+def explain_missing_torch(error: BaseException, needer: str) -> BaseException:
+    """A `TorchMissing` if the error is a failed `import torch`, and otherwise the error itself."""
+    if type(error) is ModuleNotFoundError and error.name == "torch":
+        return torch_missing(needer)
+    return error
+
+
 Failure = tuple[str, str]
 """An error on the wire: the name of its class, and its text."""
 
@@ -60,7 +80,8 @@ def from_failure(failure: Failure) -> Error:
 
 def raised_by(culprit: str, error: BaseException) -> RemoteError:
     """Describe an exception from the user's code, for a caller in another process."""
-    headline = traceback.format_exception_only(error)[0].strip()
+    explained = explain_missing_torch(error, "it")
+    headline = traceback.format_exception_only(explained)[0].strip()
     trace = "".join(traceback.format_exception(error)).rstrip()
     return RemoteError(f"{culprit} raised {headline}\n\n{trace}")
 

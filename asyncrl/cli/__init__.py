@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli import inspecting, running
-from asyncrl.errors import ConfigError, Error
+from asyncrl.errors import ConfigError, Error, explain_missing_torch
 from asyncrl.log import printable
 from asyncrl.run.roles.process_setup import log_to_stderr, logs_are_json
 
@@ -36,7 +36,8 @@ def main() -> None:
     log_to_stderr()
     try:
         app()
-    except Exception as error:
+    except Exception as raised:
+        error = explain_missing_torch(raised, "this command")
         text = f"error: {error}" if isinstance(error, Error) else traceback.format_exc()
         if logs_are_json():
             logging.getLogger("asyncrl").error(text)

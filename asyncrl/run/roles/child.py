@@ -20,7 +20,14 @@ import uvloop
 from asyncrl.concurrency.lifeline import exit_with_parent
 from asyncrl.concurrency.tasks import first_of
 from asyncrl.config.loading import config_from
-from asyncrl.errors import ConfigError, Disconnected, Error, RemoteError, RequestError
+from asyncrl.errors import (
+    ConfigError,
+    Disconnected,
+    Error,
+    RemoteError,
+    RequestError,
+    explain_missing_torch,
+)
 from asyncrl.run.roles.hosting import Emit, host_learner, host_replica, host_run
 from asyncrl.run.roles.process_setup import log_to_stderr
 from asyncrl.run.roles.worker import run_worker
@@ -80,7 +87,8 @@ def main() -> None:
     status = 0
     try:
         uvloop.run(_run(job, emit))
-    except BaseException as error:
+    except BaseException as raised:
+        error = explain_missing_torch(raised, f"the agent {job['config']['agent']!r}")
         status = 2 if isinstance(error, ConfigError) else 1
         plain = isinstance(error, Error) and not isinstance(error, RemoteError | RequestError)
         emit("unreachable", isinstance(error, Disconnected))
