@@ -60,7 +60,9 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install --prefer-binary --no-compile --editable '.[dev]'
 	touch $@
 
+# Python 3.11 puts an old setuptools in a venv, which would hide what still imports pkg_resources.
 $(OLDEST)/.installed: pyproject.toml | $(OLDEST)/bin/pip
+	$(OLDEST)/bin/pip install --upgrade setuptools
 	$(OLDEST)/bin/python scripts/lower_bounds.py > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --prefer-binary --no-compile --constraint $(OLDEST)/constraints.txt \
 	  --editable '.[dev,mujoco]'

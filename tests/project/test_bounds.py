@@ -50,6 +50,11 @@ def test_ale_takes_the_options_of_its_vector_environment():
     assert frames.shape == (2, 4, 64, 64, 3)
 
 
+def test_tensorboards_own_command_starts():
+    """Before 2.21 it imports pkg_resources, which setuptools no longer has."""
+    subprocess.run([sys.executable, "-m", "tensorboard.main", "--version"], check=True)
+
+
 def test_gymnasium_steps_mujoco(tmp_path, monkeypatch):
     pytest.importorskip("mujoco", reason="only `make oldest` installs the extra [mujoco]")
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log there.
