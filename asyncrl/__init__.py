@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from asyncrl.replay.buffer import Replay as Replay
     from asyncrl.replay.buffer import Sample as Sample
     from asyncrl.run.launch.local import train as train
+    from asyncrl.server.blocking import serve_blocking as serve_blocking
     from asyncrl.server.server import Server as Server
 
 # Each name is imported on first use, so that a worker never pays for torch.
@@ -78,6 +79,7 @@ _EXPORTS = {
     "agent.learner": ["Learner"],
     "run.launch.local": ["train"],
     "config.loading": ["load_config"],
+    "server.blocking": ["serve_blocking"],
     "server.server": ["Server"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -93,7 +93,7 @@ class Learner:
         return order
 
     async def _run(self, learn: Callable[["Learner"], Coroutine[Any, Any, None]]) -> None:
-        session = router_of(self._client).first.session
+        session = router_of(self._client).first.name
         self._token = await self._client.call(names.LEARNER_JOIN, session)
         await self._send_metrics(final=True)
         learning = asyncio.create_task(learn(self))

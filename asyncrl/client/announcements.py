@@ -56,7 +56,7 @@ class Announcements:
             del self._watches[subject][watch]
 
     def refresh(self) -> None:
-        epoch = None if self._connection.lost else self._connection.epoch
+        epoch = None if self._connection.lost else self._connection.terms.epoch
         if epoch == self._epoch or not self._watches:
             return
         if self._subscriber:

@@ -1,64 +1,144 @@
-"""The client without `await`, for threads, notebooks and simulators that own their loop."""
+"""The client without `await`, for threads, notebooks and simulators that own their loop.
+
+The ordinary client runs on a loop in another thread, and each method here waits for its twin there.
+Model calls skip that crossing when they can: one thread at a time uses a `DirectLine`.
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
-from asyncrl.client.client import Client, Target
+from asyncrl.client.client import Client, Target, router_of
+from asyncrl.client.direct import DirectLine
 from asyncrl.client.jobs import JobsHandle
 from asyncrl.client.model import ModelHandle
-from asyncrl.client.queue import QueueHandle
+from asyncrl.client.queue import QueueHandle, Slot
 from asyncrl.client.replay import ReplayHandle
+from asyncrl.client.rows import RowWriter, error_of, whole_output
 from asyncrl.client.store import StoreHandle
-from asyncrl.errors import Disconnected
+from asyncrl.concurrency.loop_thread import LoopThread
+from asyncrl.errors import Disconnected, Error
+from asyncrl.nests.nest import Nest, snapshot
+from asyncrl.protocol.frames import APART
+from asyncrl.protocol.pending import PendingRows
 from asyncrl.transport.secret import Secret
 
-_HANDLES = (Client, JobsHandle, ModelHandle, QueueHandle, ReplayHandle, StoreHandle)
+_HANDLES = (JobsHandle, QueueHandle, ReplayHandle, Slot, StoreHandle)
 
 
 @contextlib.contextmanager
 def connect_blocking(
     target: Target, *, secret: Secret = None, timeout: float = 30.0
-) -> Iterator["Blocking"]:
+) -> Iterator["BlockingClient"]:
     """Like `connect`, but calls block, `async with` is `with`, and `async for` is `for`.
 
     The handles are safe from many threads, whose calls share batches.
     """
     client = Client(target, timeout, secret)
-    with _LoopThread() as thread, thread.entered(client) as blocking:
-        yield blocking
+    first, *others = router_of(client).connections
+    with contextlib.ExitStack() as exits:
+        line = None if others or first.address.in_process else DirectLine(router_of(client))
+        if line:
+            exits.callback(line.close)
+        bridge = _Bridge(exits.enter_context(LoopThread("client")), line)
+        yield exits.enter_context(bridge.entered(client))
 
 
 class Blocking:
     """A client or one of its handles, with the same attributes and no `await`."""
 
-    def __init__(self, target: Any, thread: "_LoopThread") -> None:
+    def __init__(self, target: Any, bridge: "_Bridge") -> None:
         self._target = target
-        self._thread = thread
+        self._bridge = bridge
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._target, name)
-        return (
-            Blocking(value, self._thread) if inspect.ismethod(value) else self._thread.wrap(value)
-        )
+        if inspect.ismethod(value):
+            return Blocking(value, self._bridge)
+        return self._bridge.wrap(value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._target, "__func__", None) is JobsHandle.work:
             handler = _off_loop(args[0] if args else kwargs.pop("handler"))
             args = (handler, *args[1:])
-        return self._thread.wrap(self._thread.run(lambda: self._target(*args, **kwargs)))
+        return self._bridge.wrap(self._bridge.thread.run(lambda: self._target(*args, **kwargs)))
 
     def __dir__(self) -> list[str]:
-        return [name for name in dir(self._target) if not name.startswith("_")]
+        return [name for name in {*dir(self._target), *dir(type(self))} if not name.startswith("_")]
 
     def __repr__(self) -> str:
         return f"<blocking {self._target!r}>"
+
+
+class BlockingClient(Blocking):
+    def __init__(self, client: Client, bridge: "_Bridge") -> None:
+        super().__init__(client, bridge)
+        self._models: dict[str, BlockingModel] = {}
+
+    def model(self, key: str) -> "BlockingModel":
+        if key not in self._models:
+            self._models[key] = self.__getattr__("model")(key)
+        return self._models[key]
+
+    def call(self, name: str, /, *args: Nest, **kwargs: Nest) -> Nest:
+        if router_of(self._target).entries.get(name):
+            return self.model(name)(*args, **kwargs)
+        return self.__getattr__("call")(name, *args, **kwargs)
+
+
+class BlockingModel(Blocking):
+    def __init__(self, handle: ModelHandle, bridge: "_Bridge") -> None:
+        super().__init__(handle, bridge)
+        self._line = bridge.line
+        self._flags = 0
+        if bridge.line:
+            self._writer = RowWriter(handle._target, bridge.line.sharing)
+
+    def __call__(self, /, *args: Nest, **kwargs: Nest) -> Nest:
+        """Run one row, without a batch axis."""
+        handle, line = self._target, self._line
+        if line is None or handle._stacker.entry is None or not line.lock.acquire(blocking=False):
+            return super().__call__(*args, **kwargs)
+        try:
+            route, row = handle._write_row(self._writer, args, kwargs)
+            message = PendingRows(route, handle._target.pin, 1, self._flags, row)
+            (part,) = line.exchange(message)
+        finally:
+            line.lock.release()
+        if part.plan is None:
+            self._flags = APART
+            raise error_of(part)
+        self._flags = 0
+        (result,) = part.plan.read(part.payload, 1)
+        return (result, part.version) if handle._target.stamped else result
+
+    def many(self, /, *args: Nest, **kwargs: Nest) -> Nest:
+        """Run any number of rows, given along a leading axis, on one version."""
+        handle, line = self._target, self._line
+        if line is None or handle._stacker.entry is None or not line.lock.acquire(blocking=False):
+            return self.__getattr__("many")(*args, **kwargs)
+        try:
+            handle._check_pin()
+            parts = line.exchange(self._writer.whole(args, kwargs, handle._stacker.depth))
+        finally:
+            line.lock.release()
+        output = whole_output(parts)
+        return (output, parts[0].version) if handle._target.stamped else output
+
+    def submit(self, /, *args: Nest, **kwargs: Nest) -> concurrent.futures.Future[Nest]:
+        """Start a call of one row, and return at once. Cancelling the future cancels the call."""
+        try:
+            args, kwargs = snapshot((args, kwargs))
+        except Error as error:
+            failed: concurrent.futures.Future[Nest] = concurrent.futures.Future()
+            failed.set_exception(error)
+            return failed
+        return self._bridge.thread.submit(lambda: self._target(*args, **kwargs))
 
 
 def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -68,43 +148,18 @@ def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda task: asyncio.to_thread(handler, task)
 
 
-class _LoopThread:
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._stop = asyncio.Event()
-        self._lock = threading.Lock()
-        self._closed = False
-        self._thread = threading.Thread(target=self._main, name="asyncrl-client", daemon=True)
+class _Bridge:
+    """Turns what the client's loop gives into what a plain thread can use."""
 
-    def __enter__(self) -> "_LoopThread":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
-
-    def run(self, function: Callable[[], Any]) -> Any:
-        """Call on the loop and wait for the outcome. Ctrl-C cancels the call."""
-
-        async def call() -> Any:
-            result = function()
-            return await result if isinstance(result, Awaitable) else result
-
-        with self._lock:
-            if self._closed:
-                raise Disconnected("the client was closed")
-            future = asyncio.run_coroutine_threadsafe(call(), self._loop)
-        try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise Disconnected("the client was closed") from None
-        finally:
-            future.cancel()
+    def __init__(self, thread: LoopThread, line: DirectLine | None) -> None:
+        self.thread = thread
+        self.line = line
 
     def wrap(self, value: Any) -> Any:
+        if isinstance(value, Client):
+            return BlockingClient(value, self)
+        if isinstance(value, ModelHandle):
+            return BlockingModel(value, self)
         if isinstance(value, _HANDLES):
             return Blocking(value, self)
         if isinstance(value, contextlib.AbstractAsyncContextManager):
@@ -113,19 +168,15 @@ class _LoopThread:
 
     @contextlib.contextmanager
     def entered(self, manager: contextlib.AbstractAsyncContextManager[Any]) -> Iterator[Any]:
-        value = self.run(manager.__aenter__)
+        value = self.thread.run(manager.__aenter__)
         try:
             yield self.wrap(value)
         finally:
             with contextlib.suppress(Disconnected):
-                self.run(lambda: manager.__aexit__(None, None, None))
+                self.thread.run(lambda: manager.__aexit__(None, None, None))
 
     def _iterate(self, generator: AsyncGenerator[Any, None]) -> Iterator[Any]:
         # If this is abandoned, the loop's own hook closes the generator.
         with contextlib.suppress(StopAsyncIteration):
             while True:
-                yield self.run(generator.__anext__)
-
-    def _main(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stop.wait())
+                yield self.thread.run(generator.__anext__)

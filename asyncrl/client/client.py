@@ -15,6 +15,7 @@ from asyncrl.client.queue import QueueHandle
 from asyncrl.client.replay import ReplayHandle
 from asyncrl.client.requests import Call, exchange, refuse, request
 from asyncrl.client.router import Router
+from asyncrl.client.rows import CallTarget
 from asyncrl.client.stacker import Stacker
 from asyncrl.client.store import StoreHandle
 from asyncrl.errors import ConfigError, RequestError
@@ -73,7 +74,8 @@ class Client:
 
     def model(self, key: str) -> ModelHandle:
         if key not in self._models:
-            self._models[key] = ModelHandle(Stacker(_name(key), self._router), self._listen_to)
+            stacker = Stacker(_name(key), self._router)
+            self._models[key] = ModelHandle(stacker, self._listen_to, CallTarget(key))
         return self._models[key]
 
     def queue(self, name: str) -> QueueHandle:
@@ -117,6 +119,7 @@ class Client:
         self._router.open()
         try:
             await request(self._first, Op.DESCRIBE)
+            await self.stats()  # It uses the other channel.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_OTHERS_SECONDS):
                     others = [request(c, Op.DESCRIBE) for c in self._router.connections[1:]]

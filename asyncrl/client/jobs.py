@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import NoReturn, TypeAlias
 
 from asyncrl.client.announcements import Announcements, Watch
-from asyncrl.client.connection import Connection, Pending
+from asyncrl.client.connection import Connection
 from asyncrl.client.requests import Call, exchange, refuse, request
 from asyncrl.concurrency.tasks import all_of, first_of
 from asyncrl.concurrency.threads import awaited
@@ -16,6 +16,7 @@ from asyncrl.errors import Error, RemoteError, RequestError, raised_by
 from asyncrl.nests.codec import Frames, encode
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.messages import Op
+from asyncrl.protocol.pending import Pending
 
 Handler: TypeAlias = Callable[[Nest], Awaitable[Nest]]
 _QUICK_SECONDS = 0.1  # A task that ends sooner is not worth a request to hear of its withdrawal.

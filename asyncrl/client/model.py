@@ -2,21 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import Call, exchange, refuse
-from asyncrl.client.stacker import LISTED, Route, Stacker
+from asyncrl.client.rows import CallTarget, Row, RowWriter, whole_output
+from asyncrl.client.stacker import Stacker
 from asyncrl.errors import Error, RequestError, SessionLost
 from asyncrl.models.model import Weights
 from asyncrl.nests.codec import Frames, encode, pack
-from asyncrl.nests.nest import RAW_KINDS, Nest, map_leaves, snapshot
-from asyncrl.nests.rows import as_batch, capture, count_rows, stack
-from asyncrl.protocol.messages import Form, Op
+from asyncrl.nests.nest import Nest, plain, snapshot
+from asyncrl.protocol.messages import Op
+from asyncrl.protocol.pending import PendingRows
+from asyncrl.protocol.routes import Route
 
 
 @dataclasses.dataclass
@@ -33,18 +34,19 @@ class ModelHandle:
         self,
         stacker: Stacker,
         announcements: Callable[[Connection], Announcements],
-        route: Route = Route(),  # noqa: B008 (a tuple)
+        target: CallTarget,
         constants: Mapping[str, Nest] | None = None,
         pin: _Pin | None = None,
     ) -> None:
         self._stacker = stacker
         self._announcements = announcements
-        self._route = route
+        self._target = target
         self._constants = constants or {}
         self._pin = pin
+        self._writer = RowWriter(target, stacker.router.sharing)
 
     def __repr__(self) -> str:
-        return f"<ModelHandle {self.key!r} method={self._route.method!r} version={self.version}>"
+        return f"<ModelHandle {self.key!r} method={self._target.method!r} version={self.version}>"
 
     @property
     def key(self) -> str:
@@ -53,48 +55,43 @@ class ModelHandle:
     @property
     def version(self) -> int | None:
         """The pinned version, or None if the handle follows the newest."""
-        return self._route.version
+        return self._target.pin
 
     def __call__(self, /, *args: Nest, **kwargs: Nest) -> Call[Nest]:
         """Run one row, without a batch axis. Every argument is stacked with the other rows'."""
-        stacker, route = self._stacker, self._route
+        stacker = self._stacker
         try:
-            if self._pin:
-                self._check_pin()
-            if not (stacker.stacks_all or stacker.stacks(route.method)):
-                return self._call_listed(snapshot((args, kwargs), stacker.depth))
-            if len(args) == 1 and not kwargs and type(array := args[0]) is np.ndarray:
-                dtype = array.dtype
-                if dtype.kind in RAW_KINDS:  # The common call: `capture`, without its recursion.
-                    return stacker.submit(route, (array.shape, dtype), (array.tobytes(),))
-            cells: list[Any] = []
-            layout = capture((args, kwargs), cells, stacker.depth)
+            if stacker.stacks_all and not self._pin:
+                route, row = self._writer.stacked(args, kwargs, stacker.depth)
+            elif stacker.entry:
+                route, row = self._write_row(self._writer, args, kwargs)
+            else:
+                return self._call_once_located(*snapshot((args, kwargs)))
         except Error as error:
             return refuse(error)
-        return stacker.submit(route, layout, cells)
+        return stacker.submit(self._target, route, row)
 
     def many(self, /, *args: Nest, **kwargs: Nest) -> Call[Nest]:
         """Run any number of rows, given along a leading axis, on one version."""
         try:
-            batch = as_batch(snapshot((args, kwargs), self._stacker.depth))
-            return self._many(batch, count_rows(batch))
+            return self._many(self._writer.whole(args, kwargs, self._stacker.depth))
         except RequestError as error:
-            return refuse(RequestError(f"cannot run many rows on {self.key!r}: {error}"))
+            return refuse(error)
 
     def method(self, name: str) -> "ModelHandle":
         """A handle to another method of the model."""
-        return self._with(self._route._replace(method=str(name)))
+        return self._with(self._target._replace(method=plain(str(name))))
 
     def options(self, /, **constants: Nest) -> "ModelHandle":
         """A handle whose calls add these keyword arguments, as they are and not stacked."""
         merged = dict(sorted({**self._constants, **snapshot(constants)}.items()))
-        route = self._route._replace(options=pack(merged) if merged else b"")
-        return ModelHandle(self._stacker, self._announcements, route, merged, self._pin)
+        target = self._target._replace(options=pack(merged) if merged else b"")
+        return ModelHandle(self._stacker, self._announcements, target, merged, self._pin)
 
-    @property
+    @functools.cached_property
     def stamped(self) -> "ModelHandle":
         """A handle whose calls return `(output, version)`."""
-        return self._with(self._route._replace(stamped=True))
+        return self._with(self._target._replace(stamped=True))
 
     @contextlib.asynccontextmanager
     async def pinned(self, version: int | None = None) -> AsyncIterator["ModelHandle"]:
@@ -103,9 +100,9 @@ class ModelHandle:
         wanted = self.version if version is None else int(version)
         number, pending = await exchange(home, Op.PIN, self.key, encode(wanted))
         self._stacker.router.saw(self.key, number)
-        pin = _Pin(home, home.generation)
+        pin = _Pin(home, home.terms.generation)
         try:
-            yield self._with(self._route._replace(version=number), pin)
+            yield self._with(self._target._replace(pin=number), pin)
         finally:
             pin.released = True
             home.cancel(pending)
@@ -134,53 +131,50 @@ class ModelHandle:
             epoch, last = None, -1
             while True:
                 (number, *_), _ = await exchange(home, Op.VERSIONS, self.key, encode(None))
-                if home.epoch != epoch or number > last:
-                    epoch, last = home.epoch, number
+                if home.terms.epoch != epoch or number > last:
+                    epoch, last = home.terms.epoch, number
                     router.saw(self.key, number)
                     yield number
                 # An announcement only prompts the question: newer ones may lie unread behind it.
                 while (heard := await watch.next()) is not None and heard <= last:
                     pass
 
-    def _with(self, route: Route, pin: _Pin | None = None) -> "ModelHandle":
+    def _with(self, target: CallTarget, pin: _Pin | None = None) -> "ModelHandle":
         return ModelHandle(
-            self._stacker, self._announcements, route, self._constants, pin or self._pin
+            self._stacker, self._announcements, target, self._constants, pin or self._pin
         )
+
+    def _write_row(self, writer: RowWriter, args: Nest, kwargs: Nest) -> tuple[Route, Row]:
+        stacker = self._stacker
+        if self._pin:
+            self._check_pin()
+        if stacker.stacks_all or stacker.stacks(self._target.method):
+            return writer.stacked(args, kwargs, stacker.depth)
+        return writer.ragged(args, kwargs, stacker.depth)
 
     def _check_pin(self) -> None:
         if self._pin and self._pin.released:
             raise RequestError(f"the pin on version {self.version} of {self.key!r} was released")
-        if self._pin and self._pin.generation != self._pin.connection.generation:
+        if self._pin and self._pin.generation != self._pin.connection.terms.generation:
             raise SessionLost(f"the pin on version {self.version} of {self.key!r} was lost")
 
     async def _home(self) -> Connection:
         await self._stacker.locate()
         return self._stacker.router.home(self.key)
 
-    async def _call_listed(self, call: Nest) -> Nest:
+    async def _call_once_located(self, args: Nest, kwargs: Nest) -> Nest:
+        await self._stacker.locate()
+        return await self(*args, **kwargs)
+
+    async def _many(self, message: PendingRows) -> Nest:
+        self._check_pin()
         if self._stacker.entry is None:
             await self._stacker.locate()
-            if self._stacker.stacks(self._route.method):
-                return await self(*call[0], **call[1])
-        return await self._stacker.submit(self._route, LISTED, call)
-
-    async def _many(self, batch: Nest, count: int) -> Nest:
-        self._check_pin()
-        await self._stacker.locate()
-        parts = await self._stacker.submit_whole(self._route, batch, count)
-        if parts[0].form == Form.LISTED:
-            output = stack([row for part in parts for row in part.rows])
-        else:
-            output = _joined([part.rows for part in parts])
-        return (output, parts[0].version) if self._route.stamped else output
+        parts = await self._stacker.submit_whole(message)
+        output = whole_output(parts)
+        return (output, parts[0].version) if self._target.stamped else output
 
     async def _publish(self, body: Frames) -> int:
         version, _ = await exchange(await self._home(), Op.PUBLISH, self.key, body)
         self._stacker.router.saw(self.key, version)
         return version
-
-
-def _joined(outputs: list[Nest]) -> Nest:
-    if len(outputs) == 1:
-        return outputs[0]
-    return map_leaves(lambda *arrays: np.concatenate(arrays), *outputs)

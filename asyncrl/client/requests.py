@@ -1,25 +1,19 @@
 """Awaiting one request."""
 
 import asyncio
+import functools
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from asyncrl.client.connection import Connection, Pending
+from asyncrl.client.connection import Connection
+from asyncrl.concurrency.tasks import resolve
 from asyncrl.errors import Error
 from asyncrl.nests.codec import Frames, encode
 from asyncrl.nests.nest import Nest
+from asyncrl.protocol.pending import Pending
 
 T = TypeVar("T")
 Call: TypeAlias = Coroutine[Any, Any, T]
-
-
-def resolve(future: asyncio.Future[Nest], result: Nest, error: BaseException | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
 
 
 async def exchange(
@@ -27,7 +21,8 @@ async def exchange(
 ) -> tuple[Nest, Pending]:
     """Send a request and return its reply. Cancelling this cancels it on the server too."""
     future = asyncio.get_running_loop().create_future()
-    pending = Pending(op, name, body, lambda result, error: resolve(future, result, error), tied)
+    pending = Pending(op, name, body, functools.partial(resolve, future))
+    pending.tied = tied
     connection.submit(pending)
     try:
         return await future, pending

@@ -2,44 +2,37 @@
 
 import asyncio
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from asyncrl.client.connection import Connection, Pending
+from asyncrl.client.connection import Connection
 from asyncrl.client.requests import request
+from asyncrl.client.sharing import Sharing
 from asyncrl.errors import Disconnected, Error, unknown_name
-from asyncrl.nests.codec import Frames
+from asyncrl.nests.codec import encode
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.messages import Entry, Op
+from asyncrl.protocol.pending import Pending, PendingRows
 from asyncrl.transport.addresses import Address
 from asyncrl.transport.secret import Keys
-
-
-@dataclass(eq=False, slots=True)
-class Flight:
-    """Rows on their way to any server that binds their key."""
-
-    key: str
-    body: Frames
-    rows: int
-    done: Callable[[Nest, Error | None], object]
-    tied: bool
 
 
 class Router:
     def __init__(self, addresses: list[Address], keys: Keys | None, timeout: float) -> None:
         self.connections = [Connection(a, keys, timeout, self._on_change) for a in addresses]
         self.first = self.connections[0]
+        self.sharing = Sharing([connection.calls for connection in self.connections])
         self.preferred: Connection | None = None
         """Gets all the model calls that it can take, whatever its load."""
         self.entries: dict[str, Entry | None] = {}
         """Every server's names. Where several have one, the first has the say."""
-        self.seen: Counter[str] = Counter()
+        self.seen: dict[str, int] = {}
         """The newest version of each key that this client has published or seen."""
         self.on_change: list[Callable[[], None]] = []
         self._epoch: str | None = None
-        self._flights: dict[Flight, tuple[Connection, Pending]] = {}
+        self._flights: dict[PendingRows, tuple[Connection, PendingRows]] = {}
+        """With several servers: where each message is, and the copy that was sent there."""
         self._load: Counter[Connection] = Counter()
         self._turn = 0
 
@@ -48,10 +41,17 @@ class Router:
             connection.open()
 
     async def close(self) -> None:
+        self.sharing.close()
         await asyncio.gather(*(connection.close() for connection in self.connections))
 
     def saw(self, key: str, version: int) -> None:
-        self.seen[key] = max(self.seen[key], version)
+        self.seen[key] = max(self.seen.get(key, 0), version)
+
+    def saw_answer(self, message: PendingRows, version: int) -> None:
+        if version > message.floor:
+            self.saw(message.route.key, version)
+        elif version < message.floor and message.pin is None:
+            self.seen[message.route.key] = version  # Only a restarted server goes back.
 
     async def locate(self, name: str) -> Entry | None:
         """Look a name up, asking the servers again before refusing it."""
@@ -77,38 +77,60 @@ class Router:
 
     def home(self, name: str) -> Connection:
         """The server that holds a key's weights and pins, or that runs a function."""
-        having = [c for c in self.connections if name in c.catalog] or [self.first]
-        return min(having, key=lambda c: bool((e := c.catalog.get(name)) and e["replica"]))
+        having = [c for c in self.connections if name in c.terms.catalog] or [self.first]
+        return min(having, key=lambda c: bool((e := c.terms.catalog.get(name)) and e["replica"]))
 
-    def launch(self, flight: Flight) -> None:
-        connection = self._pick(flight.key) or self.home(flight.key)
+    def launch(self, message: PendingRows) -> None:
+        """Send it to any server that binds its key."""
+        message.floor = self.seen.get(message.route.key, 0)
+        if len(self.connections) == 1:
+            self.first.calls.submit(message)
+            return
+        key = message.route.key
+        connection = self._pick(key) or self.home(key)
 
         def done(result: Nest, error: Error | None) -> None:
-            self._land(flight)
-            flight.done(result, error)
+            self._land(message)
+            deliver, message.done, message.body = message.done, None, []
+            if deliver:
+                deliver(result, error)
 
-        tied = flight.tied and connection is self.home(flight.key)
-        pending = Pending(Op.INFER, flight.key, flight.body, done, tied)
-        self._flights[flight] = connection, pending
-        self._load[connection] += flight.rows
-        connection.submit(pending)
+        # A copy, since a server that is passed over keeps its own until it has answered.
+        attempt = copy.copy(message)
+        attempt.done, attempt.tied = done, message.tied and connection is self.home(key)
+        self._flights[message] = connection, attempt
+        self._load[connection] += message.rows
+        connection.submit(attempt)
 
-    def abort(self, flight: Flight) -> None:
-        if flight in self._flights:
-            connection, pending = self._land(flight)
-            connection.cancel(pending)
+    def abort(self, message: PendingRows) -> None:
+        if message.done:
+            connection, attempt = self._land(message)
+            connection.cancel(attempt)
+            message.done = None
 
-    def _land(self, flight: Flight) -> tuple[Connection, Pending]:
-        connection, pending = self._flights.pop(flight)
-        self._load[connection] -= flight.rows
-        return connection, pending
+    def withdraw(self, message: PendingRows, rows: list[int]) -> bool:
+        """Tell the server that no one waits for these rows. False if it has not been sent them."""
+        connection, attempt = self._flights.get(message) or (self.first, message)
+        if attempt.sent:
+            body = encode((attempt.id, rows))
+            connection.submit(Pending(Op.WITHDRAW, message.route.key, body, lambda *_: None))
+        return attempt.sent
+
+    def _land(self, message: PendingRows) -> tuple[Connection, PendingRows]:
+        if message not in self._flights:
+            return self.first, message
+        connection, attempt = self._flights.pop(message)
+        self._load[connection] -= message.rows
+        return connection, attempt
 
     def _pick(self, key: str) -> Connection | None:
         """The server with the fewest of our rows. Equals take turns."""
-        if len(self.connections) == 1:
-            return self.first if self.first.responsive else None
         able = [
-            c for c in self.connections if c.responsive and (e := c.catalog.get(key)) and e["ready"]
+            connection
+            for connection in self.connections
+            if connection.calls.responsive
+            and (entry := connection.terms.catalog.get(key))
+            and entry["ready"]
         ]
         if not able or self.preferred in able:
             return self.preferred if able else None
@@ -119,13 +141,15 @@ class Router:
     def _on_change(self) -> None:
         self.entries = {}
         for connection in reversed(self.connections):
-            self.entries.update(connection.catalog)
-        if self.first.epoch != self._epoch:
-            self._epoch = self.first.epoch
+            self.entries.update(connection.terms.catalog)
+        if self.first.terms.epoch != self._epoch:
+            self._epoch = self.first.terms.epoch
             self.seen.clear()
-        for flight, (connection, _) in list(self._flights.items()):
-            if flight in self._flights and not connection.responsive and self._pick(flight.key):
-                self.abort(flight)
-                self.launch(flight)
+        for message, (connection, attempt) in list(self._flights.items()):
+            stranded = message in self._flights and not connection.calls.responsive
+            if stranded and self._pick(message.route.key):
+                self._land(message)
+                connection.cancel(attempt)
+                self.launch(message)
         for callback in self.on_change:
             callback()

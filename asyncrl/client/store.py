@@ -1,13 +1,17 @@
 """A handle to the shared store."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import Call, refuse, request
 from asyncrl.errors import RequestError
-from asyncrl.nests.nest import Nest
+from asyncrl.nests.codec import pack
+from asyncrl.nests.nest import Nest, snapshot
 from asyncrl.protocol.messages import Op
+
+_MOST_LANES = 50_000  # A server allows twice as many. Past this, waits share 256 more.
 
 
 class StoreHandle:
@@ -49,7 +53,17 @@ class StoreHandle:
             if condition:
                 return refuse(RequestError("wait takes equals= or at_least=, not both"))
             condition = {"at_least": at_least}
-        return self._request(Op.STORE_WAIT, (key, condition))
+        try:
+            body = key, snapshot(condition)
+            lane = f"{zlib.crc32(pack(body)):08x}"
+        except RequestError as error:
+            return refuse(error)
+        return self._wait(lane, body)
+
+    async def _wait(self, lane: str, body: Nest) -> Nest:
+        """Each condition has its own credit, or many waits for one would hold up the others."""
+        crowded = len(self._connection.bulk.credit.used) > _MOST_LANES
+        return await request(self._connection, Op.STORE_WAIT, lane[:2] if crowded else lane, body)
 
     def _request(self, op: Op, body: Nest) -> Call[Nest]:
         return request(self._connection, op, "", body)

@@ -9,7 +9,12 @@ from asyncrl.concurrency.serial import is_serial
 
 def now() -> float:
     """Seconds. uvloop's own clock counts whole milliseconds, and a serial run has its own."""
-    return asyncio.get_running_loop().time() if is_serial() else time.perf_counter()
+    return this_clock()()
+
+
+def this_clock() -> Callable[[], float]:
+    """What `now` reads on the running loop, for code that reads it often."""
+    return asyncio.get_running_loop().time if is_serial() else time.perf_counter
 
 
 class Ticker:

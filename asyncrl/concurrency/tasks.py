@@ -27,6 +27,16 @@ async def all_of(*awaitables: Awaitable[Any]) -> list[Any]:
         await _cancel(tasks)
 
 
+def resolve(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    """Give the future its outcome, unless it was cancelled."""
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
 async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -9,13 +10,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from asyncrl.concurrency.serial import is_serial
+from asyncrl.concurrency.tasks import resolve
 
 T = TypeVar("T")
-_Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+Done = Callable[[Any, Exception | None], object]
+_Job = tuple[Callable[[], Any], Done]
 
 
 class Threads:
-    """Up to `limit` threads, started on demand.
+    """Up to `limit` threads, started on demand, for one loop.
 
     Unlike an executor's, they are daemons: a function that never returns cannot stop the
     process from ending.
@@ -28,45 +31,54 @@ class Threads:
         self._threads: list[threading.Thread] = []
         self._busy = 0
 
+    def start(self, function: Callable[[], Any], done: Done) -> None:
+        """Run the function in a thread, and then `done(result, error)` on the loop."""
+        self._busy += 1
+        if len(self._threads) < min(self._busy, self._limit):
+            loop = asyncio.get_running_loop()
+            if is_serial():
+                loop.call_soon(lambda: self._finish(done, *_outcome(function)))
+                return
+            thread = threading.Thread(target=self._work, args=(loop,), name=self._name, daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        self._jobs.put((function, done))
+
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Cancelling the future skips a job that has not started, and abandons one that has."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._busy += 1
-        if is_serial():
-            future.get_loop().call_soon(lambda: self._finish(future, *_outcome(function, args)))
-            return future
-        if len(self._threads) < min(self._busy, self._limit):
-            self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
-            self._threads[-1].start()
-        self._jobs.put((future, function, args))
+        self.start(
+            lambda: None if future.cancelled() else function(*args),
+            functools.partial(resolve, future),
+        )
         return future
+
+    def dismiss(self) -> None:
+        """Each thread ends once it has no more jobs."""
+        for _ in self._threads:
+            self._jobs.put(None)
+
+    def alive(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
 
     async def close(self, patience: float = 1.0) -> None:
         """Wait a little for running jobs: torch may abort if the interpreter exits under it."""
-        for _ in self._threads:
-            self._jobs.put(None)
+        self.dismiss()
         deadline = time.monotonic() + patience
-        while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
+        while self.alive() and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
 
-    def _work(self) -> None:
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while job := self._jobs.get():
-            self._do(*job)
+            try:
+                loop.call_soon_threadsafe(self._finish, job[1], *_outcome(job[0]))
+            except RuntimeError:  # The loop has closed, so no one is waiting.
+                return
             del job  # or an idle thread would keep its last batch alive
 
-    def _do(self, future: asyncio.Future[Any], function: Callable[..., Any], args: Any) -> None:
-        result, error = (None, None) if future.cancelled() else _outcome(function, args)
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so no one is waiting.
-            future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
-
-    def _finish(self, future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+    def _finish(self, done: Done, result: Any, error: Exception | None) -> None:
         self._busy -= 1
-        if future.cancelled():
-            return
-        if error is None:
-            future.set_result(result)
-        else:
-            future.set_exception(error)
+        done(result, error)
 
 
 def in_background(done: Callable[[T], None], function: Callable[..., T], *args: Any) -> None:
@@ -81,9 +93,9 @@ def in_background(done: Callable[[T], None], function: Callable[..., T], *args: 
     threading.Thread(target=work, name="asyncrl-background", daemon=True).start()
 
 
-def _outcome(function: Callable[..., Any], args: Any) -> tuple[Any, Exception | None]:
+def _outcome(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
     try:
-        return function(*args), None
+        return function(), None
     except BaseException as error:
         return None, _as_ordinary(error)
 

@@ -51,6 +51,7 @@ DECLARED: dict[str, list[Metric]] = {
     "keys.max_wait": [_gauge("key_max_wait", "Most seconds that a batch waits for rows.")],
     "queues.size": [_gauge("queue_size", "Items in the queue.")],
     "queues.reserved": [_gauge("queue_reserved", "Items handed out, and not yet confirmed.")],
+    "queues.held": [_gauge("queue_held", "Room held by open slots and by taken items.")],
     "queues.capacity": [_gauge("queue_capacity", "Most items that the queue holds.")],
     "queues.waiting_puts": [_gauge("queue_waiting_puts", "Puts that wait for room.")],
     "queues.waiting_gets": [_gauge("queue_waiting_gets", "Gets that wait for items.")],

@@ -32,9 +32,9 @@ def encode(nest: Nest, *, copy: bool = True) -> Frames:
     return [msgpack.packb(_lower(nest, arrays, copy, MAX_DEPTH)), *arrays]
 
 
-def pack(nest: Nest) -> bytes:
+def pack(nest: Nest, depth: int = MAX_DEPTH) -> bytes:
     """Encode a nest as a single frame."""
-    return msgpack.packb(_lower(nest, None, True, MAX_DEPTH))
+    return msgpack.packb(_lower(nest, None, True, depth))
 
 
 def _lower(value: Any, arrays: Frames | None, copy: bool, depth: int) -> Any:
@@ -145,11 +145,11 @@ def _lift_leaf(tag: Any, fields: list[Any], arrays: Iterator[Frame], writable: b
 
 
 def _view(data: Frame, dtype: str, shape: list[int]) -> Array:
-    return np.frombuffer(data, _dtype(dtype)).reshape(shape)
+    return np.frombuffer(data, dtype_named(dtype)).reshape(shape)
 
 
 @lru_cache(maxsize=256)
-def _dtype(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[Any]:
     if not _DTYPE.fullmatch(name):
         raise ValueError(f"unknown dtype {name[:40]!r}")
     return np.dtype(name)

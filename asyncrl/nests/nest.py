@@ -42,6 +42,9 @@ def plain(value: Any) -> Any:
 
 
 def _convert(value: object) -> Any:
+    # A tensor can only exist once its owner has imported torch.
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _from_tensor(value)
     if isinstance(value, np.ndarray):
         return _plain_array(value)
     if isinstance(value, str):
@@ -53,9 +56,6 @@ def _convert(value: object) -> Any:
     for base, convert in _BASES:
         if isinstance(value, base):
             return convert(value)
-    # A tensor can only exist once its owner has imported torch.
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _from_tensor(value)
     raise RequestError(
         f"a value of type {type(value).__qualname__} cannot travel; use tuples, lists and dicts "
         "of arrays, tensors, numbers, strings, bytes and None"

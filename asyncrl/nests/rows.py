@@ -1,7 +1,10 @@
 """Turning rows into nests with a leading row axis, and back."""
 
+import functools
+import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from asyncrl.errors import RequestError
 from asyncrl.nests.nest import (
     MAX_DEPTH,
+    RAW_KINDS,
     Array,
     Nest,
     leaves,
@@ -24,7 +28,7 @@ Layout: TypeAlias = Any
 It is None, `(shape, dtype)`, `(tuple or list, children)` or `(dict, children, keys)`.
 """
 
-_TEXT = np.dtype(object)
+TEXT = np.dtype(object)
 _NUMBERS = {
     bool: (((), np.dtype(bool)), struct.Struct("?").pack),
     int: (((), np.dtype(np.int64)), struct.Struct("q").pack),
@@ -32,18 +36,16 @@ _NUMBERS = {
 }
 
 
-def capture(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layout:
-    """Append a copy of each leaf of `row` to `cells`, and return its layout."""
-    row = plain(row)
+def capture(row: Nest, cells: list[Any], depth: int = MAX_DEPTH, lend: float = math.inf) -> Layout:
+    """Append the bytes of each leaf of `row` to `cells`, and return its layout.
+
+    An array of `lend` bytes or more may be appended itself, for the caller to copy at once.
+    """
     kind = type(row)
-    if kind is tuple or kind is list or kind is dict:
-        if depth == 0:
-            raise too_deep()
-        if kind is dict:
-            return dict, tuple([capture(v, cells, depth - 1) for v in row.values()]), tuple(row)
-        return kind, tuple([capture(item, cells, depth - 1) for item in row])
-    if row is None:
-        return None
+    if kind is np.ndarray and (dtype := row.dtype).kind in RAW_KINDS:
+        lent = row.nbytes >= lend and row.flags.c_contiguous and dtype.kind not in "Mm"
+        cells.append(row if lent else row.tobytes())
+        return row.shape, dtype
     if kind in _NUMBERS:
         layout, pack = _NUMBERS[kind]
         try:
@@ -51,28 +53,90 @@ def capture(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layout:
         except struct.error:
             raise RequestError("an integer that does not fit int64 cannot be stacked") from None
         return layout
-    array = text_array([row]).reshape(()) if kind is str or kind is bytes else np.asarray(row)
-    cells.append(list(array.flat) if array.dtype.hasobject else array.tobytes())
-    return array.shape, array.dtype
+    if kind is tuple or kind is list or kind is dict:
+        if depth == 0:
+            raise too_deep()
+        children = []
+        for item in row.values() if kind is dict else row:
+            children.append(capture(item, cells, depth - 1, lend))
+        if kind is dict:
+            return dict, tuple(children), plain_keys(tuple(row))
+        return kind, tuple(children)
+    if row is None:
+        return None
+    row = plain(row)
+    if type(row) in (str, bytes):
+        row = text_array([row]).reshape(())
+    elif isinstance(row, np.generic | complex):
+        row = np.asarray(row)
+    if type(row) is np.ndarray and row.dtype.hasobject:
+        cells.append(list(row.flat))
+        return row.shape, TEXT
+    return capture(row, cells, depth, lend)
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_keys(keys: tuple[Any, ...]) -> tuple[str | int, ...]:
+    """A dict's keys as they travel, or an error."""
+    return tuple(plain(dict.fromkeys(keys)))
+
+
+def leaves_of(layout: Layout) -> list[Layout]:
+    """The layout of each leaf, in order. None is no leaf."""
+    if layout is None:
+        return []
+    if type(layout[0]) is type:
+        return [leaf for child in layout[1] for leaf in leaves_of(child)]
+    return [layout]
+
+
+def rebuild(layout: Layout, leaves: Iterator[Any]) -> Nest:
+    """The nest of this layout, with `leaves` in the places of its own."""
+    if layout is None:
+        return None
+    kind = layout[0]
+    if type(kind) is not type:
+        return next(leaves)
+    children = []
+    for child in layout[1]:
+        children.append(rebuild(child, leaves))
+    return dict(zip(layout[2], children, strict=True)) if kind is dict else kind(children)
+
+
+def rebuild_rows(layout: Layout, columns: Iterator[Iterable[Any]], count: int) -> Iterable[Nest]:
+    """`count` nests of this layout. Each column has one leaf of every row.
+
+    No Python runs for a row, which is what makes a large message cheap.
+    """
+    if layout is None:
+        return repeat(None, count)
+    kind = layout[0]
+    if type(kind) is not type:
+        return next(columns)
+    children = [rebuild_rows(child, columns, count) for child in layout[1]]
+    rows = zip(*children, strict=True) if children else repeat((), count)
+    if kind is dict:
+        return map(dict, map(zip, repeat(layout[2]), rows))
+    return rows if kind is tuple else map(list, rows)
+
+
+def own_rows(column: Array) -> Iterable[Any]:
+    """Rows that own their memory, so that keeping one does not keep them all."""
+    return column if column.ndim == 1 else map(np.ndarray.copy, column)
 
 
 def assemble(layout: Layout, captured: Sequence[Sequence[Any]]) -> Nest:
     """Stack the cells of rows that were captured with one layout. The arrays are read-only."""
-    return _assemble(layout, zip(*captured, strict=True), len(captured))
-
-
-def _assemble(layout: Any, columns: Iterator[tuple[Any, ...]], count: int) -> Nest:
-    if layout is None:
-        return None
-    if isinstance(layout[0], type):
-        children = [_assemble(child, columns, count) for child in layout[1]]
-        if layout[0] is dict:
-            return dict(zip(layout[2], children, strict=True))
-        return layout[0](children)
-    shape, dtype = layout
-    if dtype == _TEXT:
-        return text_array([text for cell in next(columns) for text in cell]).reshape(count, *shape)
-    return np.ndarray((count, *shape), dtype, b"".join(next(columns)))
+    count = len(captured)
+    arrays = []
+    for index, (shape, dtype) in enumerate(leaves_of(layout)):
+        cells = [row[index] for row in captured]
+        if dtype == TEXT:
+            texts = text_array([text for cell in cells for text in cell])
+            arrays.append(texts.reshape(count, *shape))
+        else:
+            arrays.append(np.ndarray((count, *shape), dtype, b"".join(cells)))
+    return rebuild(layout, iter(arrays))
 
 
 def stack(rows: Sequence[Nest]) -> Nest:
@@ -85,17 +149,9 @@ def stack(rows: Sequence[Nest]) -> Nest:
 
 
 def unstack(batch: Nest, count: int) -> list[Nest]:
-    """Cut a batch into rows that own their memory, so that keeping one does not keep them all."""
-    kind = type(batch)
-    if kind is np.ndarray:
-        return list(batch) if batch.ndim == 1 else list(map(np.ndarray.copy, batch))
-    if not batch:
-        return [None if batch is None else kind() for _ in range(count)]
-    items = batch.values() if kind is dict else batch
-    rows = zip(*[unstack(item, count) for item in items], strict=True)
-    if kind is dict:
-        return [dict(zip(batch, row, strict=True)) for row in rows]
-    return list(rows if kind is tuple else map(list, rows))
+    """Cut a batch into rows."""
+    columns = (own_rows(leaf) for leaf in leaves(batch) if leaf is not None)
+    return list(rebuild_rows(layout_of(batch), columns, count))
 
 
 def as_batch(nest: Nest, count: int | None = None, depth: int = MAX_DEPTH) -> Nest:
@@ -140,16 +196,6 @@ def layout_of(batch: Nest) -> Layout:
     if kind is dict:
         return dict, tuple(map(layout_of, batch.values())), tuple(batch)
     return None if batch is None else (kind, tuple(map(layout_of, batch)))
-
-
-def concatenate(batches: Sequence[Nest], allocate: Callable[..., Array] = np.empty) -> Nest:
-    """Join batches of one layout into new arrays."""
-
-    def join(*arrays: Array) -> Array:
-        shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-        return np.concatenate(arrays, out=allocate(shape, arrays[0].dtype))
-
-    return map_leaves(join, *batches)
 
 
 def cut(batch: Nest, start: int, stop: int) -> Nest:

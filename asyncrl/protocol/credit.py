@@ -1,5 +1,6 @@
 """Credit: how much a client may have unanswered. Client and server keep the same account."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 from asyncrl.protocol.messages import Op
@@ -15,23 +16,24 @@ _MOST_REQUESTS = {Op.WEIGHTS.value: 4, Op.REPLAY_SAMPLE.value: 256}
 class Credit:
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._used: dict[Lane, tuple[int, int]] = {}
+        self.used: dict[Lane, tuple[int, int]] = {}
+        """The requests and the bytes of each lane that has any."""
 
-    def __len__(self) -> int:
-        return len(self._used)
+    def take(self, lane: Lane, size: int, always_admitted: Callable[[str], int]) -> bool:
+        """Count one more request, if it may go.
 
-    def allows(self, lane: Lane, at_least: int = 1) -> bool:
-        """Whether one more request may go. `at_least` always may, so that a batch can fill."""
-        requests, used = self._used.get(lane, (0, 0))
-        if requests >= _MOST_REQUESTS.get(lane[0], requests + 1):
-            return False
-        return used < self.budget or requests < at_least
-
-    def take(self, lane: Lane, size: int) -> None:
-        requests, used = self._used.get(lane, (0, 0))
-        self._used[lane] = requests + 1, used + size + _REQUEST_BYTES
+        Whatever their size, `always_admitted(name)` of them may, so that a batch can fill.
+        """
+        requests, used = self.used.get(lane, (0, 0))
+        if requests:
+            if requests >= _MOST_REQUESTS.get(lane[0], requests + 1):
+                return False
+            if used >= self.budget and requests >= always_admitted(lane[1]):
+                return False
+        self.used[lane] = requests + 1, used + size + _REQUEST_BYTES
+        return True
 
     def give_back(self, lane: Lane, size: int) -> None:
-        requests, used = self._used.pop(lane)
+        requests, used = self.used.pop(lane)
         if requests > 1:
-            self._used[lane] = requests - 1, used - size - _REQUEST_BYTES
+            self.used[lane] = requests - 1, used - size - _REQUEST_BYTES

@@ -1,4 +1,4 @@
-"""The kinds of message. Each is a header frame, then an encoded nest; see docs/protocol.md."""
+"""The kinds of message besides model calls. Each is a header frame, then an encoded nest."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -7,15 +7,24 @@ from typing import NamedTuple, TypedDict
 import msgpack
 
 from asyncrl.errors import RequestError
-from asyncrl.nests.codec import Frame, unpack
+from asyncrl.nests.codec import Frame, Frames, encode, unpack
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.limits import Limits
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 EVERY_METHOD = "*"
 LONGEST_NAME = 1000
 ENVELOPE_DEPTH = 4
 """Containers that a message wraps around the user's nests."""
+
+
+class Channel(StrEnum):
+    """A client's sockets to one server. Each has its own session, and keeps its own order."""
+
+    CALLS = "calls"
+    BULK = "bulk"
+    DIRECT = "direct"
+    """For the model calls that a blocking client makes in its caller's thread."""
 
 
 class Notice(StrEnum):
@@ -26,6 +35,7 @@ class Notice(StrEnum):
     PING = "ping"
     PONG = "pong"
     ALIVE = "alive"
+    SHARED = "shared"
     STRANGER = "stranger"
     CATALOG = "catalog"
     CLOSING = "closing"
@@ -43,6 +53,7 @@ class Op(StrEnum):
     STATS = "server.stats"
     CHECKPOINT = "server.checkpoint"
     INFER = "model.infer"
+    WITHDRAW = "model.withdraw"
     PUBLISH = "model.publish"
     WEIGHTS = "model.weights"
     VERSIONS = "model.versions"
@@ -50,6 +61,10 @@ class Op(StrEnum):
     CALL = "function.call"
     QUEUE_PUT = "queue.put"
     QUEUE_GET = "queue.get"
+    QUEUE_RESERVE = "queue.reserve"
+    QUEUE_FILL = "queue.fill"
+    QUEUE_TAKE = "queue.take"
+    QUEUE_RESIZE = "queue.resize"
     STORE_GET = "store.get"
     STORE_UPDATE = "store.update"
     STORE_INCREMENT = "store.increment"
@@ -71,6 +86,7 @@ WRITES = frozenset(
         Op.PUBLISH,
         Op.CALL,
         Op.QUEUE_PUT,
+        Op.QUEUE_FILL,
         Op.STORE_UPDATE,
         Op.STORE_INCREMENT,
         Op.STORE_DELETE,
@@ -79,6 +95,29 @@ WRITES = frozenset(
     }
 )
 """Requests that could apply twice if they were sent again in a new session."""
+
+WAITS = frozenset(
+    {
+        Op.INFER,
+        Op.CALL,
+        Op.QUEUE_PUT,
+        Op.QUEUE_GET,
+        Op.QUEUE_RESERVE,
+        Op.QUEUE_TAKE,
+        Op.STORE_WAIT,
+        Op.REPLAY_ADD,
+        Op.REPLAY_SAMPLE,
+        Op.JOBS_SUBMIT,
+        Op.JOBS_WATCH,
+    }
+)
+"""Requests whose reply may have to wait for another request."""
+
+ON_CALLS = frozenset({Op.INFER, Op.WITHDRAW, Op.PIN, Op.VERSIONS, Op.DESCRIBE})
+"""Requests that use the channel for calls. All others use the one for bulk data."""
+
+
+_CARRY_WEIGHTS = frozenset({Op.PUBLISH, Op.CHECKPOINT})
 
 
 class Header(NamedTuple):
@@ -118,47 +157,20 @@ Catalog = dict[str, Entry | None]
 """The names that can be called. An exposed function's entry is None."""
 
 
-class Form:
-    """How a run of rows is written. Plain strings, which encode faster than an enum's."""
-
-    STACKED = "stacked"
-    LISTED = "listed"
-    FAILED = "failed"
-
-
-class Infer(NamedTuple):
-    """The body of an INFER request."""
-
-    method: str
-    options: bytes
-    """Unstacked keyword arguments, packed, so that equal ones compare equal."""
-    version: int | None
-    """A pinned version, or None for the newest."""
-    floor: int
-    """The newest version that the client has seen. A replica catches up with it first."""
-    whole: bool
-    """The rows are one call: they run on one version, and fail together."""
-    apart: bool
-    """The caller's last row failed, so this one should not share a batch."""
-    form: str
-    size: int
-    rows: Nest
-    """`(args, kwargs)` with a leading axis if stacked; a list of such pairs if listed."""
-
-
-class Part(NamedTuple):
-    """The outcome of consecutive rows. An INFER reply lists these in order."""
-
-    size: int
-    version: int
-    form: str
-    rows: Nest
+def message(notice: Notice, body: Nest = None, number: int = 0) -> Frames:
+    """One of a server's. The body's arrays must not change until it is dropped."""
+    return [Header(notice, number).pack(), *encode(body, copy=False)]
 
 
 def check_size(op: str, size: int, limits: Limits) -> None:
-    name = "weights_bytes" if op in (Op.PUBLISH, Op.CHECKPOINT) else "message_bytes"
+    name = "weights_bytes" if op in _CARRY_WEIGHTS else "message_bytes"
     if size > (limit := getattr(limits, name)):
         raise RequestError(f"a request of {size:,} bytes is over the limit {name} ({limit:,})")
+
+
+def share_label(client: str, channel: str) -> bytes:
+    """What comes with shared memory, to say whose it is."""
+    return f"{channel}/{client}".encode()
 
 
 def topic(service: str, name: str) -> bytes:

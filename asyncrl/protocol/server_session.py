@@ -1,68 +1,121 @@
-"""What a server remembers of one client, across its connections."""
+"""What a server remembers of one session, across the connections that carry it.
+
+A request runs once, however often it is sent. Its record stays until the client says that it has
+the reply, and until then takes credit. What a request *holds* (a pin, a lease, items or room of a
+queue) stays until it is confirmed or cancelled, or the session ends.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from asyncrl.nests.codec import Frames, frame_bytes
+from asyncrl.errors import Error, RequestError, raised_by, to_failure
+from asyncrl.nests.codec import frame_bytes
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol.credit import Credit, Lane
+from asyncrl.protocol import version1
+from asyncrl.protocol.credit import Credit
+from asyncrl.protocol.frames import Part, pack_answer
+from asyncrl.protocol.messages import Notice, message
+from asyncrl.protocol.records import Call, Record
+from asyncrl.protocol.routes import Route, Slots, Table
+from asyncrl.protocol.stream import Stream
 
 _UNREAD_BUDGETS = 4
 
 
-@dataclass(slots=True)
-class Record:
-    """A request, kept until its reply has arrived, so that a resent one is not run again."""
+@dataclass(eq=False, slots=True)
+class Peer:
+    """One connection of a session."""
 
-    lane: Lane
-    size: int
-    stop: Callable[[], object] | None = None
-    reply: Frames | None = None
-    forgotten: bool = False
+    link: Any
+    session: "Session"
+    protocol: int
+    stream: Stream
+    routes: Table[Route]
+    layouts: Slots
 
 
 class Session:
-    def __init__(self, name: str, credit_bytes: int) -> None:
-        self.name = name
+    def __init__(self, client: str, channel: str, credit_bytes: int) -> None:
+        self.client = client
+        self.channel = channel
+        self.peer: Peer | None = None
         self.heard = 0.0
-        self.ended = False
         self.attempt = 0
         """Counts the client's connections, so that a late hello on an old one is ignored."""
+        self.known = False
+        """The client has spoken after a welcome, so it knows that this session is a new one."""
+        self.ended = False
+        self.memory: memoryview | None = None
+        """What the client shares, for large rows."""
         self.credit = Credit(credit_bytes)
         self.records: dict[int, Record] = {}
-        self.reply_bytes = 0
+        self._reply_bytes = 0
         """Of the replies that the client has not acknowledged."""
-        self._put_off: deque[tuple[Record, Callable[[], None]]] = deque()
+        self._most_reply_bytes = _UNREAD_BUDGETS * credit_bytes
+        self._put_off: deque[tuple[Callable[[Any], None], Record]] = deque()
         self._holds: dict[int, Callable[[bool], object]] = {}
 
-    def open(self, number: int, lane: Lane, size: int) -> Record:
-        self.credit.take(lane, size)
-        self.records[number] = record = Record(lane, size)
-        return record
-
-    def start(self, record: Record, run: Callable[[], None]) -> None:
+    def start(self, run: Callable[[Any], None], record: Record) -> None:
         """Requests wait while the client leaves replies unread: a reply can be far larger."""
-        self._put_off.append((record, run))
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        while self._put_off and self.reply_bytes <= _UNREAD_BUDGETS * self.credit.budget:
-            record, run = self._put_off.popleft()
-            if not record.forgotten:
-                run()
+        if self._reply_bytes > self._most_reply_bytes:
+            self._put_off.append((run, record))
+            return
+        try:
+            run(record)
+        except Exception as error:
+            if not record.over:
+                self.fail(record, error)
 
     def forget(self, numbers: Iterable[int]) -> None:
+        """The client has these replies, or no longer waits for them."""
         for number in numbers:
             if record := self.records.pop(number, None):
-                record.forgotten = True
                 self.credit.give_back(record.lane, record.size)
-                self.reply_bytes -= frame_bytes(record.reply or ())
-                if record.stop:
-                    record.stop()
+                self._reply_bytes -= record.reply_bytes
+                if not record.over:
+                    self._stop(record)
+        if self._put_off:
+            self._catch_up()
+
+    def reply(self, record: Record, result: Nest) -> None:
+        """`result` must not change afterwards."""
+        try:
+            record.reply = message(Notice.RESULT, result, record.id)
+        except Exception as error:
+            self.fail(record, error)
+        else:
+            self._finish(record, frame_bytes(record.reply))
+
+    def fail(self, record: Record, error: BaseException) -> None:
+        if not isinstance(error, Error):
+            error = raised_by("{} on {!r}".format(*record.lane), error)
+        record.reply = message(Notice.FAILURE, to_failure(error), record.id)
+        self._finish(record, frame_bytes(record.reply))
+
+    def answer(self, call: Call, parts: list[Part]) -> None:
+        size = 0
+        for part in parts:
+            size += len(part.payload)
+        call.parts, call.chunks = parts, []
+        self._finish(call, size)
+
+    def send(self, record: Record) -> None:
+        """Send its reply, if it has one. A peer that has gone gets it when it asks again."""
+        if (peer := self.peer) is None:
+            return
+        if record.reply:
+            peer.stream.send(record.reply, urgent=False)
+        elif isinstance(record, Call) and record.parts:
+            if peer.protocol == 1:
+                body = version1.reply_body(record.parts)
+                peer.stream.send(message(Notice.RESULT, body, record.id))
+            else:
+                peer.stream.send_frame(pack_answer(record.id, record.parts, peer.layouts))
 
     def hold(self, number: int, settle: Callable[[bool], object]) -> None:
-        """Tie a pin, lease or reserved items to a request. `settle(confirmed)` is called once."""
+        """Tie something to a request. `settle(confirmed)` is called once."""
         self._holds[number] = settle
 
     def confirm(self, number: int) -> None:
@@ -70,17 +123,38 @@ class Session:
             settle(True)
 
     def cancel(self, number: int) -> None:
-        if (record := self.records.get(number)) and record.stop:
-            record.stop()
+        if (record := self.records.get(number)) and not record.over:
+            stop = record.stop
+            self.fail(record, RequestError("the request was cancelled"))
+            if stop:
+                stop(record)
         if settle := self._holds.pop(number, None):
             settle(False)
 
     def end(self) -> None:
-        self.ended = True
+        self.ended, self.memory = True, None
+        self._put_off.clear()
         # Waiting requests stop first, or they would take what the holds give back.
         self.forget(list(self.records))
         for number in list(self._holds):
             self.cancel(number)
+
+    def _catch_up(self) -> None:
+        """Afterwards either none is put off, or new ones will be too. So they keep their order."""
+        while self._put_off and self._reply_bytes <= self._most_reply_bytes:
+            run, record = self._put_off.popleft()
+            if not record.over:
+                self.start(run, record)
+
+    def _stop(self, record: Record) -> None:
+        stop, record.stop, record.over = record.stop, None, True
+        if stop:
+            stop(record)
+
+    def _finish(self, record: Record, size: int) -> None:
+        record.over, record.stop, record.reply_bytes = True, None, size
+        self._reply_bytes += size
+        self.send(record)
 
 
 @dataclass(slots=True)
@@ -90,8 +164,6 @@ class Request:
     session: Session
     id: int
     body: Nest
-    size: int
-    """In bytes, as it arrived."""
 
     def hold(self, settle: Callable[[bool], object]) -> None:
         self.session.hold(self.id, settle)

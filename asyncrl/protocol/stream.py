@@ -1,7 +1,7 @@
 """Messages on one connection: small ones share a bundle, and large ones travel in pieces.
 
-Each send wakes three threads, which costs more than a small message's own work. Pieces let
-other messages pass a large one.
+Each send wakes three threads, which costs more than a small message's own work. Pieces bound what
+is on the wire, and let a ping pass. Messages arrive in the order in which they were sent.
 """
 
 from collections import deque
@@ -21,7 +21,7 @@ _BUNDLE, _START, _PIECE, _MORE = (Header(k).pack() for k in ("bundle", "start", 
 
 
 class Stream:
-    """Both directions of one connection. Large messages travel one at a time, in order."""
+    """Both directions of one connection."""
 
     def __init__(
         self,
@@ -40,30 +40,44 @@ class Stream:
         self._incoming: Frames = []
         self._unfilled: deque[memoryview] = deque()
 
-    def send(self, message: Frames, *, urgent: bool = True, overtake: bool = True) -> None:
+    def send(self, message: Frames, *, urgent: bool = True) -> None:
+        """One that is not `urgent` waits for others to share a bundle with."""
         size = frame_bytes(message)
-        large = size > PIECE_BYTES or (self._outgoing and not overtake)
-        if large or urgent or size + self._bundle_bytes > _BUNDLE_BYTES:
+        if urgent or size + self._bundle_bytes > _BUNDLE_BYTES:
             self.flush()
-        if large:
+        if size > PIECE_BYTES:
             self._outgoing.append(_pieces(message))
             self._pump()
         elif urgent or size > _BUNDLE_BYTES:
-            self._transmit(message)
+            self._in_turn(message)
         else:
-            if not self._bundle:
-                self._defer(self.flush)
             self._bundle.append(message)
             self._bundle_bytes += size
+            if len(self._bundle) == 1:
+                self._defer(self.flush)
+
+    def send_frame(self, frame: bytes) -> None:
+        """`send`, for a message of one frame."""
+        if self._bundle or self._outgoing or len(frame) > PIECE_BYTES:
+            self.send([frame])
+        else:
+            self._transmit([frame])
+
+    def send_ahead(self, message: Frames) -> None:
+        """For news of the connection itself, which does not wait for a large message."""
+        self.flush()
+        self._transmit(message)
 
     def flush(self) -> None:
         if self._bundle:
             bundle, self._bundle, self._bundle_bytes = self._bundle, [], 0
-            self._transmit([_BUNDLE, msgpack.packb(bundle)] if bundle[1:] else bundle[0])
+            self._in_turn([_BUNDLE, msgpack.packb(bundle)] if bundle[1:] else bundle[0])
 
     def receive(self, frames: Frames) -> list[Frames]:
         """Take what arrived, and return the messages that it completes."""
-        header = bytes(frames[0]) if len(frames[0]) < 32 else b""
+        if len(frames[0]) >= 32:
+            return [frames]
+        header = bytes(frames[0])
         if header == _BUNDLE:
             return _unbundle(frames[-1])
         if header == _MORE:
@@ -82,13 +96,20 @@ class Stream:
         message, self._incoming = self._incoming, []
         return [message] if message else []
 
+    def _in_turn(self, message: Frames) -> None:
+        if self._outgoing:
+            self._outgoing.append(iter([message]))
+        else:
+            self._transmit(message)
+
     def _pump(self) -> None:
         while self._outgoing and self._in_flight < _PIECES_IN_FLIGHT:
-            if (piece := next(self._outgoing[0], None)) is None:
+            if (frames := next(self._outgoing[0], None)) is None:
                 self._outgoing.popleft()
-            else:
+                continue
+            if frames[0] is _START or frames[0] is _PIECE:
                 self._in_flight += 1
-                self._transmit(piece)
+            self._transmit(frames)
 
     def _start(self, sizes: object) -> None:
         if not isinstance(sizes, list) or not all(type(n) is int and n > 0 for n in sizes):

@@ -42,7 +42,7 @@ class Board(Generic[T]):
     def __init__(self) -> None:
         self.tasks: set[Task[T]] = set()
         self._fresh: OrderedDict[Task[T], None] = OrderedDict()
-        self._again: dict[Task[T], None] = {}
+        self._again: OrderedDict[Task[T], None] = OrderedDict()
         self._suspects: dict[Hashable, set[Lease[T]]] = {}
 
     def waiting(self) -> int:

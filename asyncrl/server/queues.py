@@ -1,88 +1,150 @@
-"""A bounded first-in, first-out queue whose items survive a cancelled or dead reader."""
+"""A bounded first-in, first-out queue whose items survive a cancelled or dead reader.
+
+Its capacity is shared by the items that wait, the items that a reader has not yet confirmed, and
+room that is *held*: by a slot that has no item yet, or by items that a reader has `taken`.
+"""
 
 import asyncio
 import heapq
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 
 from asyncrl.errors import ConfigError, RequestError
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol.server_session import Request
+from asyncrl.protocol.server_session import Request, Session
 
 _Entry = tuple[int, Nest]
 """An item, after its place in the order of arrival."""
+_Line = OrderedDict[asyncio.Future[Nest], tuple[Request, Callable[[Request], Nest]]]
+"""Requests that wait, each with what gives its result when its turn comes."""
 
 
 class Queue:
     def __init__(self, name: str, capacity: int) -> None:
-        if not isinstance(capacity, int) or capacity < 1:
+        if not _is_capacity(capacity):
             raise ConfigError(f"a queue's capacity must be a positive integer, not {capacity!r}")
         self._name = name
         self._capacity = capacity
         self._places = itertools.count()
         self._items: list[_Entry] = []  # a heap, so that returned items get their places back
-        self._reserved = 0
-        self._puts: OrderedDict[asyncio.Future[Nest], Request] = OrderedDict()
-        self._gets: OrderedDict[asyncio.Future[Nest], Request] = OrderedDict()
+        self._reserved = self._taken = 0
+        self._slots: set[tuple[Session, int]] = set()
+        self._puts: _Line = OrderedDict()
+        self._gets: _Line = OrderedDict()
 
     def stats(self) -> dict[str, int]:
         return {
             "size": len(self._items),
             "reserved": self._reserved,
+            "held": len(self._slots) + self._taken,
             "capacity": self._capacity,
             "waiting_puts": len(self._puts),
             "waiting_gets": len(self._gets),
         }
 
     def put(self, request: Request) -> asyncio.Future[Nest]:
-        return self._wait(self._puts, request)
+        return self._wait(self._puts, request, lambda put: self._add(put.body))
+
+    def reserve(self, request: Request) -> asyncio.Future[Nest]:
+        return self._wait(self._puts, request, self._open_slot)
+
+    def fill(self, request: Request) -> None:
+        number, item = request.body
+        if (request.session, number) not in self._slots:
+            raise RequestError(f"the slot of {self._name!r} is filled or freed already")
+        self._add(item)
+        request.session.confirm(number)
 
     def get(self, request: Request) -> asyncio.Future[Nest]:
-        count = request.body
+        self._check_count(request.body)
+        return self._wait(self._gets, request, lambda get: self._hand_out(get, keep_room=False))
+
+    def take(self, request: Request) -> asyncio.Future[Nest]:
+        self._check_count(request.body)
+        return self._wait(self._gets, request, lambda get: self._hand_out(get, keep_room=True))
+
+    def resize(self, request: Request) -> None:
+        capacity = request.body
+        if not _is_capacity(capacity):
+            raise RequestError(f"a queue's capacity must be a positive integer, not {capacity!r}")
+        if (wanted := max((get.body for get, _ in self._gets.values()), default=0)) > capacity:
+            raise RequestError(f"a reader of {self._name!r} waits for {wanted} items at once")
+        self._capacity = capacity
+        self._advance()
+
+    def _check_count(self, count: Nest) -> None:
         if type(count) is not int or not 0 <= count <= self._capacity:
             raise RequestError(
                 f"cannot get {count!r} items at once from {self._name!r}, "
                 f"whose capacity is {self._capacity}"
             )
-        return self._wait(self._gets, request)
 
     def _wait(
-        self, line: OrderedDict[asyncio.Future[Nest], Request], request: Request
+        self, line: _Line, request: Request, serve: Callable[[Request], Nest]
     ) -> asyncio.Future[Nest]:
         def leave(future: asyncio.Future[Nest]) -> None:
             if line.pop(future, None):
                 self._advance()
 
         future = asyncio.get_running_loop().create_future()
-        line[future] = request
+        line[future] = request, serve
         self._advance()
         if not future.done():
             future.add_done_callback(leave)
         return future
 
     def _advance(self) -> None:
-        while self._puts and len(self._items) + self._reserved < self._capacity:
-            future, request = self._puts.popitem(last=False)
+        while self._puts and self._in_use() < self._capacity:
+            future, (request, serve) = self._puts.popitem(last=False)
             if not future.done():
-                heapq.heappush(self._items, (next(self._places), request.body))
-                future.set_result(None)
+                future.set_result(serve(request))
         while self._gets:
-            future, request = next(iter(self._gets.items()))
+            future, (request, serve) = next(iter(self._gets.items()))
             if not future.done():
                 if request.body > len(self._items):
                     break
-                future.set_result(self._reserve(request))
+                future.set_result(serve(request))
             del self._gets[future]
 
-    def _reserve(self, request: Request) -> list[Nest]:
+    def _in_use(self) -> int:
+        return len(self._items) + self._reserved + len(self._slots) + self._taken
+
+    def _add(self, item: Nest) -> None:
+        heapq.heappush(self._items, (next(self._places), item))
+
+    def _open_slot(self, request: Request) -> None:
+        def close(_filled: bool) -> None:
+            self._slots.remove(slot)
+            self._advance()
+
+        self._slots.add(slot := (request.session, request.id))
+        request.hold(close)
+
+    def _hand_out(self, request: Request, keep_room: bool) -> list[Nest]:
         entries = [heapq.heappop(self._items) for _ in range(request.body)]
         self._reserved += len(entries)
 
         def settle(confirmed: bool) -> None:
             self._reserved -= len(entries)
-            for entry in [] if confirmed else entries:
-                heapq.heappush(self._items, entry)
+            if not confirmed:
+                for entry in entries:
+                    heapq.heappush(self._items, entry)
+            elif keep_room:
+                self._hold_room(request, len(entries))
             self._advance()
 
         request.hold(settle)
         return [item for _, item in entries]
+
+    def _hold_room(self, request: Request, count: int) -> None:
+        def free(_: bool) -> None:
+            self._taken -= count
+            self._advance()
+
+        self._taken += count
+        request.hold(free)
+
+
+def _is_capacity(value: object) -> bool:
+    return isinstance(value, int) and value >= 1

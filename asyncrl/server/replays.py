@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +23,7 @@ class ServedReplay:
         self._message_bytes = message_bytes
         self._ratio = Ratio(inserts=len(replay))
         self._frozen = False
-        self._adds: dict[asyncio.Future[Nest], _Action] = {}
+        self._adds: OrderedDict[asyncio.Future[Nest], _Action] = OrderedDict()
         self._samples: dict[asyncio.Future[Nest], tuple[int, int, _Action]] = {}
 
     def stats(self) -> dict[str, int]:
@@ -118,8 +119,7 @@ class ServedReplay:
             ahead = ratio and not self._ratio.may_add(ratio, len(replay), replay.capacity)
             if not self._adds or self._frozen or ahead:
                 return
-            future = next(iter(self._adds))
-            _run(future, self._adds.pop(future))
+            _run(*self._adds.popitem(last=False))
 
 
 def _run(future: asyncio.Future[Nest], action: _Action) -> None:

@@ -22,7 +22,7 @@ from asyncrl.replay.buffer import Replay
 from asyncrl.server.archive import Archive
 from asyncrl.server.functions import Function
 from asyncrl.server.inference.backlog import Batching
-from asyncrl.server.inference.forward import Collate, Hooks, Split
+from asyncrl.server.inference.batch import Collate, Hooks, Split
 from asyncrl.server.inference.key import Key
 from asyncrl.server.inference.replica import ReplicaKey
 from asyncrl.server.queues import Queue
@@ -169,7 +169,7 @@ class Server:
         rules = bound.batcher.rules = dataclasses.replace(bound.batcher.rules, **changes)
         bound.largest_min_batch = max(bound.largest_min_batch, rules.min_batch)
         if self._loop:
-            self._loop.call_soon_threadsafe(bound.batcher.wake.set)
+            self._loop.call_soon_threadsafe(bound.batcher.start_batches)
             self._loop.call_soon_threadsafe(self._services.send_catalog)
 
     async def serve_forever(self) -> None:
@@ -220,6 +220,7 @@ class Server:
                 self._close()
 
         self._archive.restore_key(key)
+        key.batcher.open()
         self._tasks.append(asyncio.create_task(key.serve(), name=f"asyncrl-{key.name}"))
         self._tasks[-1].add_done_callback(on_end)
 

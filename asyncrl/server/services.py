@@ -8,7 +8,8 @@ from typing import Any
 from asyncrl.errors import RequestError, unknown_name
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Catalog, Notice, Op
+from asyncrl.protocol.messages import Catalog, Channel, Notice, Op
+from asyncrl.protocol.records import Call
 from asyncrl.protocol.server_session import Request
 from asyncrl.server.archive import Archive
 from asyncrl.server.frontend import Frontend
@@ -19,7 +20,7 @@ from asyncrl.server.queues import Queue
 from asyncrl.server.replays import ServedReplay
 from asyncrl.server.store import Store
 
-_ROUTES = {op.value: tuple(op.split(".")) for op in Op}
+_ROUTES = {op.value: tuple(op.split(".")) for op in Op if op != Op.INFER}
 _ON_REPLICAS = ("server", "model", "function")
 
 
@@ -39,6 +40,7 @@ class Services:
         self.store = Store(limits.store_bytes)
         self._archive = archive
         self._follow = follow
+        self._sweep_at = 0
         self._started = time.perf_counter()
         self._named: dict[str, Mapping[str, object]] = {
             "model": self.keys,
@@ -58,8 +60,7 @@ class Services:
                 "among the client's addresses"
             )
         if service == "jobs" and name not in self.jobs:
-            for idle in [other for other, jobs in self.jobs.items() if jobs.idle]:
-                del self.jobs[idle]
+            self._sweep_jobs()
             self.jobs[name] = Jobs(name, functools.partial(self.frontend.announce, "jobs", name))
         if service not in self._named:
             return getattr(self.store if service == "store" else self, action)
@@ -67,13 +68,25 @@ class Services:
             raise unknown_name(service, name, self.address, self._named[service])
         return getattr(self._named[service][name], action)
 
+    def _sweep_jobs(self) -> None:
+        """Drop the idle names each time that their number has doubled."""
+        if len(self.jobs) > self._sweep_at:
+            for idle in [name for name, jobs in self.jobs.items() if jobs.idle]:
+                del self.jobs[idle]
+            self._sweep_at = 2 * len(self.jobs)
+
+    def infer(self, call: Call) -> None:
+        if (key := self.keys.get(call.route.key)) is None:
+            raise unknown_name("model", call.route.key, self.address, self.keys)
+        key.infer(call)
+
     def catalog(self) -> Catalog:
         return dict.fromkeys(self.functions) | {
             name: key.entry() for name, key in self.keys.items()
         }
 
     def send_catalog(self) -> None:
-        self.frontend.notify_all(Notice.CATALOG, self.catalog())
+        self.frontend.reception.notify_all(Notice.CATALOG, self.catalog(), Channel.CALLS)
 
     def always_admitted(self, name: str) -> int:
         return self.keys[name].largest_min_batch if name in self.keys else 1
@@ -92,7 +105,7 @@ class Services:
         return {
             "address": self.address,
             "seconds": time.perf_counter() - self._started,
-            "clients": len(self.frontend.sessions),
+            "clients": len(self.frontend.reception.clients),
             "keys": {name: key.stats() for name, key in self.keys.items()},
             "queues": {name: queue.stats() for name, queue in self.queues.items()},
             "replays": {name: replay.stats() for name, replay in self.replays.items()},

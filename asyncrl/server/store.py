@@ -1,18 +1,20 @@
 """The shared store's requests. Each runs between two turns of the loop, so each is atomic."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
+from asyncrl.concurrency.tasks import resolve
 from asyncrl.errors import RequestError
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.server_session import Request
-from asyncrl.server.store_values import Values, check_key, is_number, same
+from asyncrl.server.store_values import Values, check_key, is_number
+from asyncrl.server.store_waits import Waits, holds
 
 
 class Store:
     def __init__(self, max_bytes: int) -> None:
         self.values = Values(max_bytes)
-        self._waits: dict[str, dict[asyncio.Future[Nest], Callable[[Nest], bool]]] = {}
+        self._waits: dict[str, Waits[asyncio.Future[Nest]]] = {}
 
     def stats(self) -> dict[str, int]:
         return {"keys": len(self.values.items), "bytes": self.values.bytes}
@@ -47,29 +49,25 @@ class Store:
         if not is_number(condition.get("at_least", 0)):
             raise RequestError(f"at_least must be a number, not {condition['at_least']!r}")
 
-        def holds(value: Nest) -> bool:
-            if "equals" in condition:
-                return same(value, condition["equals"])
-            return "at_least" not in condition or (
-                is_number(value) and value >= condition["at_least"]
-            )
-
         def leave(future: asyncio.Future[Nest]) -> None:
-            del self._waits[key][future]
-            if not self._waits[key]:
-                del self._waits[key]
+            if (waits := self._waits.get(key)) and future in waits.conditions:
+                waits.remove(future)
+                if not waits.conditions:
+                    del self._waits[key]
 
         future = asyncio.get_running_loop().create_future()
-        if key in self.values.items and holds(self.values.items[key]):
+        if key in self.values.items and holds(condition, self.values.items[key]):
             future.set_result(self.values.items[key])
         else:
-            self._waits.setdefault(key, {})[future] = holds
+            self._waits.setdefault(key, Waits()).add(future, condition)
             future.add_done_callback(leave)
         return future
 
     def _changed(self, keys: Iterable[str]) -> None:
         for key in keys:
-            value = self.values.items[key]
-            for future, holds in self._waits.get(key, {}).items():
-                if not future.done() and holds(value):
-                    future.set_result(value)
+            if waits := self._waits.get(key):
+                value = self.values.items[key]
+                for future in waits.pop_met(value):
+                    resolve(future, value, None)
+                if not waits.conditions:
+                    del self._waits[key]

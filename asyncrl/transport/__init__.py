@@ -7,10 +7,12 @@ from asyncrl.nests.codec import Frames
 from asyncrl.transport.addresses import Address
 from asyncrl.transport.listener import SocketListener
 from asyncrl.transport.memory import MemoryListener, MemorySocket
+from asyncrl.transport.plain_dealer import PlainDealer
 from asyncrl.transport.secret import Keys
-from asyncrl.transport.sockets import Dealer, Subscriber
+from asyncrl.transport.sockets import BlockingDealer, Dealer, Subscriber
 
 Listener: TypeAlias = SocketListener | MemoryListener
+BlockingSocket: TypeAlias = BlockingDealer | PlainDealer
 Subscription: TypeAlias = Subscriber | MemorySocket
 
 
@@ -35,6 +37,15 @@ def dial(
     if address.in_process:
         return MemorySocket(address, receive, linked)
     return Dealer(address, keys, receive, linked)
+
+
+def dial_blocking(
+    address: Address, keys: Keys | None, seconds: float, patience: float
+) -> BlockingSocket:
+    """For a thread without a loop. A receive waits for `seconds`, and a send for `patience`."""
+    if keys:
+        return BlockingDealer(address, keys, seconds)
+    return PlainDealer(address, seconds, patience)
 
 
 def subscribe(

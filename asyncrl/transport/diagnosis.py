@@ -6,7 +6,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from asyncrl.transport.addresses import Address
-from asyncrl.transport.families import family_to_dial
+from asyncrl.transport.families import wants_ipv6
 from asyncrl.transport.secret import VARIABLE, Keys
 from asyncrl.transport.sockets import open_client
 
@@ -46,8 +46,7 @@ def _mechanism(address: Address) -> bytes | None:
 
 
 def _refuses(address: Address, keys: Keys | None) -> bool:
-    ipv6 = address.ipv6 or (address.named and family_to_dial(address) == socket.AF_INET6)
-    with open_client(zmq.DEALER, address, keys, ipv6=ipv6) as dealer:
+    with open_client(zmq.DEALER, address, keys, ipv6=wants_ipv6(address)) as dealer:
         with dealer.get_monitor_socket(_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
             dealer.connect(str(address))
             heard = monitor.poll(int(_SECONDS * 1000))

@@ -36,6 +36,11 @@ def family_to_dial(address: Address) -> socket.AddressFamily | None:
     return None
 
 
+def wants_ipv6(address: Address) -> bool:
+    """Blocks. The `ipv6` option for a socket that is opened now."""
+    return address.ipv6 or (address.named and family_to_dial(address) == socket.AF_INET6)
+
+
 class Ipv6Search:
     """Calls `found`, from a thread, if the server turns out to answer only over IPv6."""
 

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import hmac
 import os
 import socket
 import stat
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 
@@ -18,7 +18,7 @@ from asyncrl.protocol.stream import PIECE_BYTES
 from asyncrl.transport.addresses import Address, parse_address
 from asyncrl.transport.families import host_to_bind
 from asyncrl.transport.secret import Keys
-from asyncrl.transport.sockets import Socket, Watched, open_socket, public_key
+from asyncrl.transport.sockets import Router, Socket, Watched, open_socket, public_key
 
 _UNREAD_MESSAGES = 100_000  # more than credit lets a well-behaved client leave unread
 _FLUSH_MILLISECONDS = 200
@@ -27,7 +27,7 @@ _FLUSH_MILLISECONDS = 200
 class SocketListener:
     """A server's two sockets at one address: ROUTER for requests, XPUB for announcements.
 
-    Each message to `receive` starts with the peer's identity, and so must each one to `send`.
+    `receive` gets each message with its link: this listener, and the peer's identity for `send`.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class SocketListener:
         address: Address,
         broadcast: Address | None,
         keys: Keys | None,
-        receive: Callable[["SocketListener", Frames], None],
+        receive: Callable[[Any, Frames], None],
         subscribed: Callable[[bytes], None],
     ) -> None:
         # A context of its own, because only ending a context waits for the port to be free.
@@ -63,9 +63,9 @@ class SocketListener:
             self._context.destroy()
             self._unlink()
             raise
-        self._router = Watched(router, functools.partial(receive, self))
+        self._router = Router(router, lambda identity, frames: receive((self, identity), frames))
         self._publisher = Watched(publisher, self._on_subscription)
-        self.send = self._router.send
+        self.send = self._router.send_to
         self.announce = self._publisher.send
 
     async def close(self) -> None:

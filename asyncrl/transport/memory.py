@@ -49,9 +49,9 @@ class MemoryListener(_End):
         self.peers: dict[bytes, MemorySocket] = {}
         _listeners[address] = self
 
-    def send(self, frames: Frames) -> bool:
-        peer = self.peers.get(bytes(frames[0]))
-        return peer is not None and peer.post(peer.receive, _own(frames[1:]))
+    def send(self, identity: bytes, frames: Frames) -> bool:
+        peer = self.peers.get(identity)
+        return peer is not None and peer.post(peer.receive, _own(frames))
 
     def announce(self, frames: Frames) -> None:
         for peer in list(self.peers.values()):
@@ -81,7 +81,7 @@ class MemorySocket(_End):
 
     def send(self, frames: Frames) -> bool:
         far = self._listener
-        return far is not None and far.post(far.receive, far, [self._identity, *_own(frames)])
+        return far is not None and far.post(far.receive, (far, self._identity), _own(frames))
 
     def subscribe(self, topic: bytes) -> None:
         self.topics.add(topic)
@@ -104,7 +104,7 @@ class MemorySocket(_End):
 
 def _own(frames: Frames) -> Frames:
     """The receiver may write to a large array's frame, so it must not be the sender's memory."""
-    return [frame if _is_fixed(frame) else memoryview(bytearray(frame)) for frame in frames]
+    return [memoryview(frame if _is_fixed(frame) else bytearray(frame)) for frame in frames]
 
 
 def _is_fixed(frame: Frame) -> bool:

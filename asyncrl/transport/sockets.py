@@ -16,14 +16,17 @@ from zmq.utils import z85
 
 from asyncrl.nests.codec import Frames
 from asyncrl.transport.addresses import Address
-from asyncrl.transport.families import Ipv6Search
+from asyncrl.transport.families import Ipv6Search, wants_ipv6
 from asyncrl.transport.secret import Keys
 
 # Plain integers, because arithmetic on pyzmq's enums costs as much as a send.
 _EVENTS, _IN, _OUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 _NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
-_BYTES_PER_TURN = 4 << 20  # or the pieces of a large message would keep the loop to themselves
+_LARGE_FRAME_BYTES = 1 << 20  # ends a turn, or the pieces of a large message would keep the loop
+_LARGE_COPY_BYTES = 64 << 10  # From here, ZeroMQ reads a frame where it lies.
+# `zmq.Socket.send` wraps it in Python, for socket types that are still drafts.
+_send: Callable[..., object] = zmq.backend.Socket.send
 
 Socket = zmq.Socket[bytes]
 _Context = zmq.Context[Socket]
@@ -65,6 +68,26 @@ def public_key(private: bytes) -> bytes:
     return z85.decode(zmq.curve_public(z85.encode(private)))
 
 
+def send_frames(opened: Socket, frames: Frames) -> bool:
+    """Never blocks. False if the peer is gone or has stopped reading."""
+    try:
+        for frame in frames[:-1]:
+            _send(opened, frame, _NOW_AND_MORE, len(frame) < _LARGE_COPY_BYTES)
+        _send(opened, frames[-1], _NOW, len(frames[-1]) < _LARGE_COPY_BYTES)
+    except zmq.ZMQError:
+        return False
+    return True
+
+
+def receive_frames(opened: Socket, flags: int = 0) -> Frames:
+    frame = opened.recv(flags, False)
+    frames: Frames = [frame.buffer]
+    while frame.more:
+        frame = opened.recv(flags, False)
+        frames.append(frame.buffer)
+    return frames
+
+
 class Watched:
     """A socket whose messages go to a callback."""
 
@@ -74,26 +97,20 @@ class Watched:
         self._loop = asyncio.get_running_loop()
         self._descriptor = opened.fileno()
         self._loop.add_reader(self._descriptor, self._drain)
-        self._scheduled = False
+        self._scheduled = self._closed = False
         self._drain_soon()
 
     def send(self, frames: Frames) -> bool:
         """Never blocks. False if the peer is gone or has stopped reading."""
-        if self._socket.closed:
+        if self._closed:
             return False
-        send = self._socket.send
-        try:
-            for frame in frames[:-1]:
-                send(frame, _NOW_AND_MORE, False)
-            send(frames[-1], _NOW, False)
-        except zmq.ZMQError:
-            return False
-        finally:
-            self._drain_soon()  # The descriptor is edge-triggered, and a send can swallow an edge.
-        return True
+        if not self._scheduled:  # The descriptor is edge-triggered, and a send can swallow an edge.
+            self._drain_soon()
+        return send_frames(self._socket, frames)
 
     def close(self, linger: int = 0) -> None:
-        if not self._socket.closed:
+        if not self._closed:
+            self._closed = True
             self._loop.remove_reader(self._descriptor)
             self._socket.close(linger)
 
@@ -107,24 +124,42 @@ class Watched:
         drained = False
         try:
             for _ in range(_MESSAGES_PER_TURN):
-                if drained := self._socket.closed or not self._readable():
+                if drained := self._closed or not self._readable():
                     break
-                frames = [self._socket.recv(_NOW, False)]
-                while frames[-1].more:
-                    frames.append(self._socket.recv(_NOW, False))
-                self._receive([frame.buffer for frame in frames])
-                if sum(map(len, frames)) >= _BYTES_PER_TURN:
+                if self._take_one() >= _LARGE_FRAME_BYTES:
                     break
         finally:
             self._scheduled = False
             if not drained:
                 self._drain_soon()
 
-    def _events(self) -> int:
-        return int(self._socket.get(_EVENTS))
+    def _take_one(self) -> int:
+        """Returns its size."""
+        frames = receive_frames(self._socket, _NOW)
+        self._receive(frames)
+        return sum(map(len, frames))
 
     def _readable(self) -> bool:
-        return bool(self._events() & _IN)
+        return bool(self._socket.get(_EVENTS) & _IN)  # type: ignore[operator]
+
+
+class Router(Watched):
+    """A server's socket. `receive(identity, frames)` gets each message."""
+
+    def __init__(self, opened: Socket, receive: Callable[[bytes, Frames], None]) -> None:
+        super().__init__(opened, lambda _: None)
+        self._receive_from = receive
+
+    def send_to(self, identity: bytes, frames: Frames) -> bool:
+        if not self._scheduled:
+            self._drain_soon()
+        return not self._closed and send_frames(self._socket, [identity, *frames])
+
+    def _take_one(self) -> int:
+        identity = self._socket.recv(_NOW)
+        frames = receive_frames(self._socket, _NOW)
+        self._receive_from(identity, frames)
+        return sum(map(len, frames))
 
 
 class _Dialled(Watched):
@@ -171,7 +206,7 @@ class Dealer(_Dialled):
             super()._move_to_ipv6()
 
     def _readable(self) -> bool:
-        events = self._events()
+        events: int = self._socket.get(_EVENTS)  # type: ignore[assignment]
         if events & _IN:
             return True
         if bool(events & _OUT) != self._connected:
@@ -193,6 +228,28 @@ class Subscriber(_Dialled):
     def subscribe(self, topic: bytes) -> None:
         self._socket.subscribe(topic)
         self._drain_soon()
+
+
+class BlockingDealer:
+    """A client's socket for a thread without a loop. It queues what is sent until it connects."""
+
+    broken = False
+    """ZeroMQ connects again by itself."""
+
+    def __init__(self, address: Address, keys: Keys | None, seconds: float) -> None:
+        """`receive` waits for `seconds` at most."""
+        options = {"ipv6": wants_ipv6(address), "sndhwm": 0, "rcvhwm": 0}
+        self._socket = open_client(zmq.DEALER, address, keys, **options)
+        self._socket.rcvtimeo = max(1, int(1000 * seconds))
+        self._socket.connect(str(address))
+        self.send = functools.partial(send_frames, self._socket)
+        self.close = self._socket.close
+
+    def receive(self) -> Frames | None:
+        try:
+            return receive_frames(self._socket)
+        except zmq.Again:
+            return None
 
 
 class Heartbeat:

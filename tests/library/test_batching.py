@@ -10,7 +10,8 @@ from fakes import stat_is, until
 
 import asyncrl
 from asyncrl.client.client import router_of
-from asyncrl.server.inference.backlog import Backlog, Batching, Waiting
+from asyncrl.protocol.records import Call
+from asyncrl.server.inference.backlog import Backlog, Batching
 
 
 def recording(sizes):
@@ -59,7 +60,7 @@ async def test_a_tick_travels_as_few_messages_and_at_least_two(server, client, m
     server.bind("f", lambda x: x)
     router, sent = router_of(client), []
     launch = router.launch
-    monkeypatch.setattr(router, "launch", lambda flight: sent.append(flight.rows) or launch(flight))
+    monkeypatch.setattr(router, "launch", lambda rows: sent.append(rows.rows) or launch(rows))
     for _ in range(3):
         sent.clear()
         await asyncio.gather(*map(client.model("f"), range(200)))
@@ -106,25 +107,31 @@ async def test_cancelling_a_call_cancels_its_async_function(server, client):
     await until(lambda: events == ["started", "cancelled"])
 
 
+def waiting(name, client, bucket, rows, arrived=0.0):
+    call = Call(client, name, ("", ""), 0)
+    call.bucket, call.rows, call.arrived = bucket, rows, arrived
+    return call
+
+
 def test_clients_take_turns_whatever_they_send():
     backlog = Backlog()
-    backlog.add(Waiting("flood", "a", "bucket", 1000, 0.0))
+    backlog.add(waiting("flood", "a", "bucket", 1000, 0.0))
     for shape in range(50):
-        backlog.add(Waiting("shapes", "b", shape, 1, 0.0))
-    backlog.add(Waiting("modest", "c", "bucket", 1, 0.0))
+        backlog.add(waiting("shapes", "b", shape, 1, 0.0))
+    backlog.add(waiting("modest", "c", "bucket", 1, 0.0))
     batches = [backlog.take(Batching(max_batch=10), 0.0) for _ in range(3)]
-    assert [batch[0].owner for batch in batches] == ["flood", "shapes", "modest"]
-    assert batches[2] == [("modest", 0, 1), ("flood", 10, 19)]
+    assert [batch[0][0].id for batch in batches] == ["flood", "shapes", "modest"]
+    assert [(call.id, *rows) for call, *rows in batches[2]] == [("modest", 0, 1), ("flood", 10, 19)]
 
 
 def test_max_wait_counts_from_the_oldest_row():
     backlog, rules = Backlog(), Batching(min_batch=5, max_wait=1.0)
-    backlog.add(Waiting("early", "a", "bucket", 1, 10.0))
-    backlog.add(Waiting("late", "b", "bucket", 1, 10.9))
-    assert backlog.deadline(rules) == 11.0
+    backlog.add(waiting("early", "a", "bucket", 1, 10.0))
+    backlog.add(waiting("late", "b", "bucket", 1, 10.9))
     assert backlog.take(rules, 10.99) == []
+    assert backlog.deadline() == 11.0
     assert len(backlog.take(rules, 11.0)) == 2
-    assert backlog.deadline(rules) == math.inf
+    assert backlog.deadline() == math.inf
 
 
 @pytest.mark.parametrize(

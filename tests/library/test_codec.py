@@ -89,7 +89,7 @@ def test_a_damaged_message_decodes_or_is_refused(nest, data):
 
 
 @given(st.lists(st.lists(st.binary(min_size=1, max_size=90), max_size=3), max_size=12), st.data())
-def test_bundles_and_pieces_deliver_each_message_once(bodies, data):
+def test_bundles_and_pieces_deliver_each_message_once_and_in_order(bodies, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "PIECE_BYTES", 64)
         patch.setattr(stream, "_BUNDLE_BYTES", 48)
@@ -105,6 +105,4 @@ def test_bundles_and_pieces_deliver_each_message_once(bodies, data):
             got += [list(map(bytes, message)) for message in receiver.receive(there.popleft())]
             while back:
                 assert sender.receive(back.popleft()) == []
-    assert sorted(got) == sorted(messages)
-    small = [message for message in messages if sum(map(len, message)) <= 64]
-    assert [message for message in got if message in small] == small
+    assert got == messages

@@ -33,8 +33,7 @@ def replaying(function, recorder=None):
 
     @torch.no_grad()
     def run(*args, **kwargs):
-        with GATE.shared():
-            return graphs.run("f", plain, plain, (args, kwargs)).clone()
+        return GATE.shared(graphs.run, "f", plain, plain, (args, kwargs)).clone()
 
     return run
 
@@ -119,39 +118,37 @@ def test_ragged_rows_stop_at_64_graphs():
     assert run(torch.ones(2, 1)).tolist() == [[-1], [-1]]
 
 
+def alone_in(gate, function=lambda: None):
+    with gate.alone(), gate.alone():
+        return gate.shared(function)
+
+
 def test_no_thread_is_inside_the_gate_while_another_is_alone():
     gate, inside = Gate(patience=60), set()
 
-    def work(number):
-        for turn in range(200):
-            with gate.shared():
-                if turn % 5 == number:
-                    with gate.alone(), gate.shared(), gate.alone():
-                        threading.Event().wait(1e-4)
-                        assert not inside
-                inside.add(number)
-                threading.Event().wait(1e-4)
-                inside.remove(number)
+    def look():
+        threading.Event().wait(1e-4)
+        return set(inside)
+
+    def batch(number, turn):
+        if turn % 5 == number:
+            assert alone_in(gate, look) == set()
+        inside.add(number)
+        look()
+        inside.remove(number)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
+        list(pool.map(lambda n: [gate.shared(batch, n, turn) for turn in range(200)], range(4)))
 
 
 def test_a_hung_model_keeps_no_other_out_of_the_gate():
     gate, entered, released = Gate(patience=0.05), threading.Event(), threading.Event()
-
-    def hang():
-        with gate.shared():
-            entered.set()
-            released.wait()
-
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(hang)
+        pool.submit(gate.shared, lambda: entered.set() or released.wait())
         entered.wait()
         try:
-            with gate.shared(), pytest.raises(TryLater), gate.alone():
-                pass
+            with pytest.raises(TryLater):
+                gate.shared(alone_in, gate)
         finally:
             released.set()
-    with gate.shared(), gate.alone():
-        pass
+    assert gate.shared(alone_in, gate, lambda: "alone") == "alone"

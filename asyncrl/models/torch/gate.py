@@ -2,14 +2,17 @@
 
 Both change state that the whole process shares. Compiling patches `nn.Module`, makes other compiled
 functions raise, and winds the random generators back when it ends. Only one capture may be under
-way at a time. So every batch is launched inside `GATE.shared()`, and those two run inside
+way at a time. So every batch is launched through `GATE.shared`, and those two run inside
 `GATE.alone()`.
 """
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 2.0
 
@@ -33,21 +36,25 @@ class Gate:
         self._owner: int | None = None
         """The thread that is alone, or waits to be."""
 
-    @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self, function: Callable[..., T], *args: Any) -> T:
+        """Call the function, beside any others that are inside."""
         thread = threading.get_ident()
         if thread == self._owner or thread in self._entered:  # One model runs another.
-            yield
-            return
-        with self._changed:
-            self._wait_for_no_owner()
-            self._entered[thread] = time.monotonic()
+            return function(*args)
+        # Every batch comes here, so it takes no lock unless there is an owner. It says that it is
+        # inside before it looks, and an owner does the reverse, so one always sees the other.
+        self._entered[thread] = time.monotonic()
         try:
-            yield
+            if self._owner is not None:
+                with self._changed:
+                    self._step_out(thread)
+                    self._entered[thread] = time.monotonic()
+            return function(*args)
         finally:
-            with self._changed:
-                del self._entered[thread]
-                self._changed.notify_all()
+            self._entered.pop(thread, None)
+            if self._owner is not None:
+                with self._changed:
+                    self._changed.notify_all()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -58,25 +65,27 @@ class Gate:
             return
         try:
             with self._changed:
-                del self._entered[thread]
-                self._changed.notify_all()
-                self._wait_for_no_owner()
+                self._step_out(thread)
                 self._owner = thread
                 self._wait_for_the_others()
             yield
         finally:
             with self._changed:
                 self._entered[thread] = time.monotonic()
-                self._owner = None
+                if self._owner == thread:
+                    self._owner = None
                 self._changed.notify_all()
 
-    def _wait_for_no_owner(self) -> None:
+    def _step_out(self, thread: int) -> None:
+        """Until there is no owner."""
+        del self._entered[thread]
+        self._changed.notify_all()
         while self._owner is not None:
             self._changed.wait()
 
     def _wait_for_the_others(self) -> None:
-        while self._entered:
-            left = min(self._entered.values()) + self._patience - time.monotonic()
+        while entered := list(self._entered.values()):
+            left = min(entered) + self._patience - time.monotonic()
             if left <= 0:
                 raise TryLater("another model's batch was in the way")
             self._changed.wait(left)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Self
@@ -22,6 +23,7 @@ from asyncrl.models.torch.tensors import map_tensors, to_torch
 from asyncrl.nests.nest import Nest
 
 _PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
+_pass = functools.lru_cache(maxsize=1024)(Pass)  # Making one shows in the benchmarks.
 
 
 class TorchModel:
@@ -53,6 +55,7 @@ class TorchModel:
             if not callable(getattr(module, name, None)):
                 raise ConfigError(f"{type(module).__name__} has no method {name!r}")
         self.device = devices.pick_device(device)
+        self._device_name = str(self.device)
         self._autocast = _PRECISIONS[precision]
         if precision == "auto" and devices.has_bfloat16(self.device):
             self._autocast = torch.bfloat16
@@ -60,6 +63,7 @@ class TorchModel:
         self._streams = Streams(self.device) if devices.is_cuda(self.device) else None
         self._compiler = Compiler() if compile else None
         self._wants_graphs = graphs
+        self._is_plain = not (graphs or compile or self._autocast or seed is not None)
         self._graph_seeds = seeds_from(seed)
         self._uncapturable: dict[str, str] = {}
 
@@ -75,10 +79,10 @@ class TorchModel:
         # Until it asks, a new thread multiplies matrices on every core, whatever the process set.
         torch.get_num_threads()
         with torch.inference_mode():
-            call = to_torch((args, kwargs))
+            call = tuple(map(to_torch, args)), to_torch(kwargs) if kwargs else kwargs
             if self._streams:
                 return self._streams.run(lambda on_card: self._compute(method, on_card), call)
-            if self.device.type == "cpu":
+            if self._device_name == "cpu":
                 return self._compute(method, call)
             return map_tensors(torch.Tensor.cpu, self._compute(method, to_torch(call, self.device)))
 
@@ -120,18 +124,23 @@ class TorchModel:
             self._graphs = Graphs(Recorder(self.device), self._graph_seeds, self._uncapturable)
 
     def _compute(self, method: str, call: Nest) -> Nest:
-        # Each of these modes belongs to the thread that enters it, so each batch enters them.
+        if self._is_plain:
+            output, path, cause = GATE.shared(self._eager, method, call), "eager", ""
+        else:
+            output, path, cause = GATE.shared(self._in_modes, method, call)
+        self.passes[_pass(method, self._device_name, path, cause)] += 1
+        return output
+
+    def _in_modes(self, method: str, call: Nest) -> tuple[Nest, str, str]:
+        """Each mode belongs to the thread that enters it, so each batch enters them."""
         with contextlib.ExitStack() as modes:
-            modes.enter_context(GATE.shared())
             if self._autocast is not None:
                 # A graph cannot keep the casts that autocast caches, and frees at its end.
                 autocast = torch.autocast(self.device.type, self._autocast, cache_enabled=False)
                 modes.enter_context(autocast)
             if self._generator is not None:
                 modes.enter_context(Seeded(self._generator))
-            output, path, cause = self._captured(method, call)
-            self.passes[Pass(method, str(self.device), path, cause)] += 1
-        return output
+            return self._captured(method, call)
 
     def _captured(self, method: str, call: Nest) -> tuple[Nest, str, str]:
         """The output, the path that it took, and why that is not the one that was asked for."""

@@ -47,13 +47,13 @@ def signature(nest: Nest, first_axis: int = 0) -> str:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if not (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"):
+    if not (isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"):
         return leaf
     array = np.asarray(leaf)
     flags = array.flags
     if not (flags.writeable and flags.c_contiguous and array.dtype.isnative):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    elif min(array.strides, default=0) < 0:  # An axis of one item counts as contiguous.
+    elif array.ndim and min(array.strides) < 0:  # An axis of one item counts as contiguous.
         array = array.copy()
     return torch.from_numpy(array)
 

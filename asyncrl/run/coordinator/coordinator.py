@@ -206,7 +206,7 @@ class Coordinator:
         if self._learner not in (None, session):
             log.warning("a new learner replaces the last one")
             if not self._learner_is_there():  # Free its reserved items without the usual wait.
-                self._services.frontend.end_session(self._learner or "")
+                self._services.frontend.reception.end_client(self._learner or "")
         self._replaced.set()
         self._replaced = asyncio.Event()
         self._learner, self._learner_returned = session, False
@@ -246,9 +246,10 @@ class Coordinator:
 
     def _learner_is_busy(self) -> bool:
         """Whether it waits for nothing from the server, apart from the end of the run."""
-        if not (session := self._services.frontend.sessions.get(self._learner or "")):
+        if not (sessions := self._services.frontend.reception.clients.get(self._learner or "")):
             return False
-        waiting = {record.lane for record in session.records.values() if record.reply is None}
+        records = [record for session in sessions.values() for record in session.records.values()]
+        waiting = {record.lane for record in records if not record.over}
         return waiting <= {(Op.CALL, names.AWAIT_STOP)}
 
     def _checkpoint_is_due(self) -> bool:

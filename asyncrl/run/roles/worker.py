@@ -95,7 +95,7 @@ async def _act(function: Role, client: Client, config: Config, actor: Actor, tal
         except* EnvironmentFailed:  # The agent may have run it in a TaskGroup.
             pass
         except* SessionLost as errors:
-            if tally.is_news(f"session {router_of(client).first.generation}"):
+            if tally.is_news(f"session {router_of(client).first.terms.generation}"):
                 log.warning("actors start again in a new session", cause=str(errors.exceptions[0]))
         await (tally.resumed.wait() if tally.resumed else asyncio.sleep(0))
 
@@ -105,7 +105,7 @@ async def _report(
 ) -> None:
     started = last = time.monotonic()
     healthy, last_cpu, interval = False, time.process_time(), 0.0
-    session = router_of(client).first.session
+    session = router_of(client).first.name
     while True:
         await asyncio.sleep(max(_REPORT_SECONDS, interval))
         now, cpu = time.monotonic(), time.process_time()

@@ -1,14 +1,22 @@
-"""Which waiting rows make the next batch."""
+"""Which waiting rows make the next batch.
 
+Rows can share a batch if they are in one *bucket*. Clients take turns to choose the bucket, and
+each client's buckets take turns too, so that neither a flood nor many shapes can starve a caller.
+A bucket that `min_batch` holds back gives up its turns until it gets more rows or its time is up.
+"""
+
+import heapq
+import itertools
 import math
-from collections import Counter, deque
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
 
 from asyncrl.errors import ConfigError
+from asyncrl.protocol.records import Call
 
-T = TypeVar("T")
+Span = tuple[Call, int, int]
+"""A call, and the start and stop of some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -30,100 +38,144 @@ class Batching:
             raise ConfigError(f"max_wait must be zero or more seconds, not {self.max_wait!r}")
 
 
-@dataclass(eq=False, slots=True)
-class Waiting(Generic[T]):
-    """The rows of one message. Only rows of one `bucket` can share a batch."""
+class _Bucket:
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+        self.rows = 0
+        self.lines: OrderedDict[Hashable, OrderedDict[Call, None]] = OrderedDict()
+        """Each client's calls, oldest first."""
 
-    owner: T
-    client: Hashable
-    bucket: Hashable
-    size: int
-    arrived: float
-    """-inf for rows that `min_batch` must not hold back."""
-    taken: int = 0
-
-
-class Span(NamedTuple, Generic[T]):
-    owner: T
-    start: int
-    stop: int
+    def due(self, rules: Batching) -> float:
+        """When a batch may start if no more rows come."""
+        if self.rows >= rules.min_batch:
+            return -math.inf
+        firsts = [next(iter(line)) for line in self.lines.values()]
+        if any(call.due for call in firsts):
+            return -math.inf
+        return min(call.arrived for call in firsts) + (rules.max_wait or 0.0)
 
 
-class Backlog(Generic[T]):
-    """The waiting rows of one key. Clients take turns, and so do each client's buckets."""
+class Backlog:
+    """The waiting rows of one key."""
 
     def __init__(self) -> None:
-        self._clients: dict[Hashable, dict[Hashable, deque[Waiting[T]]]] = {}
-        self._rows: Counter[Hashable] = Counter()
+        self.rows = 0
+        self._new: list[Call] = []
+        """Not yet sorted into buckets. Most often they are the next batch, and never are."""
+        self._buckets: dict[Hashable, _Bucket] = {}
+        self._turns: OrderedDict[Hashable, OrderedDict[_Bucket, None]] = OrderedDict()
+        self._alarms: list[tuple[float, int, _Bucket]] = []
+        self._alarm_numbers = itertools.count()
+        self._held_by: tuple[int, float | None] = 1, None
+        """The `min_batch` and `max_wait` under which buckets gave up their turns."""
 
-    def rows(self) -> int:
-        return self._rows.total()
+    def __bool__(self) -> bool:
+        return bool(self._new or self._buckets)
 
-    def add(self, waiting: Waiting[T]) -> None:
-        buckets = self._clients.setdefault(waiting.client, {})
-        buckets.setdefault(waiting.bucket, deque()).append(waiting)
-        self._rows[waiting.bucket] += waiting.size - waiting.taken
+    def add(self, call: Call) -> None:
+        self._new.append(call)
+        self.rows += call.rows - call.taken
 
-    def discard(self, waiting: Waiting[T]) -> None:
-        line = self._clients.get(waiting.client, {}).get(waiting.bucket, deque())
-        if waiting in line:
-            line.remove(waiting)
-            self._tidy(waiting.client, waiting.bucket, waiting.size - waiting.taken)
+    def discard(self, call: Call) -> None:
+        self._sort_new()
+        bucket = self._buckets.get(call.bucket)
+        if bucket and call in bucket.lines.get(call.session, ()):
+            del bucket.lines[call.session][call]
+            self._tidy(bucket, call.session, call.rows - call.taken)
 
-    def take(self, rules: Batching, now: float) -> list[Span[T]]:
+    def take(self, rules: Batching, now: float) -> list[Span]:
         """Remove and return the next batch, which is empty if none may start yet."""
-        for first, buckets in self._clients.items():
-            for bucket in buckets:
-                if self._due(bucket, rules) <= now:
-                    return self._fill(first, bucket, rules.max_batch)
+        all_fit = not self._buckets and rules.min_batch <= self.rows <= rules.max_batch
+        if all_fit and (spans := self._take_all_new()):
+            return spans
+        self._sort_new()
+        self._wake(rules, now)
+        while self._turns:
+            client, buckets = next(iter(self._turns.items()))
+            bucket = next(iter(buckets))
+            if (due := bucket.due(rules)) <= now:
+                return self._fill(bucket, client, rules.max_batch)
+            self._end_turns(bucket, client)
+            if due < math.inf:
+                heapq.heappush(self._alarms, (due, next(self._alarm_numbers), bucket))
         return []
 
-    def deadline(self, rules: Batching) -> float:
-        """When a batch may start if no more rows come."""
-        return min((self._due(bucket, rules) for bucket in self._rows), default=math.inf)
+    def deadline(self) -> float:
+        """After a `take` that gave nothing: the first moment at which another may."""
+        while self._alarms and not self._alarms[0][2].lines:
+            heapq.heappop(self._alarms)
+        return self._alarms[0][0] if self._alarms else math.inf
 
-    def _due(self, bucket: Hashable, rules: Batching) -> float:
-        if rules.min_batch == 1 or self._rows[bucket] >= rules.min_batch:
-            return -math.inf
-        lines = (buckets[bucket] for buckets in self._clients.values() if bucket in buckets)
-        oldest = min(waiting.arrived for line in lines for waiting in line)
-        return oldest if oldest == -math.inf else oldest + (rules.max_wait or 0.0)
-
-    def _fill(self, first: Hashable, bucket: Hashable, room: int) -> list[Span[T]]:
-        spans = []
-        others = [c for c, buckets in self._clients.items() if c != first and bucket in buckets]
-        for client in [first, *others]:
-            # Popping and putting back sends the client, and its bucket, to the end of the line.
-            buckets = self._clients[client] = self._clients.pop(client)
-            line = buckets[bucket] = buckets.pop(bucket)
-            before = room
-            while line and room:
-                waiting = line[0]
-                count = min(room, waiting.size - waiting.taken)
-                spans.append(Span(waiting.owner, waiting.taken, waiting.taken + count))
-                waiting.taken += count
-                room -= count
-                if waiting.taken == waiting.size:
-                    line.popleft()
-            self._tidy(client, bucket, before - room)
-            if not room:
-                break
+    def _take_all_new(self) -> list[Span]:
+        bucket, spans = self._new[0].bucket, []
+        for call in self._new:
+            if call.bucket != bucket:
+                return []
+            spans.append((call, call.taken, call.rows))
+        for call in self._new:
+            call.taken = call.rows
+        self._new, self.rows = [], 0
         return spans
 
-    def _tidy(self, client: Hashable, bucket: Hashable, removed: int) -> None:
-        self._rows[bucket] -= removed
-        if not self._rows[bucket]:
-            del self._rows[bucket]
-        if not self._clients[client][bucket]:
-            del self._clients[client][bucket]
-        if not self._clients[client]:
-            del self._clients[client]
+    def _sort_new(self) -> None:
+        for call in self._new:
+            if call.bucket not in self._buckets:
+                self._buckets[call.bucket] = _Bucket(call.bucket)
+            bucket = self._buckets[call.bucket]
+            bucket.rows += call.rows - call.taken
+            line = bucket.lines.setdefault(call.session, OrderedDict())
+            line[call] = None
+            if call.due:
+                line.move_to_end(call, last=False)
+            self._give_turns(bucket, call.session)
+        self._new = []
 
+    def _wake(self, rules: Batching, now: float) -> None:
+        woken = []
+        if (rules.min_batch, rules.max_wait) != self._held_by:
+            self._held_by = rules.min_batch, rules.max_wait
+            woken, self._alarms = list(self._buckets.values()), []
+        while self._alarms and self._alarms[0][0] <= now:
+            woken.append(heapq.heappop(self._alarms)[2])
+        for bucket in woken:
+            for client in bucket.lines:
+                self._give_turns(bucket, client)
 
-def halve(spans: list[Span[T]]) -> tuple[list[Span[T]], list[Span[T]]]:
-    """Split a batch of two or more rows, between messages while there are several."""
-    if len(spans) > 1:
-        return spans[: len(spans) // 2], spans[len(spans) // 2 :]
-    owner, start, stop = spans[0]
-    middle = (start + stop) // 2
-    return [Span(owner, start, middle)], [Span(owner, middle, stop)]
+    def _fill(self, bucket: _Bucket, first: Hashable, room: int) -> list[Span]:
+        spans = []
+        bucket.lines.move_to_end(first, last=False)
+        while room and bucket.lines:
+            client, line = next(iter(bucket.lines.items()))
+            before = room
+            while room and line:
+                call = next(iter(line))
+                count = min(room, call.rows - call.taken)
+                spans.append((call, call.taken, call.taken + count))
+                call.taken += count
+                room -= count
+                if call.taken == call.rows:
+                    del line[call]
+            self._give_turns(bucket, client)
+            self._turns.move_to_end(client)
+            self._turns[client].move_to_end(bucket)
+            bucket.lines.move_to_end(client)
+            self._tidy(bucket, client, before - room)
+        return spans
+
+    def _tidy(self, bucket: _Bucket, client: Hashable, removed: int) -> None:
+        bucket.rows -= removed
+        self.rows -= removed
+        if not bucket.lines[client]:
+            del bucket.lines[client]
+            self._end_turns(bucket, client)
+        if not bucket.lines:
+            del self._buckets[bucket.name]
+
+    def _give_turns(self, bucket: _Bucket, client: Hashable) -> None:
+        self._turns.setdefault(client, OrderedDict())[bucket] = None
+
+    def _end_turns(self, bucket: _Bucket, client: Hashable) -> None:
+        if buckets := self._turns.get(client):
+            buckets.pop(bucket, None)
+            if not buckets:
+                del self._turns[client]

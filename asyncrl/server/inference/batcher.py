@@ -1,136 +1,142 @@
-"""The batching coroutine of one key."""
+"""The batching of one key.
+
+A call waits in the backlog until the model is free. `start_batches` then hands a batch to the key's
+thread, and `_on_done` answers it. That is the whole way of a call that goes well.
+
+A batch that raises is halved and run again until the bad row is alone. A batch that hangs is given
+up once one of its callers has left, and its other rows run again on a new thread.
+"""
 
 import asyncio
-import contextlib
 import dataclasses
-import inspect
+import functools
 import math
 import time
 import traceback
-from collections import Counter
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Awaitable, Mapping
+from typing import Any
 
-from asyncrl.concurrency.clock import now
-from asyncrl.concurrency.tasks import all_of
+from asyncrl.concurrency.clock import this_clock
 from asyncrl.concurrency.threads import Threads, awaited
-from asyncrl.errors import DeviceError, RequestError, raised_by, to_failure
+from asyncrl.errors import DeviceError, RequestError, raised_by
 from asyncrl.log import log
 from asyncrl.models.model import Model, Pass
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import Nest
-from asyncrl.nests.rows import as_batch, layout_of, unstack
-from asyncrl.protocol.messages import Form, Infer, Part
-from asyncrl.server.inference.backlog import Backlog, Batching, Span, Waiting, halve
+from asyncrl.protocol.frames import APART, WHOLE, Part
+from asyncrl.protocol.records import Call
+from asyncrl.server.inference.backlog import Backlog, Batching, Span
+from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, still_wanted
 from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
-from asyncrl.server.inference.forward import BadOutput, Forward, Hooks, Results
 
 _LARGE_ROWS = 32
-
-
-class _Bucket(NamedTuple):
-    method: str
-    options: bytes
-    version: Version[Model] | None
-    layout: Hashable
-    alone: object = None
-    """Anything unique keeps the rows out of others' batches."""
-
-
-class _Message:
-    """The rows of one request, on their way through one batch or several."""
-
-    def __init__(self, call: Infer, rows: Nest, client: Hashable, bucket: _Bucket) -> None:
-        self.rows = rows
-        self.whole = call.whole
-        self.bucket = bucket
-        self.waiting = Waiting(self, client, bucket, call.size, -math.inf)
-        self.reply: asyncio.Future[list[Part]] = asyncio.get_running_loop().create_future()
-        self.arrived = now()
-        if call.size:
-            self.waiting.arrived = self.arrived
-        self._parts: dict[int, Part] = {}
-        self._unanswered = call.size
-
-    def answer(self, start: int, part: Part) -> None:
-        if self.reply.done():
-            return
-        self._parts[start] = part
-        self._unanswered -= part.size
-        if self.whole and part.form == Form.FAILED:
-            self.reply.set_result([part])
-        elif not self._unanswered:
-            self.reply.set_result([self._parts[start] for start in sorted(self._parts)])
+_HUNG_SECONDS = 3.0  # at least, and ten times the slowest batch that has ended
+_WATCH_SECONDS = 0.25
+_MOST_HUNG_THREADS = 32
 
 
 class Batcher:
     def __init__(self, key: str, versions: Versions[Model], rules: Batching, hooks: Hooks) -> None:
         self.rules = rules
         self.hooks = hooks
-        self.wake = asyncio.Event()
         self._key = key
         self._versions = versions
-        self._backlog: Backlog[_Message] = Backlog()
-        self._overlap = getattr(versions.newest.model, "overlap", 1)
-        self._ahead = getattr(versions.newest.model, "computes_only", False)
-        self._running: list[int] = []
-        """The rows of each batch that is under way."""
-        self._thread = Threads(f"asyncrl-{key}", self._overlap)
+        self._backlog = Backlog()
+        self._again: deque[tuple[list[Span], Version[Model]]] = deque()
+        """Rows to run again, before any others. Each holds its version."""
+        self._running: dict[Batch, asyncio.Task[None] | None] = {}
+        """Oldest first. An async model's batch has the task that awaits it."""
+        model = versions.newest.model
+        self._overlap: int = getattr(model, "overlap", 1)
+        self._most_running = self._overlap + int(getattr(model, "computes_only", False))
+        self._threads = Threads(f"asyncrl-{key}", self._overlap)
+        self._hung: list[Threads] = []
         self._ceiling = Ceiling()
-        self._passes: Counter[Pass] = getattr(versions.newest.model, "passes", Counter())
+        self._shrunk = False
+        self._start_is_due = False
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._passes: Mapping[Pass, int] = getattr(model, "passes", {})
         self._passes_logged = 0
         self._rows = self._batches = 0
-        self._seconds = self._waited = 0.0
+        self._seconds = self._waited = self._slowest = 0.0
 
-    def submit(self, call: Infer, client: Hashable) -> asyncio.Future[list[Part]]:
-        rows, layout = self._intake(call)
-        version = None if call.version is None else self._versions.find(call.version)
-        alone = object() if not call.size or (call.apart and self.rules.min_batch == 1) else None
-        bucket = _Bucket(call.method, call.options, version, layout, alone)
-        message = _Message(call, rows, client, bucket)
-        if version:
-            self._versions.hold(version)
-        message.reply.add_done_callback(lambda _: self._drop(message))
-        self._backlog.add(message.waiting)
-        self.wake.set()
-        return message.reply
+    def open(self) -> None:
+        """On the server's loop, before any call."""
+        self._loop = asyncio.get_running_loop()
+        self._now = this_clock()
+        self._fault: asyncio.Future[None] = self._loop.create_future()
 
     async def serve(self) -> None:
-        """Run batches until cancelled, or until the device breaks."""
-
-        async def run_batches() -> None:
-            while True:
-                if not self._has_room():
-                    self.wake.clear()
-                    await self.wake.wait()
-                elif spans := self._backlog.take(self._rules_now(), now()):
-                    await self._run_batch(spans)
-                else:
-                    await self._idle()
-
+        """Wait until cancelled, or until the device breaks."""
         try:
-            await all_of(*(run_batches() for _ in range(self._overlap + self._ahead)))
+            await self._fault
         finally:
-            await self._thread.close()
+            for timer in self._timers.values():
+                timer.cancel()
+            tasks = [task for task in self._running.values() if task]
+            self._give_up_running()
+            await asyncio.gather(self._threads.close(), *tasks, return_exceptions=True)
+
+    def submit(self, call: Call) -> None:
+        route = call.route
+        if call.pin is not None:
+            call.version = self._versions.hold(self._versions.find(call.pin))
+        call.due = not call.rows
+        alike: object = route.definition
+        if call.due or (call.flags & APART and self.rules.min_batch == 1):
+            alike = object()
+        elif self.hooks.collate and self.hooks.collate_for(route.method):
+            alike = route.method, route.options
+        call.bucket = alike, call.version
+        call.arrived = self._now()
+        call.stop = self._on_left
+        self._backlog.add(call)
+        # At the end of this turn, so that the messages that came together share a batch.
+        if not self._start_is_due and (not self._running or self._has_room()):
+            self._start_is_due = True
+            self._loop.call_soon(self.start_batches)
+
+    def start_batches(self) -> None:
+        self._start_is_due = False
+        while self._again and len(self._running) < self._overlap:
+            spans, version = self._again.popleft()
+            self._start(self._without_withdrawn(spans), version)
+        while self._backlog and not self._again and self._has_room():
+            now = self._now()
+            spans = self._backlog.take(self._rules_at(now) if self._shrunk else self.rules, now)
+            if not spans:
+                self._set_timer("max_wait", self._backlog.deadline() - now, self.start_batches)
+                return
+            version = self._versions.hold(spans[0][0].version or self._versions.newest)
+            any_withdrawn = False
+            for call, start, stop in spans:
+                self._waited += (now - call.arrived) * (stop - start)
+                any_withdrawn = any_withdrawn or bool(call.withdrawn)
+            if call.taken < call.rows and call.flags & WHOLE:
+                self._keep_on(version, call)
+            self._start(self._without_withdrawn(spans) if any_withdrawn else spans, version)
+
+    def watch_for_hangs(self) -> None:
+        """While a batch that a caller has left is under way, see whether it is long overdue."""
+        if "hangs" not in self._timers:
+            self._set_timer("hangs", _WATCH_SECONDS, self._look_for_hangs)
 
     def stats(self) -> dict[str, Any]:
         paths: Counter[str] = Counter()
         for way, count in list(self._passes.items()):
             paths[way.path] += count
         return {
-            **vars(self._rules_now()),
+            **vars(self._rules_at(self._now())),
             "paths": dict(paths),
             "rows": self._rows,
             "batches": self._batches,
             "forward_seconds": self._seconds,
             "wait_seconds": self._waited,
-            "waiting_rows": self._backlog.rows(),
+            "waiting_rows": self._backlog.rows,
         }
 
-    def _rules_now(self) -> Batching:
-        if (most := self._ceiling.rows(now())) >= self.rules.max_batch:
-            return self.rules
-        return dataclasses.replace(self.rules, max_batch=max(int(most), self.rules.min_batch))
+    # Starting a batch
 
     def _has_room(self) -> bool:
         """One batch may queue behind those that run, so that their thread never goes to sleep.
@@ -139,118 +145,93 @@ class Batcher:
         """
         if len(self._running) < self._overlap:
             return True
-        return self._backlog.rows() >= min(max(_LARGE_ROWS, *self._running), self.rules.max_batch)
+        rows, most = self._backlog.rows, self.rules.max_batch
+        if len(self._running) >= self._most_running or rows < min(_LARGE_ROWS, most):
+            return False
+        return rows >= min(max([batch.rows for batch in self._running]), most)
 
-    def _intake(self, call: Infer) -> tuple[Nest, Hashable]:
-        """Check a message's rows, and put them in the form that its method takes."""
-        if call.form == Form.LISTED and isinstance(call.rows, list):
-            if len(call.rows) == call.size:
-                return call.rows, Form.LISTED
-        elif isinstance(call.rows, tuple) and type(call.size) is int and call.size >= 0:
-            rows = as_batch(call.rows, call.size)
-            if self.hooks.collate_for(call.method):
-                return unstack(rows, call.size), Form.LISTED
-            return rows, layout_of(rows)
-        raise RequestError("the rows of the request are malformed")
+    def _rules_at(self, now: float) -> Batching:
+        if (most := self._ceiling.rows(now)) >= self.rules.max_batch:
+            return self.rules
+        return dataclasses.replace(self.rules, max_batch=max(int(most), self.rules.min_batch))
 
-    def _drop(self, message: _Message) -> None:
-        if message.waiting.taken < message.waiting.size or message.reply.cancelled():
-            self._backlog.discard(message.waiting)
-        if message.bucket.version:
-            self._versions.release(message.bucket.version)
-        del message.waiting.owner  # The cycle would keep the rows until the next collection.
-
-    async def _idle(self) -> None:
-        self.wake.clear()
-        deadline = self._backlog.deadline(self.rules)
-        if deadline == math.inf:
-            await self.wake.wait()
-            return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(max(deadline - now(), 0.001)):
-                await self.wake.wait()
-
-    async def _run_batch(self, spans: list[Span[_Message]]) -> None:
-        bucket, taken = spans[0].owner.bucket, now()
-        self._waited += sum([(taken - one.arrived) * (stop - start) for one, start, stop in spans])
-        with self._versions.held(bucket.version or self._versions.newest) as version:
-            last = spans[-1].owner
-            if last.whole and last.waiting.taken < last.waiting.size and not last.reply.done():
-                self._keep_on(version, last)
-            self._running.append(rows := sum([stop - start for _, start, stop in spans]))
-            try:
-                await self._run_spans(spans, bucket, version)
-            finally:
-                self._running.remove(rows)
-
-    def _keep_on(self, version: Version[Model], message: _Message) -> None:
+    def _keep_on(self, version: Version[Model], call: Call) -> None:
         """The rest of a `many` runs on the version that it began on, and waits for no one."""
-        self._backlog.discard(message.waiting)
-        if message.bucket.version is None:
-            message.bucket = message.bucket._replace(version=self._versions.hold(version))
-        message.waiting.bucket, message.waiting.arrived = message.bucket, -math.inf
-        self._backlog.add(message.waiting)
+        if not call.due:
+            self._backlog.discard(call)
+            call.version = call.version or self._versions.hold(version)
+            call.bucket, call.due = (call.bucket[0], call.version), True
+            self._backlog.add(call)
 
-    async def _run_spans(
-        self, spans: list[Span[_Message]], bucket: _Bucket, version: Version[Model]
-    ) -> bool:
-        """Returns whether one of the rows was too large for memory on its own."""
-        spans = [span for span in spans if not span.owner.reply.done()]
-        if not spans:
-            return False
-        label = repr(self._key if bucket.method == "forward" else f"{self._key}.{bucket.method}")
-        inputs = [Span(message.rows, start, stop) for message, start, stop in spans]
-        forward = Forward(label, version.model, self.hooks, bucket.method, bucket.options, inputs)
-        try:
-            results = await self._forward(forward)
-        except DeviceError:
-            raise
-        except Exception as error:
-            failure = error
+    def _start(self, spans: list[Span], version: Version[Model]) -> None:
+        """The batch takes over a hold on `version`."""
+        if spans and not self._fault.done():
+            batch = Batch(spans, version, self.hooks)
+            self._running[batch] = None
+            self._threads.start(batch.run, functools.partial(self._on_done, batch))
         else:
-            self._batches += 1
-            self._log_new_passes()
-            for (message, start, stop), (form, output) in zip(spans, results, strict=True):
-                self._rows += stop - start
-                message.answer(start, Part(stop - start, version.number, form, output))
-            return False
+            self._versions.release(version)
 
-        callers, rows = _by_caller(spans), sum(stop - start for _, start, stop in spans)
-        if too_large := is_out_of_memory(failure):
-            traceback.clear_frames(failure.__traceback__)  # They hold the batch's memory.
-        if len(callers) > 1 or (too_large and rows > 1):
-            # An output of a fixed, wrong length could pass for right in some half of the batch.
-            singly = isinstance(failure, BadOutput)
-            one_row_did_it = False
-            for part in [[caller] for caller in callers] if singly else halve(spans):
-                one_row_did_it |= await self._run_spans(part, bucket, version)
-            if too_large and not one_row_did_it:
-                self._shrink_below(rows)
-            return one_row_did_it
-        if not isinstance(failure, BadOutput):
-            failure = raised_by(label + forward.describe_row(), failure)
-        message, start, stop = spans[0]
-        message.answer(start, Part(stop - start, version.number, Form.FAILED, to_failure(failure)))
-        return too_large
+    # Answering it
 
-    async def _forward(self, forward: Forward) -> Results:
-        try:
-            results = await self._thread.run(forward.run)
-            if not inspect.isawaitable(results):
-                return results
-            started = time.perf_counter()
-            output = await awaited(results)
-            forward.seconds += time.perf_counter() - started
-            return forward.finish(output)
-        finally:
-            self._seconds += forward.seconds / self._overlap
+    def _on_done(self, batch: Batch, parts: Any, error: Exception | None) -> None:
+        if not (parts is None or type(parts) is list):
+            self._await(batch, parts)
+            return
+        self._seconds += batch.seconds / self._overlap
+        if batch.seconds > self._slowest:
+            self._slowest = batch.seconds
+        if not batch.given_up:
+            del self._running[batch]
+            if error:
+                self._on_failure(batch, error)
+            elif parts is None:
+                self._run_again([batch.spans], batch.version)
+            else:
+                self._rows += batch.rows
+                self._batches += 1
+                if len(self._passes) > self._passes_logged:
+                    self._log_new_passes()
+                for (call, start, _), part in zip(batch.spans, parts, strict=True):
+                    self._answer(call, start, part)
+        self._versions.release(batch.version)
+        if self._backlog or self._again:
+            self.start_batches()
 
-    def _shrink_below(self, rows: int) -> None:
-        lowest = self._ceiling.lowest
-        self._ceiling.lower(rows, now())
-        if self._ceiling.lowest < lowest:
-            most = self._rules_now().max_batch
-            log.warning("a batch ran out of memory", key=self._key, rows=rows, max_batch=most)
+    def _answer(self, call: Call, start: int, part: Part) -> None:
+        if call.over:
+            return
+        if part.rows == call.rows or (part.plan is None and call.flags & WHOLE):
+            parts = [part]
+        else:
+            call.answered = call.answered or {}
+            call.answered[start] = part
+            call.answered_rows += part.rows
+            if call.answered_rows < call.rows:
+                return
+            parts = [call.answered[first] for first in sorted(call.answered)]
+        if call.version or call.taken < call.rows:
+            self._let_go(call)
+        call.session.answer(call, parts)
+
+    def _await(self, batch: Batch, output: Awaitable[Nest]) -> None:
+        async def wait() -> None:
+            parts, failure, started = None, None, time.perf_counter()
+            try:
+                parts = batch.finish(await awaited(output))
+            except Exception as error:
+                failure = error
+            except asyncio.CancelledError:
+                self._versions.release(batch.version)
+                raise
+            batch.seconds += time.perf_counter() - started
+            self._on_done(batch, parts, failure)
+
+        task = self._loop.create_task(wait())
+        if batch.given_up:
+            self._loop.call_soon(task.cancel)
+        else:
+            self._running[batch] = task
 
     def _log_new_passes(self) -> None:
         for way in list(self._passes)[self._passes_logged :]:
@@ -261,10 +242,97 @@ class Batcher:
             else:
                 log.info(f"a key runs {way.path}", **fields)
 
+    # When it fails
 
-def _by_caller(spans: list[Span[_Message]]) -> list[Span[_Message]]:
-    callers = []
-    for span in spans:
-        rows = range(span.start, span.stop)
-        callers += [span] if span.owner.whole else [Span(span.owner, i, i + 1) for i in rows]
-    return callers
+    def _on_failure(self, batch: Batch, error: Exception) -> None:
+        if isinstance(error, DeviceError):
+            if not self._fault.done():
+                self._fault.set_exception(error)
+            return
+        if too_large := is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
+            self._on_out_of_memory(batch.rows)
+        callers = batch.callers()
+        if isinstance(error, BadOutput) and len(callers) > 1:
+            # An output of a fixed, wrong length could pass for right in some half of the batch.
+            self._run_again([[caller] for caller in callers], batch.version)
+        elif len(callers) > 1 or (too_large and batch.rows > 1):
+            self._run_again(batch.halves(), batch.version)
+        else:
+            if not isinstance(error, BadOutput):
+                error = raised_by(batch.label + batch.describe_row(), error)
+            call, start, _ = batch.spans[0]
+            self._answer(call, start, Part.failed(batch.rows, batch.version.number, error))
+
+    def _run_again(self, batches: list[list[Span]], version: Version[Model]) -> None:
+        for spans in reversed(batches):
+            self._again.appendleft((spans, self._versions.hold(version)))
+
+    def _on_out_of_memory(self, rows: int) -> None:
+        if rows <= 1:
+            self._ceiling.lift()
+            return
+        lowest, now = self._ceiling.lowest, self._now()
+        self._ceiling.lower(rows, now)
+        self._shrunk = True
+        if self._ceiling.lowest < lowest:
+            most = self._rules_at(now).max_batch
+            log.warning("a batch ran out of memory", key=self._key, rows=rows, max_batch=most)
+
+    # When its callers leave
+
+    def _on_left(self, call: Call) -> None:
+        self._let_go(call)
+        if call.taken:
+            self.watch_for_hangs()
+
+    def _let_go(self, call: Call) -> None:
+        if call.taken < call.rows or not call.rows:
+            self._backlog.discard(call)
+        if call.version:
+            self._versions.release(call.version)
+            call.version = None
+
+    def _without_withdrawn(self, spans: list[Span]) -> list[Span]:
+        """Those rows get an answer that no one reads, so that their message can be complete."""
+        for call, start, stop in spans:
+            for row in call.withdrawn.intersection(range(start, stop) if call.withdrawn else ()):
+                self._answer(call, row, Part.failed(1, 0, RequestError("the row was withdrawn")))
+        return still_wanted(spans)
+
+    def _look_for_hangs(self) -> None:
+        left = [batch for batch in self._running if batch.was_left()]
+        if not left:
+            return
+        overdue = time.perf_counter() - max(_HUNG_SECONDS, 10 * self._slowest)
+        self._hung = [threads for threads in self._hung if threads.alive()]
+        is_hung = any(batch.started is not None and batch.started < overdue for batch in left)
+        if not is_hung or len(self._hung) >= _MOST_HUNG_THREADS:
+            self.watch_for_hangs()
+            return
+        log.warning("giving up a batch that hangs, and that a caller has left", key=self._key)
+        for batch in reversed(self._running):
+            self._run_again([batch.spans], batch.version)
+        self._give_up_running()
+        self._threads.dismiss()
+        self._hung.append(self._threads)
+        self._threads = Threads(f"asyncrl-{self._key}", self._overlap)
+        self.start_batches()
+
+    def _give_up_running(self) -> None:
+        """Each keeps its version until its thread comes back, if that ever happens."""
+        for batch, task in self._running.items():
+            batch.given_up = True
+            if task:
+                task.cancel()
+        self._running.clear()
+
+    def _set_timer(self, name: str, seconds: float, callback: Any) -> None:
+        def ring() -> None:
+            del self._timers[name]
+            callback()
+
+        if timer := self._timers.pop(name, None):
+            timer.cancel()
+        if seconds < math.inf and not self._fault.done():
+            self._timers[name] = self._loop.call_later(max(seconds, 0.001), ring)

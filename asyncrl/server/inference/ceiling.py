@@ -29,6 +29,10 @@ class Ceiling:
         self._since = now
         self.lowest = min(self.lowest, self._rows)
 
+    def lift(self) -> None:
+        """One row has failed on its own, so the size of its batch was not the cause."""
+        self._rows = math.inf
+
 
 def is_out_of_memory(error: Exception) -> bool:
     """By name and text, since this layer knows no torch."""

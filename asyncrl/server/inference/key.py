@@ -14,11 +14,12 @@ from asyncrl.models.model import FunctionModel, Model, Weights, as_weights, misf
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import snapshot
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Entry, Infer, Part
+from asyncrl.protocol.messages import Entry
+from asyncrl.protocol.records import Call
 from asyncrl.protocol.server_session import Request
 from asyncrl.server.inference.backlog import Batching
+from asyncrl.server.inference.batch import Hooks
 from asyncrl.server.inference.batcher import Batcher
-from asyncrl.server.inference.forward import Hooks
 
 T = TypeVar("T")
 _Check = Callable[[Weights, Mapping[str, Any]], None]
@@ -79,8 +80,23 @@ class Key:
         finally:
             await self._loader.close()
 
-    def infer(self, request: Request) -> Awaitable[list[Part]]:
-        return self._submit(Infer(*request.body), request)
+    def infer(self, call: Call) -> None:
+        method = call.route.method
+        if self._methods is not None and method not in self._methods:
+            raise unknown_name("method", method, f"model {self.name!r}", self._methods)
+        if call.rows > self._max_rows:
+            raise RequestError(f"{call.rows:,} rows are over the limit rows ({self._max_rows:,})")
+        if call.rows > _EMPTY_ROWS and call.rows > max(call.size, self.batcher.rules.max_batch):
+            raise RequestError(f"{call.rows:,} rows that hold nothing are too many for one call")
+        self.batcher.submit(call)
+
+    def withdraw(self, request: Request) -> None:
+        """Some callers of a message have left. It matters only if their batch hangs."""
+        number, rows = request.body
+        call = request.session.records.get(number)
+        if isinstance(call, Call) and not call.over:
+            call.withdrawn |= {row for row in rows if type(row) is int and 0 <= row < call.rows}
+            self.batcher.watch_for_hangs()
 
     def versions(self, request: Request) -> list[int] | Awaitable[list[int]]:
         """The newest version, then the others that are held."""
@@ -109,15 +125,6 @@ class Key:
     def copy_weights(self, version: Version[Model]) -> Awaitable[Weights]:
         """Holds the version from now until it is copied."""
         return self._off_loop(version, "read the weights of", _weights_of)
-
-    def _submit(self, call: Infer, request: Request) -> Awaitable[list[Part]]:
-        if self._methods is not None and call.method not in self._methods:
-            raise unknown_name("method", call.method, f"model {self.name!r}", self._methods)
-        if call.size > self._max_rows:
-            raise RequestError(f"{call.size:,} rows are over the limit rows ({self._max_rows:,})")
-        if call.size > max(request.size, _EMPTY_ROWS, self.batcher.rules.max_batch):
-            raise RequestError(f"{call.size:,} rows that hold nothing are too many for one call")
-        return self.batcher.submit(call, request.session)
 
     async def _stage(self, weights: Any, check: _Check | None = None) -> Model:
         """Load into a model that no batch is using, so that calls go on and see all or nothing."""

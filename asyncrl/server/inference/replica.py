@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from asyncrl.client.client import Client, router_of
 from asyncrl.client.requests import request as ask
@@ -11,11 +11,11 @@ from asyncrl.errors import Error
 from asyncrl.log import log
 from asyncrl.models.model import Model, Weights
 from asyncrl.models.versions import Version
-from asyncrl.protocol.messages import Entry, Infer, Op, Part
+from asyncrl.protocol.messages import Entry, Op
+from asyncrl.protocol.records import Call
 from asyncrl.protocol.server_session import Request
 from asyncrl.server.inference.key import Key
 
-T = TypeVar("T")
 _RETRY_SECONDS = 0.5
 _SWEEP_SECONDS = 1.0
 
@@ -32,6 +32,7 @@ class ReplicaKey(Key):
         self._epoch: str | None = None
         """The start of the primary that the versions came from. None before the first sync."""
         self._fetched: dict[int, Version[Model]] = {}
+        self._waiting: set[asyncio.Task[None]] = set()
 
     def entry(self) -> Entry:
         return super().entry() | {"replica": True, "ready": self._epoch is not None}
@@ -42,11 +43,14 @@ class ReplicaKey(Key):
             tasks.create_task(self._sweep())
             await super().serve()
 
-    def infer(self, request: Request) -> Awaitable[list[Part]]:
-        call = Infer(*request.body)
-        if self._has(call.version, call.floor):
-            return self._submit(call, request)
-        return self._after_sync(call.version, call.floor, lambda: self._submit(call, request))
+    def infer(self, call: Call) -> None:
+        if self._has(call.pin, call.floor):
+            super().infer(call)
+            return
+        waiting = asyncio.create_task(self._infer_after_sync(call))
+        call.stop = lambda _: waiting.cancel()
+        self._waiting.add(waiting)
+        waiting.add_done_callback(self._waiting.discard)
 
     async def versions(self, request: Request) -> list[int]:
         await self._catch_up(None, 0)
@@ -62,17 +66,18 @@ class ReplicaKey(Key):
 
     def _has(self, pinned: int | None, floor: int | None) -> bool:
         """Without a pin or a floor, only the primary can say what is new enough."""
-        if self._epoch is None or self._epoch != self._upstream.epoch:
+        if self._epoch is None or self._epoch != self._upstream.terms.epoch:
             return False
         if pinned is not None:
             return pinned in self.live.numbers()
         return floor is not None and self.live.newest.number >= floor
 
-    async def _after_sync(
-        self, pinned: int | None, floor: int, then: Callable[[], Awaitable[T]]
-    ) -> T:
-        await self._catch_up(pinned, floor)
-        return await then()
+    async def _infer_after_sync(self, call: Call) -> None:
+        try:
+            await self._catch_up(call.pin, call.floor)
+            super().infer(call)
+        except Exception as error:
+            call.session.fail(call, error)
 
     async def _catch_up(self, pinned: int | None, floor: int | None) -> None:
         async with self._loading:
@@ -84,10 +89,10 @@ class ReplicaKey(Key):
 
     async def _sync(self) -> None:
         newest, *_ = await ask(self._upstream, Op.VERSIONS, self.name)
-        if (self._upstream.epoch, newest) == (self._epoch, self.live.newest.number):
+        if (self._upstream.terms.epoch, newest) == (self._epoch, self.live.newest.number):
             return
         weights, number = await ask(self._upstream, Op.WEIGHTS, self.name)
-        epoch = self._upstream.epoch
+        epoch = self._upstream.terms.epoch
         model = await self._stage(weights)
         if epoch != self._epoch:
             self._free_all_but([])

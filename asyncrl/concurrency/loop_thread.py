@@ -1,0 +1,64 @@
+"""An event loop in a thread of its own, for code that has none."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from asyncrl.errors import Disconnected
+
+
+class LoopThread:
+    """`what` is what the loop serves, for the error that it gives once it has closed."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._main, name=f"asyncrl-{what}", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    def submit(self, function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        """Call on the loop, and await what it returns if that can be awaited."""
+
+        async def call() -> Any:
+            result = function()
+            return await result if inspect.isawaitable(result) else result
+
+        with self._lock:
+            if self._closed:
+                raise Disconnected(f"the {self._what} was closed")
+            return asyncio.run_coroutine_threadsafe(call(), self._loop)
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """The same, and wait for the outcome. Ctrl-C cancels the call."""
+        if threading.current_thread() is self._thread:
+            result = function()
+            if inspect.iscoroutine(result):
+                result.close()
+                raise RuntimeError(f"this would block the {self._what}'s own loop for ever")
+            return result
+        future = self.submit(function)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise Disconnected(f"the {self._what} was closed") from None
+        finally:
+            future.cancel()
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stop.wait())

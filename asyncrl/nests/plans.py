@@ -1,0 +1,370 @@
+"""Plans: how the rows of one layout are written as bytes, and read back.
+
+A layout is worked out once, and after that its rows travel without any description. The sender
+turns each row into bytes, and a message joins them. The receiver `open`s the message into a
+*chunk*, which can be sliced between rows, and then either gathers chunks into one batch or takes
+the rows out one by one.
+
+- `Packed`: rows of fixed size, each the bytes of its leaves. Nearly all rows are.
+- `WithText`: rows that stack, but hold strings, so each is a msgpack list of its leaves.
+- `Ragged`: rows whose arrays differ in shape, for `collate` and from `split`. Each is a msgpack
+  list of its leaves, with a shape before each array. Numbers stay Python's own.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import msgpack
+import numpy as np
+from msgspec.msgpack import encode as to_msgpack  # For a short list, a fifth of `packb`'s time.
+
+from asyncrl.errors import RequestError
+from asyncrl.nests.codec import decode, dtype_named, pack, unpack
+from asyncrl.nests.nest import MAX_DEPTH, RAW_KINDS, Array, Nest, leaves, map_leaves, too_deep
+from asyncrl.nests.rows import (
+    TEXT,
+    Layout,
+    assemble,
+    capture,
+    leaves_of,
+    own_rows,
+    plain_keys,
+    rebuild,
+    rebuild_rows,
+    unstack,
+)
+
+Chunk = Any
+"""Some rows: bytes for a `Packed` plan, or else a list with an item for each."""
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+LARGE_ROW_BYTES = 4096
+"""From this size a row's copies cost more than the Python around them."""
+NO_KEYWORDS: Layout = dict, (), ()
+
+# The leaves of a ragged layout, besides `("array", dtype)` and `("scalar", dtype)`.
+_PLAIN = ("plain", None)
+_NEST = ("nest", None)
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_LONGEST_RECORD = 16  # A longer tuple or dict is taken for data, whose length may vary.
+_ARRAY: Callable[..., Array] = np.ndarray
+_CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
+
+
+class Plan:
+    stacks = True
+    """Whether all of its rows have the same shapes."""
+    row_bytes = 0
+    """Of a `Packed` plan alone."""
+    width = 1
+    """A row's length in a chunk."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.leaves = leaves_of(layout)
+        self.description: bytes = msgpack.packb([self.stacks, _describe(layout)])
+        """What `read_plan` takes."""
+
+    def open(self, payload: Any, count: int) -> Chunk:
+        """Check that a message's bytes are `count` of these rows."""
+        raise NotImplementedError
+
+    def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
+        """Each row, with arrays that own their memory."""
+        raise NotImplementedError
+
+    def read(self, payload: Any, count: int) -> Iterable[Nest]:
+        """The rows of a whole message."""
+        return self.rows(self.open(payload, count), count)
+
+
+class Stacked(Plan):
+    def row(self, cells: list[Any]) -> bytes:
+        """The row whose leaves `capture` has put in `cells`."""
+        raise NotImplementedError
+
+    def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
+        """A batch's rows as one payload for each of `counts`."""
+        raise NotImplementedError
+
+    def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
+        """Copy the chunks' `count` rows into a new batch."""
+        raise NotImplementedError
+
+
+class Packed(Stacked):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._fields = []
+        for shape, dtype in self.leaves:
+            strides = [dtype.itemsize * math.prod(shape[n + 1 :]) for n in range(len(shape))]
+            self._fields.append((shape, dtype, self.row_bytes, strides))
+            self.row_bytes += dtype.itemsize * math.prod(shape)
+        self.width = self.row_bytes
+
+    row = b"".join  # type: ignore[assignment]
+
+    def open(self, payload: Any, count: int) -> Chunk:
+        if len(payload) != count * self.row_bytes:
+            raise RequestError(
+                f"{len(payload):,} bytes are not {count:,} rows of {self.row_bytes:,}"
+            )
+        return payload
+
+    def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
+        return rebuild_rows(self.layout, map(own_rows, self._views(chunk, count)), count)
+
+    def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
+        if type(batch) is np.ndarray:
+            data: Any = batch.tobytes()
+        else:
+            data = bytearray(sum(counts) * self.row_bytes)
+            self.write_into(data, batch, sum(counts))
+        if len(counts) == 1:
+            return [data]
+        payloads, start = [], 0
+        for count in counts:
+            stop = start + count * self.row_bytes
+            payloads.append(data[start:stop])
+            start = stop
+        return payloads
+
+    def write_into(self, memory: Any, batch: Nest, count: int) -> None:
+        columns = [leaf for leaf in leaves(batch) if leaf is not None]
+        for view, column in zip(self._views(memory, count), columns, strict=True):
+            view[...] = column
+
+    def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
+        if self.row_bytes < LARGE_ROW_BYTES and len(chunks) > 1:
+            chunks = [b"".join(chunks)]  # One more copy of few bytes saves NumPy a call for each.
+        columns = []
+        for shape, dtype in self.leaves:
+            columns.append(allocate((count, *shape), dtype))
+        start = 0
+        for chunk in chunks if self.row_bytes else ():
+            stop = start + len(chunk) // self.row_bytes
+            for column, view in zip(columns, self._views(chunk, stop - start), strict=True):
+                column[start:stop] = view
+            start = stop
+        return rebuild(self.layout, iter(columns))
+
+    def _views(self, memory: Any, count: int) -> list[Array]:
+        """Each leaf of every row, where it lies."""
+        views = []
+        for shape, dtype, offset, strides in self._fields:
+            place = memory, offset if count else 0, (self.row_bytes, *strides)
+            views.append(np.ndarray((count, *shape), dtype, *place))
+        return views
+
+
+class OneArray(Packed):
+    """An answer that is a bare array, or a call that has one as its only argument."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        ((self._shape, self._dtype),) = self.leaves
+        self._is_call = layout != self.leaves[0]
+
+    def read(self, payload: Any, count: int) -> Iterable[Nest]:
+        if self._is_call or not self._shape or len(payload) != count * self.row_bytes:
+            return super().read(payload, count)
+        if count == 1:
+            return (np.ndarray(self._shape, self._dtype, payload).copy(),)
+        return map(np.ndarray.copy, np.ndarray((count, *self._shape), self._dtype, payload))
+
+    def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
+        if allocate is not np.empty or self.row_bytes >= LARGE_ROW_BYTES:
+            return super().gather(chunks, count, allocate)
+        column = np.ndarray((count, *self._shape), self._dtype, bytearray().join(chunks))
+        return ((column,), {}) if self._is_call else column
+
+
+class WithText(Stacked):
+    def row(self, cells: list[Any]) -> bytes:
+        return to_msgpack([cell.tobytes() if type(cell) is np.ndarray else cell for cell in cells])
+
+    def open(self, payload: Any, count: int) -> Chunk:
+        rows = _unpack_rows(payload, count, len(self.leaves))
+        for cells, (shape, dtype) in zip(zip(*rows, strict=True), self.leaves, strict=False):
+            if dtype == TEXT:
+                _require(cells, {list}, math.prod(shape))
+                _require([text for cell in cells for text in cell], {str, bytes})
+            else:
+                _require(cells, {bytes}, math.prod(shape) * dtype.itemsize)
+        return rows
+
+    def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
+        return unstack(assemble(self.layout, chunk), count)
+
+    def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
+        rows = []
+        for row in unstack(batch, sum(counts)):
+            cells: list[Any] = []
+            capture(row, cells)
+            rows.append(self.row(cells))
+        remaining = iter(rows)
+        return [b"".join([next(remaining) for _ in range(count)]) for count in counts]
+
+    def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
+        rows = [row for chunk in chunks for row in chunk]
+        return map_leaves(np.ndarray.copy, assemble(self.layout, rows))
+
+
+class Ragged(Plan):
+    stacks = False
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._cell_types: list[Any] = []
+        for kind, _ in self.leaves:
+            if kind == "array":
+                self._cell_types.append({list})  # its shape
+            self._cell_types.append(_PLAIN_TYPES if kind == "plain" else {bytes})
+
+    def open(self, payload: Any, count: int) -> Chunk:
+        rows = _unpack_rows(payload, count, len(self._cell_types))
+        for cells, types in zip(zip(*rows, strict=True), self._cell_types, strict=False):
+            _require(cells, types)
+        return rows
+
+    def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
+        if not count:
+            return ()
+        cells = zip(*chunk, strict=True)
+        columns: list[Iterable[Any]] = []
+        for kind, dtype in self.leaves:
+            if kind == "array":
+                views: Iterable[Array] = map(_ARRAY, next(cells), repeat(dtype), next(cells))
+                columns.append(map(np.ndarray.copy, views))
+            elif kind == "scalar":
+                columns.append(np.frombuffer(b"".join(next(cells)), dtype, count))
+            elif kind == "nest":
+                columns.append([decode([cell]) for cell in next(cells)])
+            else:
+                columns.append(next(cells))
+        return rebuild_rows(self.layout, iter(columns), count)
+
+
+@functools.lru_cache(maxsize=1024)
+def stacked_plan(layout: Layout) -> Stacked:
+    found = leaves_of(layout)
+    if any(dtype == TEXT for _, dtype in found):
+        return WithText(layout)
+    if len(found) == 1 and layout in (found[0], (tuple, ((tuple, (found[0],)), NO_KEYWORDS))):
+        return OneArray(layout)
+    return Packed(layout)
+
+
+ragged_plan = functools.lru_cache(maxsize=1024)(Ragged)
+
+
+def capture_ragged(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layout:
+    """Like `capture`, for a `Ragged` plan. `ragged_row(cells)` is then the row."""
+    kind = type(row)
+    if kind is np.ndarray and (dtype := row.dtype).kind in RAW_KINDS:
+        cells.append(row.shape)
+        cells.append(row.tobytes())
+        return "array", dtype
+    if kind is float or (kind is int and -(1 << 63) <= row < 1 << 63) or kind is bool:
+        cells.append(row)
+        return _PLAIN
+    is_record = kind is tuple or (kind is dict and set(map(type, row)) <= {str})
+    if is_record and len(row) <= _LONGEST_RECORD:
+        if depth == 0:
+            raise too_deep()
+        children = []
+        for item in row.values() if kind is dict else row:
+            children.append(capture_ragged(item, cells, depth - 1))
+        if kind is dict:
+            return dict, tuple(children), plain_keys(tuple(row))
+        return tuple, tuple(children)
+    if row is None or kind is bytes or (kind is str and row.isascii()):
+        cells.append(row)
+        return _PLAIN
+    if isinstance(row, np.number | np.bool):
+        cells.append(row.tobytes())
+        return "scalar", row.dtype
+    cells.append(pack(row, depth))
+    return _NEST
+
+
+ragged_row = to_msgpack
+
+
+def write_ragged(rows: Sequence[Nest]) -> tuple[Plan, bytes]:
+    """A plan and a payload for any rows. If their layouts differ, each travels as a whole nest."""
+    layouts, written = set(), []
+    for row in rows:
+        cells: list[Any] = []
+        layouts.add(capture_ragged(row, cells))
+        written.append(ragged_row(cells))
+    if len(layouts) != 1:
+        layouts, written = {_NEST}, [ragged_row([pack(row)]) for row in rows]
+    return ragged_plan(layouts.pop()), b"".join(written)
+
+
+def read_plan(description: Any, depth: int = MAX_DEPTH) -> Plan:
+    """The plan of a peer's `description`. It is not cached, since that may be of any size."""
+    try:
+        stacks, described = unpack(description)
+        layout = _read(described, stacks is True, depth)
+        return (stacked_plan.__wrapped__ if stacks is True else Ragged)(layout)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise RequestError(f"the layout of the rows is malformed: {error!r:.200}") from None
+
+
+def _describe(layout: Layout) -> Any:
+    if layout is None:
+        return None
+    if type(layout[0]) is type:
+        return [layout[0].__name__, [_describe(child) for child in layout[1]], *layout[2:]]
+    first, dtype = layout
+    if type(first) is str:
+        return [first] if dtype is None else [first, dtype.str]
+    return ["text", first] if dtype == TEXT else ["array", dtype.str, first]
+
+
+def _read(described: Any, stacks: bool, depth: int) -> Layout:
+    match described:
+        case None:
+            return None
+        case ["tuple" | "list" | "dict" as name, list(children), *keys]:
+            if depth == 0:
+                raise too_deep()
+            kind, read = _CONTAINERS[name], tuple(_read(c, stacks, depth - 1) for c in children)
+            if kind is not dict:
+                return kind, read
+            if len(names := plain_keys.__wrapped__(tuple(keys[0]))) == len(read):
+                return dict, read, names
+        case ["array", str(dtype), list(shape)] if stacks and _is_shape(shape):
+            return tuple(shape), dtype_named(dtype)
+        case ["text", list(shape)] if stacks and _is_shape(shape):
+            return tuple(shape), TEXT
+        case ["array" | "scalar" as name, str(dtype)] if not stacks:
+            return name, dtype_named(dtype)
+        case ["plain" | "nest" as name] if not stacks:
+            return name, None
+    raise ValueError("a part of it is neither a container nor a leaf")
+
+
+def _is_shape(shape: list[Any]) -> bool:
+    return len(shape) < 64 and all(type(size) is int and size >= 0 for size in shape)
+
+
+def _unpack_rows(payload: Any, count: int, cells: int) -> list[list[Any]]:
+    try:
+        rows = unpack(struct.pack(">BI", 0xDD, count) + payload)  # as the items of a msgpack list
+    except (ValueError, TypeError, LookupError) as error:
+        raise RequestError(f"the rows are malformed: {error!r:.200}") from None
+    _require(rows, {list}, cells)
+    return rows
+
+
+def _require(items: Sequence[Any], types: Any, length: int | None = None) -> None:
+    fits = set(map(type, items)) <= types and (length is None or set(map(len, items)) <= {length})
+    if not fits:
+        raise RequestError("the rows do not have the layout of their route")

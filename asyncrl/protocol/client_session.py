@@ -1,0 +1,415 @@
+"""The client's side of a session, as a state machine without sockets or clocks.
+
+It is told what happens (`open`, `linked`, `receive`, `tick`), and acts through a `Link`.
+
+    state      event                                  next state
+    ---------  -------------------------------------  ----------
+    ENDED      open                                   DIALLING
+    DIALLING   the socket connects: say hello         GREETING
+    GREETING   welcome: send what has no reply        OPEN
+    GREETING   the server refuses us                  ENDED
+    any        the link breaks or falls silent        DIALLING
+    OPEN       leave                                  LEAVING
+    LEAVING    the server says goodbye, or the link   ENDED
+               breaks
+
+A request keeps its id across connections, and the server runs each id once. If a welcome says that
+the session is a new one, writes that were sent may or may not have applied, so they fail; all else
+is sent afresh.
+"""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from asyncrl.errors import Disconnected, Error, RequestError, SessionLost, from_failure
+from asyncrl.nests.codec import Frames, decode, encode, frame_bytes
+from asyncrl.nests.nest import Nest
+from asyncrl.nests.plans import read_plan
+from asyncrl.protocol.credit import Credit, Lane
+from asyncrl.protocol.frames import ANSWER, CALL, CALL_HEADER, NUMBER, SHARED, read_answer
+from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.messages import (
+    PROTOCOL_VERSION,
+    WRITES,
+    Catalog,
+    Channel,
+    Header,
+    Notice,
+    Op,
+    check_size,
+)
+from asyncrl.protocol.outbox import Outbox
+from asyncrl.protocol.pending import Pending, PendingRows
+from asyncrl.protocol.routes import Slots, Table
+from asyncrl.protocol.stream import Stream
+
+_SETTLING = (Op.CANCEL, Op.CONFIRM)
+_LAGGING_SECONDS = 2.0  # of silence, after which a replica's calls go elsewhere
+_REPLY_DEPTH = 400
+_ANSWER = bytes([ANSWER])
+
+
+class State(enum.Enum):
+    DIALLING = enum.auto()
+    GREETING = enum.auto()
+    OPEN = enum.auto()
+    LEAVING = enum.auto()
+    ENDED = enum.auto()
+
+
+_OPEN = State.OPEN  # Reading a member of an enum is slow enough to show in the benchmarks.
+
+
+class Link(Protocol):
+    def dial(self) -> Callable[[Frames], object]:
+        """Start a fresh connection, and return what sends on it. Later, call `linked`."""
+
+    def hang_up(self) -> None:
+        """Close the connection. Nothing more comes from it."""
+
+    def defer(self, function: Callable[[], None]) -> object:
+        """Run it once the work at hand has had the chance to send more."""
+
+    def changed(self) -> None:
+        """The state, the `Terms` or `responsive` have changed."""
+
+    def settled(self) -> None:
+        """`unsettled` may have come down to zero."""
+
+
+@dataclasses.dataclass
+class Terms:
+    """What the server has said of itself and of the session."""
+
+    epoch: str | None = None
+    generation: int = 0
+    """Counts the sessions that the server has started for this channel."""
+    session_timeout: float = 0.0
+    limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    catalog: Catalog = dataclasses.field(default_factory=dict)
+    broadcast: str = ""
+    door: str | None = None
+    """Where a client on the same machine may hand over memory to share."""
+    shared: bool = False
+    """The server can see that memory."""
+
+
+class ClientSession:
+    """`server` names it in errors. It may be unreachable for `timeout` before requests fail."""
+
+    def __init__(self, link: Link, client: str, channel: Channel, server: str, timeout: float):
+        self.client = client
+        self.channel = channel
+        self.server_may_return = True
+        """Whether a server that has shut down may start again at the same address."""
+        self.state = State.ENDED
+        self.terms = Terms()
+        self.responsive = False
+        self.lost: Error | None = Disconnected("the client is not open; use `async with`")
+        """Once it has ended, why no request can succeed."""
+        self.farewell = ""
+        """Why the server cannot be reached, if that is known."""
+        self.sent: dict[int, Pending] = {}
+        """In the order of sending."""
+        self.unsettled = 0
+        """Cancels and confirms that have no reply yet."""
+        self.credit = Credit(self.terms.limits.credit_bytes)
+        self._link = link
+        self._server = server
+        self._timeout = timeout
+        self._outbox = Outbox(self._take_credit)
+        self._numbers = itertools.count(1)
+        self._attempts = itertools.count(1)
+        self._now = self._heard = self._dialled = 0.0
+        self._received: list[int] = []
+        """Replies that the server has not been told of."""
+        self._received_bytes = self._surely_small = 0
+        self._unlisted: list[Pending] = []
+        """Cancelled requests that the last hello has left out."""
+
+    # What the client's own code does
+
+    def submit(self, pending: Pending) -> None:
+        if self.lost:
+            _finish(pending, type(self.lost)(*self.lost.args))
+            return
+        pending.id, pending.since = next(self._numbers), self._now
+        is_next = self.state is _OPEN and not self._outbox.held
+        if is_next and self.credit.take(pending.lane, pending.size, self._min_batch):
+            self._send(pending)
+        else:
+            self._outbox.add(pending)
+            self._release(pending.lane)
+
+    def cancel(self, pending: Pending) -> None:
+        """Stop the request if it still can be, and give up whatever it holds on the server."""
+        pending.done = None
+        if pending.sent:
+            self.settle(Op.CANCEL, pending)
+        else:
+            self._outbox.discard(pending)
+            self._release(pending.lane)
+
+    def settle(self, op: Op, pending: Pending) -> None:
+        self.unsettled += not self.lost
+        self.submit(Pending(op, "", encode(pending.id), None))
+
+    def fail_all(self, error: Error) -> None:
+        """Fail every request that waits. Only leases are cancelled, since the session will end."""
+        for pending in self._all_pending():
+            if done := pending.done:
+                pending.done = None
+                self._outbox.discard(pending)
+                if pending.sent and pending.lane[0] == Op.JOBS_LEASE:
+                    self.settle(Op.CANCEL, pending)  # Or its task would lose an attempt.
+                done(None, type(error)(*error.args))
+
+    def leave(self) -> None:
+        """End all the sessions of this client."""
+        self.state = State.LEAVING
+        self._notify(Op.LEAVE)
+
+    def end(self, error: Error) -> None:
+        if not self.lost:
+            self.lost, self.state, self.responsive = error, State.ENDED, False
+            self._link.hang_up()
+            self._link.changed()
+            self.fail_all(error)
+            self._forget_all()
+
+    # What happens to it
+
+    def open(self) -> None:
+        self.lost = None
+        self._dial()
+
+    def redial(self) -> None:
+        """On a fresh socket, since the old one may be half open or hold half a message."""
+        if self.state is State.LEAVING:
+            self.end(Disconnected("the client was closed"))
+        elif not self.lost:
+            self._link.hang_up()
+            self._dial()
+            self._link.changed()
+
+    def linked(self) -> None:
+        # The server drops what is not listed, so a cancelled request need not be sent again.
+        self._unlisted = [p for p in self.sent.values() if not _is_wanted(p)]
+        waiting = [number for number, pending in self.sent.items() if _is_wanted(pending)]
+        hello = {"protocol": PROTOCOL_VERSION, "channel": self.channel.value, "waiting": waiting}
+        self.state, self._received = State.GREETING, []
+        self._notify(Notice.HELLO, hello | {"attempt": next(self._attempts)})
+
+    def receive(self, frames: Frames) -> None:
+        self._heard = self._now
+        stream = self._stream
+        try:
+            for message in (frames,) if frames[0][:1] == _ANSWER else stream.receive(frames):
+                if stream is not self._stream or self.lost:
+                    return
+                first = message[0]
+                if first[:1] == _ANSWER:
+                    number, parts = read_answer(first, self._layouts)
+                    self._on_reply(number, len(first), parts, None)
+                else:
+                    self._on_message(Header.unpack(first), message[1:])
+        except RequestError as error:
+            self.end(Disconnected(f"{self._server} is not an asyncrl server: {error}"))
+        if not self.responsive and self.state is State.OPEN:
+            self._set_responsive(True)
+
+    def tick(self, now: float) -> None:
+        """`now` counts only the seconds in which the driver was listening."""
+        self._now = now
+        is_open = self.state is State.OPEN
+        if is_open and self.channel != Channel.CALLS and not (self.sent or self._received):
+            self._heard = now  # One channel is enough to watch a server that we ask nothing of.
+            return
+        silence = now - self._heard
+        if now - max(self._heard, self._dialled) > self._timeout / 2:
+            self.redial()
+        elif is_open:
+            self._notify(Notice.PING)
+        if self.responsive and silence > _LAGGING_SECONDS:
+            self._set_responsive(False)
+        if silence > self._timeout:
+            cause = self.farewell or "is a server running there?"
+            text = f"no answer from {self._server} for {self._timeout:g} s: {cause}"
+            for pending in self._all_pending():
+                overdue = now - pending.since > self._timeout or pending.since <= self._heard
+                if overdue and (done := pending.done):
+                    self.cancel(pending)
+                    done(None, Disconnected(text))
+
+    # Sending
+
+    def _take_credit(self, pending: Pending) -> bool:
+        return self.credit.take(pending.lane, pending.size, self._min_batch)
+
+    def _min_batch(self, name: str) -> int:
+        entry = self.terms.catalog.get(name)
+        return entry["min_batch"] if entry else 1
+
+    def _release(self, lane: Lane) -> None:
+        if self.state is State.OPEN:
+            for pending in self._outbox.release(lane):
+                self._send(pending)
+
+    def _send(self, pending: Pending) -> None:
+        """It has taken its credit."""
+        if pending.size > self._surely_small:
+            try:
+                check_size(pending.lane[0], pending.size, self.terms.limits)
+            except RequestError as error:
+                self.credit.give_back(pending.lane, pending.size)
+                _finish(pending, error)
+                return
+        pending.sent = True
+        self.sent[pending.id] = pending
+        self._transmit(pending)
+
+    def _transmit(self, pending: Pending) -> None:
+        received, self._received = self._received, []
+        if not isinstance(pending, PendingRows):
+            op, name = pending.lane
+            header = Header(op, pending.id, name, received).pack()
+            self._stream.send([header, *pending.body], urgent=False)
+            return
+        flags, rows = pending.flags, pending.body
+        if pending.shared:
+            if self.terms.shared:
+                flags, rows = flags | SHARED, [pending.runs()]
+            else:
+                rows = pending.unshared()
+        slot, definition = self._routes[pending.route.definition]
+        pin = -1 if pending.pin is None else pending.pin
+        fields = pending.rows, pending.id, pending.floor, pin, len(received), len(definition)
+        header = CALL_HEADER.pack(CALL, flags, slot, *fields)
+        self._stream.send_frame(b"".join([header, *map(NUMBER.pack, received), definition, *rows]))
+
+    def _notify(self, kind: str, body: Nest = None) -> None:
+        received, self._received, self._received_bytes = self._received, [], 0
+        self._stream.send_ahead([Header(kind, 0, self.client, received).pack(), *encode(body)])
+
+    def _dial(self) -> None:
+        self.state, self.responsive, self._dialled = State.DIALLING, False, self._now
+        self._routes, self._layouts = Slots(), Table(read_plan)
+        self._stream = Stream(self._link.dial(), self._link.defer, math.inf)
+
+    # Receiving
+
+    def _on_message(self, header: Header, frames: Frames) -> None:
+        body = decode(frames, _REPLY_DEPTH)
+        match header.kind:
+            case Notice.RESULT:
+                self._on_reply(header.id, frame_bytes(frames), body, None)
+            case Notice.FAILURE:
+                self._on_reply(header.id, frame_bytes(frames), None, from_failure(body))
+            case Notice.WELCOME:
+                self._on_welcome(body)
+            case Notice.CATALOG:
+                self._on_catalog(body)
+            case Notice.SHARED:
+                self.terms.shared = True
+                self._link.changed()
+            case Notice.STRANGER:
+                self.redial()
+            case Notice.CLOSING:
+                self.farewell = body or "it has shut down"
+                refused = self.state is State.GREETING and body is not None
+                if refused or not self.server_may_return:
+                    self.end(Disconnected(f"cannot reach {self._server}: {self.farewell}"))
+                else:
+                    self.redial()
+
+    def _on_reply(self, number: int, size: int, result: Any, error: Error | None) -> None:
+        self._received.append(number)
+        self._received_bytes += size
+        if pending := self.sent.pop(number, None):
+            self.credit.give_back(pending.lane, pending.size)
+            if self._outbox.held:
+                self._release(pending.lane)
+            done, pending.done, pending.body = pending.done, None, []
+            if done:
+                done(result, error)
+            elif pending.lane[0] in _SETTLING:
+                self.unsettled -= 1
+                if not self.unsettled:
+                    self._link.settled()
+        # The server keeps replies until it hears of them, and stops when it holds too many.
+        if self._received_bytes > self.credit.budget // 2 and self.state is State.OPEN:
+            self._notify(Notice.PING)
+
+    def _on_welcome(self, welcome: Nest) -> None:
+        terms = self.terms
+        for pending in self._unlisted:
+            del self.sent[pending.id]
+            self.credit.give_back(pending.lane, pending.size)
+        self._unlisted = []
+        failed = []
+        if not welcome["resumed"]:
+            terms.generation += 1
+            cause = "ended the session" if terms.epoch == welcome["epoch"] else "restarted"
+            failed = self._start_afresh(cause)
+        known = {field.name for field in dataclasses.fields(Limits)}
+        terms.limits = Limits(**{k: v for k, v in welcome["limits"].items() if k in known})
+        for name in ("epoch", "session_timeout", "broadcast", "door", "shared"):
+            setattr(terms, name, welcome[name])
+        self.credit.budget = terms.limits.credit_bytes
+        self._surely_small = min(terms.limits.message_bytes, terms.limits.weights_bytes)
+        self.state, self.responsive, self.farewell = State.OPEN, True, ""
+        self._notify(Notice.PING)  # So that the server knows that the welcome has come.
+        for pending in self.sent.values():
+            self._transmit(pending)
+        self._on_catalog(welcome["catalog"])
+        self._link.settled()
+        for pending, error in failed:
+            _finish(pending, error)
+
+    def _start_afresh(self, cause: str) -> list[tuple[Pending, Error]]:
+        """Line the requests up for a new session, and return those that depended on the old."""
+        failed: list[tuple[Pending, Error]] = []
+        everything = self._all_pending()
+        self._forget_all()
+        for pending in everything:
+            op, name = pending.lane
+            doubtful, pending.sent = pending.sent and op in WRITES, False
+            if doubtful or (pending.tied and self.terms.epoch):
+                outcome = "may or may not have applied" if doubtful else "lost its hold"
+                text = f"{self._server} {cause}, so {op} on {name!r} {outcome}"
+                failed.append((pending, SessionLost(text)))
+            elif pending.done:
+                self._outbox.add(pending)
+        return failed
+
+    def _on_catalog(self, catalog: Catalog) -> None:
+        self.terms.catalog = catalog
+        for lane in self._outbox.lanes():
+            self._release(lane)
+        self._link.changed()
+
+    def _set_responsive(self, responsive: bool) -> None:
+        self.responsive = responsive
+        self._link.changed()
+
+    def _all_pending(self) -> list[Pending]:
+        return sorted([*self.sent.values(), *self._outbox.held.values()], key=lambda one: one.id)
+
+    def _forget_all(self) -> None:
+        self.sent, self.unsettled, self._unlisted = {}, 0, []
+        self.credit.used.clear()
+        self._outbox = Outbox(self._take_credit)
+
+
+def _is_wanted(pending: Pending) -> bool:
+    return pending.done is not None or pending.lane[0] in _SETTLING
+
+
+def _finish(pending: Pending, error: Error) -> None:
+    done, pending.done = pending.done, None
+    if done:
+        done(None, error)

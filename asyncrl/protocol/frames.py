@@ -1,0 +1,77 @@
+"""The two messages of a model call. Each is one frame: a fixed header, then bytes.
+
+Every other message starts with a msgpack list, so the first byte tells them apart.
+"""
+
+import struct
+from typing import Any
+
+import msgspec
+
+from asyncrl.errors import Error, RequestError, to_failure
+from asyncrl.nests.codec import Frame, pack
+from asyncrl.nests.plans import Plan
+from asyncrl.protocol.routes import Slots, Table
+
+CALL, ANSWER = 1, 2
+
+NUMBER = struct.Struct("<Q")
+"""An ack, or an offset or a length in shared memory."""
+
+CALL_HEADER = struct.Struct("<BBBxIQqqII")
+"""CALL, flags, route slot, rows, id, floor, pin or -1, number of acks, bytes of definition.
+
+After it come the acks, the definition and the rows.
+"""
+WHOLE = 1
+"""The rows are one call: they run on one version, and fail together."""
+APART = 2
+"""The caller's last row failed, so this one should not share a batch."""
+SHARED = 4
+"""The rows are in shared memory, and the frame has the offset and length of each run of them."""
+
+_PART_HEADER = struct.Struct("<B?BxIQqIQ")
+"""ANSWER, failed, layout slot, rows, id, version, bytes of definition, bytes of rows."""
+
+
+class Part(msgspec.Struct, gc=False):
+    """The outcome of consecutive rows of a call. An answer lists these in order."""
+
+    rows: int
+    version: int
+    plan: Plan | None
+    """None if they failed. The payload is then the error."""
+    payload: Any
+
+    @classmethod
+    def failed(cls, rows: int, version: int, error: Error) -> "Part":
+        return cls(rows, version, None, pack(to_failure(error)))
+
+
+def pack_answer(number: int, parts: list[Part], layouts: Slots) -> bytes:
+    pieces: list[Any] = []
+    for part in parts:
+        plan = part.plan
+        slot, definition = layouts[plan.description] if plan else (0, b"")
+        fields = part.rows, number, part.version, len(definition), len(part.payload)
+        pieces += _PART_HEADER.pack(ANSWER, not plan, slot, *fields), definition, part.payload
+    return b"".join(pieces)
+
+
+def read_answer(frame: Frame, layouts: Table[Plan]) -> tuple[int, list[Part]]:
+    """The id of the call, and its parts."""
+    parts, end = [], 0
+    while end < len(frame):
+        try:
+            _, failed, slot, rows, number, version, defined, size = _PART_HEADER.unpack_from(
+                frame, end
+            )
+        except struct.error:
+            raise RequestError("an answer is cut short") from None
+        start = end + _PART_HEADER.size + defined
+        end = start + size
+        if defined:
+            layouts.define(slot, frame[start - defined : start])
+        plan = None if failed else layouts[slot]
+        parts.append(Part(rows, version, plan, frame[start:end]))
+    return number, parts

@@ -1,0 +1,70 @@
+"""What a client keeps of one request, from the call until its reply."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.errors import Error
+from asyncrl.nests.codec import Frames, frame_bytes
+from asyncrl.protocol.credit import Lane
+from asyncrl.protocol.frames import NUMBER
+from asyncrl.protocol.routes import Route
+
+Done = Callable[[Any, Error | None], object]
+Place = tuple[Any, int, int]
+"""Rows in shared memory: their slab, their offset, and their length.
+
+The slab keeps their bytes reserved, and its `memory` is the whole that the offset counts in.
+"""
+
+
+class Pending:
+    """`done(result, error)` is called once, unless the request is cancelled."""
+
+    id = 0
+    sent = False
+    since = 0.0
+    tied = False
+    """It relies on a pin, so it ends with the session."""
+
+    def __init__(self, op: str, name: str, body: Frames, done: Done | None) -> None:
+        self.lane: Lane = op, name
+        self.body = body
+        self.size = frame_bytes(body)
+        self.done = done
+
+
+class PendingRows(Pending):
+    """One message of a model call. Its result is a list of `Part`."""
+
+    floor = 0
+    done = None
+
+    def __init__(
+        self, route: Route, pin: int | None, count: int, flags: int, rows: bytes | Place
+    ) -> None:
+        self.lane = route.lane
+        self.route = route
+        self.pin = pin
+        self.tied = pin is not None
+        self.rows = count
+        self.flags = flags
+        self.body: list[Any] = [rows]
+        self.shared = type(rows) is tuple
+        """Whether `body` has each row's `Place`, and not its bytes."""
+        self.size = len(route.options) + (rows[2] if type(rows) is tuple else len(rows))
+
+    def runs(self) -> bytes:
+        """The offset and length of each run of rows that lie side by side."""
+        numbers: list[int] = []
+        end = -1
+        for _, offset, length in self.body:
+            if offset == end:
+                numbers[-1] += length
+            else:
+                numbers += offset, length
+            end = offset + length
+        return b"".join(map(NUMBER.pack, numbers))
+
+    def unshared(self) -> list[Any]:
+        """The rows' bytes, for a server that cannot see the memory."""
+        return [slab.memory[offset : offset + length] for slab, offset, length in self.body]

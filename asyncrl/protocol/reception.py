@@ -1,0 +1,289 @@
+"""The server's side of the protocol, without sockets or clocks.
+
+Messages come in on *links*, each of which is one connection. A link that has said hello is a `Peer`
+of a `Session`. A client has a session for each of its channels, and they end together. Each new
+request gets a record, and goes to the `Host`, which does the work.
+"""
+
+import dataclasses
+import functools
+import struct
+import uuid
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from asyncrl.errors import RequestError, to_failure
+from asyncrl.nests.codec import Frame, Frames, decode, frame_bytes
+from asyncrl.nests.nest import Nest
+from asyncrl.protocol import version1
+from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, SHARED
+from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.messages import (
+    ENVELOPE_DEPTH,
+    PROTOCOL_VERSION,
+    Channel,
+    Header,
+    Notice,
+    Op,
+    check_size,
+    message,
+)
+from asyncrl.protocol.records import Call, Record
+from asyncrl.protocol.routes import Slots, Table, read_route
+from asyncrl.protocol.server_session import Peer, Request, Session
+from asyncrl.protocol.stream import Stream
+
+_MOST_LANES = 100_000  # Each has its own credit, so without this a flood could make up names.
+_MOST_RUNS = 1 << 16
+_CALL = bytes([CALL])
+
+
+class Host(Protocol):
+    def sender(self, link: Any) -> Callable[[Frames], bool]:
+        """What sends a message on the link, and returns False if that is gone."""
+
+    def defer(self, function: Callable[[], None]) -> object:
+        """Run it once the work at hand has had the chance to send more."""
+
+    def introduce(self, link: Any) -> dict[str, Nest]:
+        """The fields of a welcome that only the host knows."""
+
+    def always_admitted(self, name: str) -> int:
+        """How many requests to `name` a session may have open, whatever their size."""
+
+    def run(self, record: Record, request: Request) -> None:
+        """Start the work. It ends with `reply` or `fail` on the session, unless it is stopped."""
+
+    def infer(self, call: Call) -> None:
+        """The same for a model call, which ends with `answer` or `fail`."""
+
+
+class Reception:
+    def __init__(self, host: Host, limits: Limits, session_timeout: float) -> None:
+        self.epoch = uuid.uuid4().hex
+        self.now = 0.0
+        self.clients: dict[str, dict[str, Session]] = {}
+        """Each client's sessions, by channel."""
+        self._host = host
+        self._limits = limits
+        self._session_timeout = session_timeout
+        self._peers: dict[Hashable, Peer] = {}
+        self._closed = False
+
+    def receive(self, link: Hashable, frames: Frames) -> None:
+        peer = self._peers.get(link)
+        try:
+            if peer is None:
+                self._from_stranger(link, frames)
+                return
+            session = peer.session
+            session.heard, session.known = self.now, True
+            if frames[0][:1] == _CALL:
+                self._on_call(peer, frames[0])
+                return
+            for frame, *body in peer.stream.receive(frames):
+                if session.peer is not peer:
+                    break
+                if frame[:1] == _CALL:
+                    self._on_call(peer, frame)
+                else:
+                    self._on_message(peer, Header.unpack(frame), body)
+        except RequestError as error:
+            if peer:
+                self._detach(peer.session)
+            self._host.sender(link)(message(Notice.CLOSING, str(error)))
+
+    def share(self, label: bytes, memory: memoryview) -> None:
+        """Take the memory that came with this `share_label`."""
+        channel, _, client = label.decode(errors="replace").partition("/")
+        if session := self.clients.get(client, {}).get(channel):
+            session.memory = memory
+            if session.peer:
+                session.peer.stream.send(message(Notice.SHARED))
+
+    def silent_clients(self) -> list[str]:
+        """Those that have been silent for longer than the session timeout."""
+        return [
+            name
+            for name, sessions in self.clients.items()
+            if self.now - max(one.heard for one in sessions.values()) > self._session_timeout
+        ]
+
+    def peers_of(self, client: str) -> list[Peer]:
+        return [one.peer for one in self.clients.get(client, {}).values() if one.peer]
+
+    def notify_all(self, notice: Notice, body: Nest, channel: str | None = None) -> None:
+        frames = message(notice, body)
+        for peer in list(self._peers.values()):
+            if channel in (None, peer.session.channel):
+                peer.stream.send(frames)
+
+    def end_client(self, name: str) -> None:
+        for session in self.clients.pop(name, {}).values():
+            if peer := self._detach(session):
+                peer.stream.send_ahead(message(Notice.STRANGER))
+            session.end()
+
+    def close(self, cause: str | None) -> None:
+        self._closed = True
+        for peer in list(self._peers.values()):
+            self._detach(peer.session)
+            peer.stream.send_ahead(message(Notice.CLOSING, cause))
+        for name in list(self.clients):
+            self.end_client(name)
+
+    def _on_call(self, peer: Peer, frame: Frame) -> None:
+        try:
+            _, flags, slot, rows, number, floor, pin, acks, defined = CALL_HEADER.unpack_from(frame)
+        except struct.error:
+            raise RequestError("a call is cut short") from None
+        session = peer.session
+        definition_at = CALL_HEADER.size + 8 * acks
+        rows_at = definition_at + defined
+        if rows_at > len(frame):
+            raise RequestError("a call is cut short")
+        if acks:
+            session.forget(struct.unpack_from(f"<{acks}Q", frame, CALL_HEADER.size))
+        if defined:
+            peer.routes.define(slot, frame[definition_at:rows_at])
+        try:
+            route = peer.routes[slot]
+            payload, plan = frame[rows_at:], route.plan
+            size = rows * plan.row_bytes if flags & SHARED else len(payload)
+            call = Call(session, number, route.lane, size + len(route.options))
+            if call.size > self._limits.message_bytes:
+                check_size(Op.INFER, call.size, self._limits)
+            if flags & SHARED:
+                call.chunks = _shared_chunks(session, payload, size, plan.row_bytes)
+            else:
+                call.chunks = [plan.open(payload, rows)]
+        except RequestError as error:
+            self._refuse(peer, number, error)
+            return
+        call.route, call.rows, call.flags, call.floor = route, rows, flags, floor
+        call.pin = None if pin < 0 else pin
+        if self._admit(peer, call):
+            session.start(self._host.infer, call)
+
+    def _on_message(self, peer: Peer, header: Header, body: Frames) -> None:
+        session = peer.session
+        session.forget(header.received)
+        if header.kind == Notice.PING:
+            peer.stream.send_ahead(message(Notice.PONG))
+        elif header.kind == Op.LEAVE:
+            self.end_client(session.client)
+        else:
+            kind = Call if header.kind == Op.INFER and peer.protocol == 1 else Record
+            record = kind(session, header.id, (header.kind, header.name), frame_bytes(body))
+            if self._admit(peer, record):
+                session.start(functools.partial(self._run, session, body), record)
+
+    def _admit(self, peer: Peer, record: Record) -> bool:
+        """Keep the record of a new request. One that is not new gets its reply again."""
+        session, lane = peer.session, record.lane
+        if known := session.records.get(record.id):
+            session.send(known)
+            return False
+        credit = session.credit
+        if len(credit.used) < _MOST_LANES and credit.take(
+            lane, record.size, self._host.always_admitted
+        ):
+            session.records[record.id] = record
+            return True
+        refusal = RequestError("no credit is left for {} on {!r}".format(*lane))
+        self._refuse(peer, record.id, refusal)
+        return False
+
+    def _refuse(self, peer: Peer, number: int, error: RequestError) -> None:
+        peer.stream.send(message(Notice.FAILURE, to_failure(error), number))
+
+    def _run(self, session: Session, body: Frames, record: Record) -> None:
+        op, name = record.lane
+        check_size(op, record.size, self._limits)
+        nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
+        if isinstance(record, Call):
+            version1.fill_call(record, name, nest)
+            self._host.infer(record)
+        elif op == Op.CANCEL or op == Op.CONFIRM:
+            session.reply(record, None)
+            (session.cancel if op == Op.CANCEL else session.confirm)(nest)
+        else:
+            self._host.run(record, Request(session, record.id, nest))
+
+    def _from_stranger(self, link: Hashable, frames: Frames) -> None:
+        if self._closed:
+            return
+        header = Header(Op.INFER) if frames[0][:1] == _CALL else Header.unpack(frames[0])
+        if header.kind == Notice.HELLO:
+            self._welcome(link, header.name, decode(frames[1:]))
+        elif header.kind == Notice.ALIVE:
+            for session in self.clients.get(header.name, {}).values():
+                session.heard = self.now
+        else:
+            self._host.sender(link)(message(Notice.STRANGER))
+
+    def _welcome(self, link: Hashable, client: str, hello: Nest) -> None:
+        protocol, channel, attempt, waiting = _read_hello(hello)
+        sessions = self.clients.setdefault(client, {})
+        if channel not in sessions:
+            sessions[channel] = Session(client, channel, self._limits.credit_bytes)
+        elif attempt <= sessions[channel].attempt:
+            return
+        session = sessions[channel]
+        session.attempt, session.heard = attempt, self.now
+        self._detach(session)
+        session.forget([number for number in session.records if number not in waiting])
+
+        send = self._host.sender(link)
+
+        def transmit(frames: Frames) -> None:
+            # Its client notices the silence, connects again, and is sent what it missed.
+            if not send(frames) and link in self._peers:
+                self._detach(session)
+
+        limits = self._limits
+        largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)
+        stream = Stream(transmit, self._host.defer, largest)
+        routes = Table(functools.partial(read_route, depth=limits.nest_depth))
+        session.peer = self._peers[link] = Peer(link, session, protocol, stream, routes, Slots())
+        welcome = {
+            "epoch": self.epoch,
+            "resumed": session.known,
+            "session_timeout": self._session_timeout,
+            "limits": dataclasses.asdict(limits),
+            "shared": session.memory is not None,
+        }
+        stream.send(message(Notice.WELCOME, welcome | self._host.introduce(link)))
+
+    def _detach(self, session: Session) -> Peer | None:
+        peer, session.peer = session.peer, None
+        if peer:
+            del self._peers[peer.link]
+        return peer
+
+
+def _read_hello(hello: Nest) -> tuple[int, str, int, set[int]]:
+    match hello:
+        case {"protocol": int(theirs)} if theirs not in (1, PROTOCOL_VERSION):
+            raise RequestError(
+                f"the server speaks protocols 1 and {PROTOCOL_VERSION}, and the client {theirs}; "
+                "install the same asyncrl on both"
+            )
+        case {"protocol": int(protocol), "attempt": int(attempt), "waiting": list(waiting)}:
+            channel = hello.get("channel", Channel.CALLS)
+            if isinstance(channel, str) and channel in tuple(Channel):
+                return protocol, channel, attempt, {n for n in waiting if type(n) is int}
+    raise RequestError("the hello is malformed")
+
+
+def _shared_chunks(session: Session, payload: Frame, size: int, row_bytes: int) -> list[Any]:
+    """The runs of rows that `payload` points at, which must be `size` bytes in all."""
+    if session.memory is None:
+        raise RequestError("the rows are in shared memory, and this session shares none")
+    if row_bytes and len(payload) % 16 == 0 and len(payload) <= 16 * _MOST_RUNS:
+        numbers = [number for (number,) in NUMBER.iter_unpack(payload)]
+        runs = zip(numbers[::2], numbers[1::2], strict=True)
+        chunks = [session.memory[offset : offset + length] for offset, length in runs]
+        if sum(map(len, chunks)) == size and not any(len(c) % row_bytes for c in chunks):
+            return chunks
+    raise RequestError("the rows do not lie whole inside the shared memory")

@@ -1,0 +1,88 @@
+"""Routes: what the rows of a call have in common, said once for each connection.
+
+The first frame that uses a route carries its definition, and puts it in a numbered slot of the
+receiver's table. Later frames give only the number. The layouts of answers go the same way.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgpack
+
+from asyncrl.errors import RequestError
+from asyncrl.nests.codec import unpack
+from asyncrl.nests.plans import Plan, read_plan
+from asyncrl.protocol.messages import LONGEST_NAME, Op
+
+T = TypeVar("T")
+
+SLOTS = 256
+_LONGEST_KEPT = 4096  # bytes of a definition. A longer one uses slot 0, and is sent each time.
+
+
+class Route:
+    """`options` are the unstacked keyword arguments, packed. Each row is `(args, kwargs)`."""
+
+    __slots__ = ("definition", "key", "lane", "method", "options", "plan")
+
+    def __init__(self, key: str, method: str, options: bytes, plan: Plan) -> None:
+        self.key = key
+        self.method = method
+        self.options = options
+        self.plan = plan
+        self.lane = Op.INFER.value, key
+        self.definition: bytes = msgpack.packb([key, method, options, plan.description])
+
+
+route_for = functools.lru_cache(maxsize=1024)(Route)
+
+
+def read_route(definition: Any, depth: int) -> Route:
+    """`depth` is the limit for the arguments' nests."""
+    try:
+        fields = unpack(definition)
+    except (ValueError, TypeError, LookupError):
+        fields = None
+    match fields:
+        case [str(key), str(method), bytes(options), bytes(description)]:
+            if len(key) <= LONGEST_NAME:
+                return Route(key, method, options, read_plan(description, depth + 2))
+    raise RequestError("the definition of the route is malformed")
+
+
+class Slots(dict[bytes, tuple[int, bytes]]):
+    """The sender's copy of the receiver's table. When that is full, it starts afresh.
+
+    `slots[definition]` is the slot to name, and what to send with it: nothing, if the receiver has
+    the definition already.
+    """
+
+    def __missing__(self, definition: bytes) -> tuple[int, bytes]:
+        if len(definition) > _LONGEST_KEPT:
+            return 0, definition
+        if len(self) == SLOTS - 1:
+            self.clear()
+        number = len(self) + 1
+        self[definition] = number, b""
+        return number, definition
+
+
+class Table(dict[int, T]):
+    """The receiver's table, by slot. A definition that is refused fails each frame naming it."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read = read
+        self._refusals: dict[int, str] = {}
+
+    def __missing__(self, slot: int) -> T:
+        raise RequestError(self._refusals.get(slot, f"slot {slot} has no definition"))
+
+    def define(self, slot: int, definition: Any) -> None:
+        self.pop(slot, None)
+        try:
+            if slot and len(definition) > _LONGEST_KEPT:
+                raise RequestError(f"a definition of over {_LONGEST_KEPT} bytes needs slot 0")
+            self[slot] = self._read(definition)
+        except RequestError as error:
+            self._refusals[slot] = str(error)

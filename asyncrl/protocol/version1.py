@@ -1,0 +1,53 @@
+"""Model calls from clients of protocol 1, turned into today's at the edge of the server.
+
+Those send `model.infer` as an ordinary request, whose body is a nest. All their other messages are
+the same in both versions.
+"""
+
+from asyncrl.errors import RequestError
+from asyncrl.nests.codec import decode
+from asyncrl.nests.nest import Nest
+from asyncrl.nests.plans import Plan, Stacked, stacked_plan, write_ragged
+from asyncrl.nests.rows import as_batch, layout_of
+from asyncrl.protocol.frames import APART, WHOLE, Part
+from asyncrl.protocol.records import Call
+from asyncrl.protocol.routes import Route
+
+
+def fill_call(call: Call, key: str, body: Nest) -> None:
+    """Give the record the route and rows of a `model.infer` body."""
+    match body:
+        case (str(method), bytes(options), int() | None as pin, int(floor), _, _, _, _, _):
+            whole, apart, form, count, rows = body[4:]
+        case _:
+            raise RequestError("the request is malformed")
+    plan, payload = _written(form, count, rows)
+    call.route = Route(key, method, options, plan)
+    call.chunks = [plan.open(payload, count)]
+    call.rows, call.pin, call.floor = count, pin, floor
+    call.flags = (WHOLE if whole is True else 0) | (APART if apart is True else 0)
+
+
+def reply_body(parts: list[Part]) -> Nest:
+    body = []
+    for part in parts:
+        count, plan, payload = part.rows, part.plan, part.payload
+        if plan is None:
+            form, rows = "failed", decode([payload])
+        elif isinstance(plan, Stacked):
+            form, rows = "stacked", plan.gather([plan.open(payload, count)], count)
+        else:
+            form, rows = "listed", list(plan.read(payload, count))
+        body.append((count, part.version, form, rows))
+    return body
+
+
+def _written(form: Nest, count: Nest, rows: Nest) -> tuple[Plan, bytes]:
+    if type(form) is str and type(count) is int and 0 <= count < 1 << 32:
+        if form == "listed" and type(rows) is list and len(rows) == count:
+            return write_ragged(rows)
+        if type(rows) is tuple:
+            batch = as_batch(rows, count)
+            plan = stacked_plan(layout_of(batch))
+            return plan, plan.write(batch, [count])[0]
+    raise RequestError("the rows of the request are malformed")

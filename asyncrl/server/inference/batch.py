@@ -1,0 +1,200 @@
+"""One batch: from the rows of several messages, through the model, to each message's answer."""
+
+import functools
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from asyncrl.errors import RemoteError, RequestError
+from asyncrl.models.model import Model
+from asyncrl.models.versions import Version
+from asyncrl.nests.codec import decode
+from asyncrl.nests.nest import Nest, leaves
+from asyncrl.nests.plans import Chunk, Stacked, stacked_plan, write_ragged
+from asyncrl.nests.rows import as_batch, layout_of, stack
+from asyncrl.protocol.frames import SHARED, WHOLE, Part
+from asyncrl.protocol.messages import EVERY_METHOD
+from asyncrl.server.inference.backlog import Span
+
+Calls: TypeAlias = list[tuple[Any, ...]]
+Collate: TypeAlias = Callable[[Calls], Any]
+Split: TypeAlias = Callable[[Any, Calls], Any]
+
+
+class BadOutput(RemoteError):
+    """The model returned, but not one result for each row."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """A key's `collate` and `split`, by method."""
+
+    collate: Mapping[str, Collate]
+    split: Mapping[str, Split]
+
+    def collate_for(self, method: str) -> Collate | None:
+        return self.collate.get(method) or self.collate.get(EVERY_METHOD)
+
+    def split_for(self, method: str) -> Split | None:
+        return self.split.get(method) or self.split.get(EVERY_METHOD)
+
+
+class Batch:
+    """Rows of one bucket, on one version. `run` and `finish` give a `Part` for each span."""
+
+    started: float | None = None
+    """By `perf_counter`, once a thread has taken it."""
+    seconds = 0.0
+    given_up = False
+
+    def __init__(self, spans: list[Span], version: Version[Model], hooks: Hooks) -> None:
+        self.spans = spans
+        self.version = version
+        self.route = spans[0][0].route
+        self.counts: list[int] = []
+        self._chunks: list[list[Chunk]] = []
+        """Cut now, since a call that is over lets go of its rows."""
+        for call, start, stop in spans:
+            self.counts.append(stop - start)
+            self._chunks.append(call.chunks if stop - start == call.rows else call.cut(start, stop))
+        self.rows = sum(self.counts)
+        self._hooks = hooks
+
+    @property
+    def label(self) -> str:
+        key, method = self.route.key, self.route.method
+        return repr(key if method == "forward" else f"{key}.{method}")
+
+    def run(self) -> list[Part] | Awaitable[Nest] | None:
+        """Blocks. An async model's output is returned as it is, to await and pass to `finish`.
+
+        None means that it has not run, and must be made again from the calls that still wait.
+        """
+        if self.given_up:
+            return None
+        started = self.started = time.perf_counter()
+        try:
+            args, kwargs = self._inputs()
+            for call, _, _ in self.spans:
+                if call.over and call.flags & SHARED:  # Its client may have reused the memory.
+                    return None
+            if self.route.options:
+                kwargs = dict(**kwargs, **decode([self.route.options]))
+            output = self.version.model.run(self.route.method, args, kwargs)
+            return output if _is_awaitable(type(output)) else self.finish(output)
+        finally:
+            self.seconds = time.perf_counter() - started
+
+    def finish(self, output: Nest) -> list[Part]:
+        """The parts are copies, since a model may reuse its output buffers."""
+        split = self._hooks.split_for(self.route.method) if self._hooks.split else None
+        if split:
+            output = list(split(output, [args for args, _ in self._calls()]))
+            if len(output) != self.rows:
+                raise BadOutput(
+                    f"split of {self.label} gave {len(output)} results for {self.rows} calls"
+                )
+        number, parts = self.version.number, []
+        try:
+            if split:
+                start = 0
+                for count in self.counts:
+                    parts.append(Part(count, number, *write_ragged(output[start : start + count])))
+                    start += count
+            else:
+                output = as_batch(output, self.rows)
+                plan = stacked_plan(layout_of(output))
+                payloads = plan.write(output, self.counts)
+                for count, payload in zip(self.counts, payloads, strict=True):
+                    parts.append(Part(count, number, plan, payload))
+        except RequestError as error:
+            raise BadOutput(f"{self.label} returned a bad output: {error}") from None
+        return parts
+
+    def callers(self) -> list[Span]:
+        """A span for each caller."""
+        found: list[Span] = []
+        for call, start, stop in self.spans:
+            if call.flags & WHOLE:
+                found.append((call, start, stop))
+            else:
+                found += [(call, row, row + 1) for row in range(start, stop)]
+        return found
+
+    def halves(self) -> list[list[Span]]:
+        """Of a batch of two or more rows. It parts between messages while there are several."""
+        if len(self.spans) > 1:
+            middle = len(self.spans) // 2
+            return [self.spans[:middle], self.spans[middle:]]
+        ((call, start, stop),) = self.spans
+        middle = (start + stop) // 2
+        return [[(call, start, middle)], [(call, middle, stop)]]
+
+    def was_left(self) -> bool:
+        """Whether one of its callers has stopped waiting."""
+        return still_wanted(self.spans) != self.spans
+
+    def describe_row(self) -> str:
+        """The dtypes and shapes of the first row, for an error about it."""
+        try:
+            arrays = [leaf for leaf in leaves(self._calls()[:1]) if hasattr(leaf, "shape")]
+        except Exception:  # That it cannot be read may be the error.
+            return ""
+        found = ", ".join(f"{array.dtype} {array.shape}" for array in arrays[:8])
+        return f", given a row of {found}," if found else ""
+
+    def _inputs(self) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
+        """Always copies: a model may write to its inputs, and a failed batch is run again."""
+        plan = self.route.plan
+        collate = self._hooks.collate_for(self.route.method) if self._hooks.collate else None
+        if collate is None and isinstance(plan, Stacked):
+            chunks = [*itertools.chain.from_iterable(self._chunks)]
+            return plan.gather(chunks, self.rows, getattr(self.version.model, "allocate", np.empty))
+        calls = self._calls()
+        if collate is None:
+            return _stack_alike(calls)
+        batched = collate([args for args, _ in calls])
+        args = batched if isinstance(batched, tuple) else (batched,)
+        keywords = [kwargs for _, kwargs in calls]
+        return args, _stack_alike(keywords) if any(keywords) else {}
+
+    def _calls(self) -> list[Nest]:
+        """Each row's `(args, kwargs)`."""
+        calls: list[Nest] = []
+        for (call, _, _), chunks, count in zip(self.spans, self._chunks, self.counts, strict=True):
+            plan = call.route.plan
+            if chunks:
+                calls += plan.rows(chunks[0] if len(chunks) == 1 else b"".join(chunks), count)
+            else:
+                calls += plan.rows(b"", count)
+        return calls
+
+
+def still_wanted(spans: list[Span]) -> list[Span]:
+    """The spans without the rows that no one waits for."""
+    wanted: list[Span] = []
+    for span in spans:
+        call, start, stop = span
+        if call.over:
+            continue
+        if call.withdrawn.isdisjoint(range(start, stop) if call.withdrawn else ()):
+            wanted.append(span)
+        else:
+            rows = [row for row in range(start, stop) if row not in call.withdrawn]
+            wanted += [(call, row, row + 1) for row in rows]
+    return wanted
+
+
+@functools.lru_cache(maxsize=64)
+def _is_awaitable(kind: type) -> bool:
+    return issubclass(kind, Awaitable)
+
+
+def _stack_alike(rows: list[Nest]) -> Nest:
+    if isinstance(stacked := stack(rows), list):
+        raise ValueError("rows of different shapes cannot be stacked")
+    return stacked

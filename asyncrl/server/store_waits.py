@@ -1,0 +1,78 @@
+"""The waits on one key of the store, indexed so that a new value finds its own and no others."""
+
+import heapq
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from asyncrl.nests.nest import Nest
+from asyncrl.server.store_values import is_number, same
+
+T = TypeVar("T", bound=Hashable)
+Condition = Mapping[str, Nest]
+"""It has `equals` or `at_least`, or is empty if the key need only exist."""
+
+_ANY, _COMPOUND = object(), object()
+
+
+def holds(condition: Condition, value: Nest) -> bool:
+    if "equals" in condition:
+        return same(value, condition["equals"])
+    return "at_least" not in condition or (is_number(value) and value >= condition["at_least"])
+
+
+class Waits(Generic[T]):
+    def __init__(self) -> None:
+        self.conditions: dict[T, Condition] = {}
+        self._by_value: dict[Hashable, dict[T, None]] = {}
+        self._by_threshold: list[tuple[float, int, T]] = []
+        """A heap, in which waits that have left stay until it is rebuilt."""
+        self._numbers = itertools.count()
+
+    def add(self, waiter: T, condition: Condition) -> None:
+        self.conditions[waiter] = condition
+        if _is_threshold(condition):
+            if (threshold := condition["at_least"]) == threshold:  # Nothing is at least NaN.
+                heapq.heappush(self._by_threshold, (threshold, next(self._numbers), waiter))
+        else:
+            self._by_value.setdefault(_wanted(condition), {})[waiter] = None
+
+    def remove(self, waiter: T) -> None:
+        condition = self.conditions.pop(waiter)
+        if not _is_threshold(condition):
+            wanted = _wanted(condition)
+            del self._by_value[wanted][waiter]
+            if not self._by_value[wanted]:
+                del self._by_value[wanted]
+        elif len(self._by_threshold) > 2 * len(self.conditions) + 64:
+            self._by_threshold = [e for e in self._by_threshold if e[2] in self.conditions]
+            heapq.heapify(self._by_threshold)
+
+    def pop_met(self, value: Nest) -> list[T]:
+        """Remove and return those whose condition holds for this value."""
+        candidates = [*self._by_value.get(_ANY, ()), *self._by_value.get(_index_of(value), ())]
+        met = [waiter for waiter in candidates if holds(self.conditions[waiter], value)]
+        while is_number(value) and self._by_threshold and self._by_threshold[0][0] <= value:
+            if (waiter := heapq.heappop(self._by_threshold)[2]) in self.conditions:
+                met.append(waiter)
+        for waiter in met:
+            self.remove(waiter)
+        return met
+
+
+def _is_threshold(condition: Condition) -> bool:
+    return "equals" not in condition and "at_least" in condition
+
+
+def _wanted(condition: Condition) -> Hashable:
+    return _index_of(condition["equals"]) if "equals" in condition else _ANY
+
+
+def _index_of(value: Nest) -> Hashable:
+    """Values that are the `same` have one index. So may others."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item() if value.dtype.kind in "biufcSUO" else []
+    is_simple = value is None or isinstance(value, str | bytes | int | float | complex)
+    return value if is_simple and value == value else _COMPOUND
