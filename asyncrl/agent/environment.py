@@ -13,6 +13,7 @@ import numpy as np
 
 from asyncrl.agent.hosts import InProcess, InThread
 from asyncrl.agent.metrics import Tally
+from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.schema import Config
 from asyncrl.errors import Error
 from asyncrl.log import log
@@ -35,6 +36,7 @@ class Environment:
         self._rng = rng
         self._tally = tally
         self._host = {"thread": InThread, "process": InProcess}.get(config.env.mode)
+        self._watchdog = Watchdog(config.env.timeout, "env.timeout")
         self._env: Any = None
         self._specimen: Any = None
         self._seed: int | None = None
@@ -98,6 +100,7 @@ class Environment:
             with contextlib.suppress(Exception):  # It may be closing because it is broken.
                 if env is not None and inspect.isawaitable(closed := env.close()):
                     await self._in_time(closed)
+        self._watchdog.stop()
 
     def _begin(self) -> None:
         self._return = 0.0
@@ -126,14 +129,8 @@ class Environment:
     async def _in_time(self, pending: Awaitable[Any]) -> Any:
         started = time.perf_counter()
         try:
-            async with asyncio.timeout(self._config.env.timeout) as limit:
+            with self._watchdog:
                 return await pending
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise TimeoutError(
-                f"it took over env.timeout, {self._config.env.timeout:g} s"
-            ) from None
         finally:
             self._tally.awaited_seconds += time.perf_counter() - started
 
@@ -153,7 +150,11 @@ class Environment:
 
 
 def _check_observation(observation: Any) -> None:
-    for leaf in [observation] if type(observation) is np.ndarray else leaves(observation):
+    is_few = type(observation) is np.ndarray and observation.ndim == 1 and len(observation) <= 32
+    # For so few numbers Python is quicker than NumPy. Their sum is NaN if one of them is.
+    if is_few and (observation.dtype.kind != "f" or not math.isnan(sum(observation.tolist()))):
+        return
+    for leaf in leaves(observation):
         if type(leaf) is np.ndarray:
             # A sum of squares is NaN only if an item is, and costs less than `isnan(...).any()`.
             leaf = np.vdot(leaf, leaf) if leaf.dtype.kind == "f" else 0

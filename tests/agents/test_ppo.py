@@ -83,12 +83,17 @@ def config_for(factory, **kwargs):
     return config
 
 
+async def one_batch(supply, version):
+    async with supply.batch(version) as unrolls:
+        return unrolls
+
+
 async def played(server, client, config):
     ppo.setup(server, config)
     tally, supply = Tally(), Supply(client, config)
     playing = asyncio.create_task(ppo.play(client, config, asyncrl.Actor(0, config, tally)))
-    await supply.open()
-    batch = asyncio.create_task(supply.batch(0))
+    await client.call("learner_is_ready")
+    batch = asyncio.create_task(one_batch(supply, 0))
     await next(asyncio.as_completed([batch, playing]))
     playing.cancel()
     assert not tally.env_errors
@@ -158,10 +163,9 @@ def test_advantages_match_worked_numbers():
 async def test_unrolls_beyond_the_lag_bound_are_dropped_and_counted(server, client):
     config = config_for("Clock")
     ppo.setup(server, config)
+    await client.queue("unrolls").resize(3)
     for oldest in (5, 6, 10):
-        await client.queue("unrolls").put(
-            {"versions": np.array([oldest, 10]), "seconds": 0.0, "real": np.ones(5)}
-        )
+        await client.queue("unrolls").put({"versions": np.array([oldest, 10]), "real": np.ones(5)})
     supply = Supply(client, config)
-    assert [unroll["versions"][0] for unroll in await supply.batch(10)] == [6, 10]
+    assert [unroll["versions"][0] for unroll in await one_batch(supply, 10)] == [6, 10]
     assert supply.dropped_steps == 5

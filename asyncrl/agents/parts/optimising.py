@@ -1,6 +1,7 @@
 """The optimiser, gradient step and loss that the built-in learners share."""
 
 import torch
+import torch._dynamo  # Optimisers need it, and it is slow: here it overlaps the server starting.
 from torch import Tensor, nn
 
 

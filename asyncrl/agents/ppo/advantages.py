@@ -24,6 +24,10 @@ def advantages(
     next_values[terminated] = 0
     result = rewards + gamma * next_values - values
     carried = gamma * gae_lambda * ~(terminated | cut)
-    for step in reversed(range(rewards.shape[1] - 1)):
-        result[:, step] += carried[:, step] * result[:, step + 1]
+    # A(t) = δ(t) + carried(t) · A(t + 1). Each round doubles how far ahead the sums reach.
+    reach = 1
+    while reach < result.shape[1] and carried.any():
+        result[:, :-reach] += carried[:, :-reach] * result[:, reach:]
+        carried[:, :-reach] *= carried[:, reach:]
+        reach *= 2
     return result

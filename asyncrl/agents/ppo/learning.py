@@ -1,5 +1,6 @@
 """PPO's learner."""
 
+import asyncio
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,16 +39,16 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     policy, supply = client.model("policy"), Supply(client, config)
     supply.dropped_steps = counters["dropped_steps"]
     version = await policy.publish(network.state_dict())
-    await supply.open()
+    await client.call("learner_is_ready")
     while True:
-        unrolls = await supply.batch(version)
-        lag = version - np.mean([unroll["versions"] for unroll in unrolls])
-        spent = learner.env_steps / (config.stop.env_steps or np.inf) if settings.anneal else 0
-        optimizer.param_groups[0]["lr"] = rate * max(0.0, 1 - spent)
-        batch = prepare(network, unrolls, settings, learner.device)
-        figures = update(network, optimizer, batch, settings, entropy_weight)
-        version = await policy.publish(network.state_dict())
-        await supply.used(len(unrolls))
+        async with supply.batch(version) as unrolls:
+            lag = version - np.concatenate([u["versions"] for u in unrolls], axis=None).mean()
+            spent = learner.env_steps / (config.stop.env_steps or np.inf) if settings.anneal else 0
+            optimizer.param_groups[0]["lr"] = rate * max(0.0, 1 - spent)
+            batch = prepare(network, unrolls, settings, learner.device)
+            figures = update(network, optimizer, batch, settings, entropy_weight)
+            publishing = policy.publish(network.state_dict())
+            _, version = await asyncio.gather(supply.fit_room(), publishing)
         counters["dropped_steps"] = supply.dropped_steps
         await learner.report(**figures, **counters, lag=lag)
 
@@ -59,12 +60,16 @@ def prepare(
     """Bring the normalisers up to date, and work out the targets with today's critic."""
 
     def field(name: str) -> Any:
-        return np.concatenate([unroll[name] for unroll in unrolls])
+        """As one long unroll, which is sound since each ends with a terminated or a cut step."""
+        return np.concatenate([unroll[name] for unroll in unrolls], axis=None)[None]
 
-    real, each = field("real"), unrolls[0]["real"].size
-    columns, count = zip(*(unroll["features"] for unroll in unrolls), strict=True), real.size
-    joined = [np.concatenate([r[:each] for r in c] + [r[each:] for r in c]) for c in columns]
-    features = asyncrl.to_torch(joined, device)  # the steps' rows, then the cuts'
+    real, sizes = field("real"), [unroll["real"].size for unroll in unrolls]
+    count, joined = real.size, []
+    for column in zip(*(unroll["features"] for unroll in unrolls), strict=True):
+        of_steps = [rows[:size] for rows, size in zip(column, sizes, strict=True)]
+        of_cuts = [rows[size:] for rows, size in zip(column, sizes, strict=True)]
+        joined.append(np.concatenate(of_steps + of_cuts))
+    features = asyncrl.to_torch(joined, device)
     if network.encoder.moments is not None:
         network.encoder.moments.update(features[0][:count])
     chunks = zip(*(column.split(2048) for column in features), strict=True)
@@ -79,7 +84,12 @@ def prepare(
         settings.gamma,
         settings.gae_lambda,
     )
-    arrays = field("actions"), field("log_probabilities"), gains, gains + values
+    arrays = (
+        field("actions").reshape(1, count, -1),
+        field("log_probabilities"),
+        gains,
+        gains + values,
+    )
     chosen, log_probabilities, gain, returns = asyncrl.to_torch([a[real] for a in arrays], device)
     network.returns.update(returns)
     gain = (gain - gain.mean()) / (gain.std(correction=0) + 1e-8)

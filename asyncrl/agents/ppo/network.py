@@ -1,5 +1,6 @@
 """PPO's policy and value networks, and what it puts on the server."""
 
+import asyncio
 import math
 
 import torch
@@ -10,7 +11,7 @@ from asyncrl.agents.parts.encoders import Encoder, RunningMoments, mlp
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.turns import Turns, turns_in_play
+from asyncrl.agents.ppo.supply import least_room
 
 
 class Categorical(nn.Module):
@@ -102,9 +103,16 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
         collate={"greedy": observations.collate},
         split={"greedy": actions.split},
     )
-    server.add_queue("unrolls", capacity=turns_in_play(config))
-    turns = Turns()
-    server.expose("take_turn", turns.take)
-    server.expose("give_turns", turns.give)
-    server.expose("reset_turns", turns.reset)
-    server.expose("top_up_turns", turns.top_up)
+    server.add_queue("unrolls", capacity=least_room(config))
+    has_learner = asyncio.Event()
+
+    async def learner_is_ready() -> None:
+        has_learner.set()
+
+    async def await_learner(*_: object) -> None:
+        await has_learner.wait()
+
+    server.expose("learner_is_ready", learner_is_ready)
+    # Workers of the first release call the other two, and then `put`, which holds them back.
+    for name in ("await_learner", "take_turn", "give_turns"):
+        server.expose(name, await_learner)

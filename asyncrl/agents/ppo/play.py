@@ -1,6 +1,5 @@
-"""PPO's actor: one environment, or one vector of them, played in unrolls of a fixed length."""
+"""PPO's actor: one environment, or one vector of them, played in unrolls."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import asyncrl
 from asyncrl.agents.parts.observations import Observations, stack_features
 from asyncrl.agents.ppo.actions import Actions
+from asyncrl.agents.ppo.settings import Settings
 
 Unroll = dict[str, Any]
 """Arrays of (environments, steps). "features" has a row for each step, then one for each cut.
@@ -18,32 +18,40 @@ Where an episode is cut short, the value of what it saw last stands for the rest
 _FIELDS = ("actions", "log_probabilities", "rewards", "terminated", "cut", "versions")
 
 
+SHORTEST_UNROLL = 8
+"""With many actors, versions come so fast that a whole unroll would be too late. It ends early."""
+
+
 async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
     unrolls_of = _vector_unrolls if config.env.vector else _unrolls
-    unrolls = unrolls_of(client.model("policy").stamped, actor.env, config.settings.unroll)
-    now = asyncio.get_running_loop().time
+    unrolls = unrolls_of(client.model("policy").stamped, actor.env, config.settings)
+    queue = client.queue("unrolls")
+    await client.call("await_learner")  # Its first weights may not be those that are bound.
     while True:
-        await client.call("take_turn")
-        started = now()
-        try:
-            unroll = await anext(unrolls)
-        except asyncrl.EnvironmentFailed:
-            await client.call("give_turns", 1)
-            raise
-        await client.queue("unrolls").put(unroll | {"seconds": now() - started})
+        async with queue.slot() as put:
+            await put(await anext(unrolls))
 
 
-async def _unrolls(policy: asyncrl.ModelHandle, env: Any, length: int) -> AsyncIterator[Unroll]:
+def _is_late(steps: list[tuple[Any, ...]], version: int, settings: Settings) -> bool:
+    """Whether one more version would put the first of these steps at `max_lag`."""
+    return len(steps) >= SHORTEST_UNROLL and version - steps[0][-1] >= max(2, settings.max_lag - 1)
+
+
+async def _unrolls(
+    policy: asyncrl.ModelHandle, env: Any, settings: Settings
+) -> AsyncIterator[Unroll]:
     features_of, actions = Observations(env.observation_space), Actions(env.action_space)
     features = features_of((await env.reset())[0])
     while True:
-        steps, seen, last_seen = [], [], []
-        for left in reversed(range(length)):
+        steps: list[tuple[Any, ...]] = []
+        seen, last_seen, is_last = [], [], False
+        while not is_last:
             (action, log_probability), version = await policy(*features)
             observation, reward, terminated, truncated, _ = await env.step(actions.for_env(action))
             seen.append(features)
             features = features_of(observation)
-            cut = not terminated and bool(truncated or not left)
+            is_last = len(seen) == settings.unroll or _is_late(steps, version, settings)
+            cut = not terminated and bool(truncated or is_last)
             if cut:
                 last_seen.append(features)
             steps.append((action, log_probability, float(reward), bool(terminated), cut, version))
@@ -52,27 +60,30 @@ async def _unrolls(policy: asyncrl.ModelHandle, env: Any, length: int) -> AsyncI
         columns = (np.array([column]) for column in zip(*steps, strict=True))
         yield dict(zip(_FIELDS, columns, strict=True)) | {
             "features": stack_features(seen + last_seen),
-            "real": np.ones((1, length), bool),
+            "real": np.ones((1, len(steps)), bool),
         }
 
 
 async def _vector_unrolls(
-    policy: asyncrl.ModelHandle, env: Any, length: int
+    policy: asyncrl.ModelHandle, env: Any, settings: Settings
 ) -> AsyncIterator[Unroll]:
     """The step after an episode's end only resets it, and is not "real"."""
     reader, actions = Observations(env.single_observation_space), Actions(env.single_action_space)
     features = reader.of_batch((await env.reset())[0], env.observation_space)
     resetting = np.zeros((len(features[0]), 1), bool)
     while True:
-        steps, seen = [], [features]
-        for _ in range(length):
+        steps: list[tuple[Any, ...]] = []
+        seen = [features]
+        for _ in range(settings.unroll):
             (action, log_probability), version = await policy.many(*features)
             observation, reward, terminated, truncated, _ = await env.step(actions.for_envs(action))
             features = reader.of_batch(observation, env.observation_space)
             seen.append(features)
             outcome = (np.array(part) for part in (reward, terminated, truncated))
-            steps.append((action, log_probability, *outcome, [version]))
-        columns = (np.array(column).swapaxes(0, 1) for column in zip(*steps, strict=True))
+            steps.append((action, log_probability, *outcome, version))
+            if _is_late(steps, version, settings):
+                break
+        columns = (_by_environment(column) for column in zip(*steps, strict=True))
         unroll: Unroll = dict(zip(_FIELDS, columns, strict=True))
         ended = unroll["terminated"] | unroll["cut"]
         unroll["real"] = ~np.concatenate([resetting, ended[:, :-1]], 1)
@@ -85,3 +96,9 @@ async def _vector_unrolls(
             for h in histories
         )
         yield unroll
+
+
+def _by_environment(column: tuple[Any, ...]) -> Any:
+    """(steps, environments, ...) to (environments, steps, ...). A version stands for them all."""
+    array = np.array(column)
+    return array[None] if array.ndim == 1 else array.swapaxes(0, 1)

@@ -1,59 +1,80 @@
-"""The learner's supply of fresh unrolls."""
+"""The learner's supply of fresh unrolls.
 
-import asyncio
-from typing import Any
+An actor needs a slot in the queue "unrolls" before it plays one, and a batch keeps its room until
+the weights that were trained on it are published. So the queue's capacity is how far play may run
+ahead of learning. It starts at two batches. It grows while the learner waits for unrolls and actors
+wait for slots, and shrinks when unrolls pile up or come too late.
+"""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
 
 import asyncrl
-from asyncrl.agents.ppo.turns import turns_in_play, unrolls_per_batch
+from asyncrl.agents.ppo.play import SHORTEST_UNROLL, Unroll
+from asyncrl.agents.ppo.settings import Settings
 
-_PATIENCE_SECONDS = 2.0
+
+def unrolls_per_batch(config: asyncrl.Config) -> int:
+    return max(1, config.settings.batch_size // (config.settings.unroll * (config.env.vector or 1)))
+
+
+def least_room(config: asyncrl.Config) -> int:
+    """The next batch's unrolls, and one more batch's if those can be that late."""
+    return unrolls_per_batch(config) * (2 if config.settings.max_lag > 1 else 1)
 
 
 class Supply:
-    """Gives out as many turns as the learner has used, and replaces those of dead workers."""
-
     def __init__(self, client: asyncrl.Client, config: asyncrl.Config) -> None:
+        settings: Settings = config.settings
         self.dropped_steps = 0
         self._client = client
-        self._config = config
-        self._slowest = 0.0
-        self._surplus = 0
-        """Turns that were given up for lost. If they come back late, they are not given again."""
+        self._queue = client.queue("unrolls")
+        self._max_lag = settings.max_lag
+        self._count = unrolls_per_batch(config)
+        """How many unrolls the last batch took. Actors may end theirs early."""
+        self._batch_steps = self._count * settings.unroll * (config.env.vector or 1)
+        self._room = self._least_room = self._most_room = least_room(config)
+        if settings.max_lag > 2:
+            shortest = min(settings.unroll, SHORTEST_UNROLL)
+            self._most_room = settings.max_lag * self._count * settings.unroll // shortest
+        self._capacity = 0
+        self._dropped_unrolls = 0
 
-    async def open(self) -> None:
-        await self._client.call("reset_turns", turns_in_play(self._config))
-
-    async def batch(self, version: int) -> list[dict[str, Any]]:
+    @contextlib.asynccontextmanager
+    async def batch(self, version: int) -> AsyncIterator[list[Unroll]]:
         """Unrolls whose every step is at most `max_lag` versions behind `version`."""
-        fresh: list[dict[str, Any]] = []
-        while missing := unrolls_per_batch(self._config) - len(fresh):
-            unrolls = await self._get(missing)
-            self._slowest = max(0.9 * self._slowest, *(unroll["seconds"] for unroll in unrolls))
-            usable = [
-                u for u in unrolls if version - u["versions"].min() <= self._config.settings.max_lag
-            ]
-            fresh += usable
-            if stale := len(unrolls) - len(usable):
-                self.dropped_steps += stale * unrolls[0]["real"].size
-                retired = min(stale, self._surplus)
-                self._surplus -= retired
-                await self._client.call("give_turns", stale - retired)
-        return fresh
+        fresh: list[Unroll] = []
+        steps = taken = self._dropped_unrolls = 0
+        async with contextlib.AsyncExitStack() as held:
+            while (missing := self._batch_steps - steps) > 0:
+                count = math.ceil(self._count * missing / self._batch_steps)
+                taken += count
+                await self._resize(max(self._room, taken))
+                for unroll in await held.enter_async_context(self._queue.taken(count)):
+                    if version - unroll["versions"].min() <= self._max_lag:
+                        fresh.append(unroll)
+                        steps += unroll["real"].size
+                    else:
+                        self._dropped_unrolls += 1
+                        self.dropped_steps += unroll["real"].size
+            self._count = max(1, len(fresh) * self._batch_steps // steps)
+            yield fresh
+            await self._resize(self._room)
 
-    async def used(self, count: int) -> None:
-        await self._client.call("give_turns", count)
+    async def fit_room(self) -> None:
+        """Call it at the end of an update, while its batch is still held."""
+        if self._least_room == self._most_room:
+            return
+        queue = (await self._client.stats())["queues"]["unrolls"]
+        spare = queue["size"] - self._count
+        if self._dropped_unrolls or spare >= 0:
+            room = self._room - max(self._dropped_unrolls, spare)
+        else:
+            room = self._room + min(queue["waiting_puts"], self._count)
+        self._room = min(max(room, self._least_room), self._most_room)
 
-    async def _get(self, count: int) -> list[dict[str, Any]]:
-        getting = asyncio.create_task(self._client.queue("unrolls").get_many(count))
-        try:
-            queued = -1
-            while True:
-                await asyncio.wait([getting], timeout=_PATIENCE_SECONDS + 2 * self._slowest)
-                if getting.done():
-                    return getting.result()
-                stats = await self._client.stats()
-                before, queued = queued, stats["queues"]["unrolls"]["size"]
-                if queued == before:
-                    self._surplus += await self._client.call("top_up_turns", count - queued)
-        finally:
-            getting.cancel()
+    async def _resize(self, capacity: int) -> None:
+        if capacity != self._capacity:
+            await self._queue.resize(capacity)
+            self._capacity = capacity
