@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-import tempfile
+import functools
+import multiprocessing
 import time
 from typing import NamedTuple
 
@@ -72,15 +73,45 @@ async def call_from(pipe, address, row, callers, seconds):
         pipe.send(await drive(client.model("policy"), row, callers, seconds))
 
 
-async def _call_in_process(pipe, name, callers, seconds):
-    async with serving(name, None) as server:
-        await call_from(pipe, server, ROWS[name], callers, seconds)
+def ours(name, callers, seconds):
+    with in_another_process(serve, name, "tcp://127.0.0.1:0", {}) as address:
+        return from_another_process(call_from, address, ROWS[name], callers, seconds)
 
 
-def ours(name, callers, seconds, transport="tcp", **options):
-    if transport == "in-process":
-        return from_another_process(_call_in_process, name, callers, seconds)
-    with tempfile.TemporaryDirectory() as folder:
-        wanted = "tcp://127.0.0.1:0" if transport == "tcp" else f"ipc://{folder}/server"
-        with in_another_process(serve, name, wanted, options) as address:
-            return from_another_process(call_from, address, ROWS[name], callers, seconds)
+def _call_alone(open_call, row, seconds, everyone_is_ready, results):
+    with open_call() as call:
+        call(row)
+        everyone_is_ready.wait()
+        for duration in (seconds / 4, seconds):
+            latencies, start = [], time.perf_counter()
+            while (sent := time.perf_counter()) < start + duration:
+                call(row)
+                latencies.append(time.perf_counter() - sent)
+        results.put((len(latencies) / (sent - start), latencies))
+
+
+def crowd(open_calls, name, seconds):
+    """Each of `open_calls` gives a blocking call, which a process of its own makes in a loop."""
+    spawn = multiprocessing.get_context("spawn")
+    shared = ROWS[name], seconds, spawn.Barrier(len(open_calls)), spawn.Queue()
+    processes = [spawn.Process(target=_call_alone, args=(one, *shared)) for one in open_calls]
+    for process in processes:
+        process.start()
+    try:
+        rates, latencies = zip(*(shared[-1].get(timeout=300) for _ in processes), strict=True)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return Load.of(sum(rates), latencies[0])
+
+
+@contextlib.contextmanager
+def _blocking_call(address):
+    with asyncrl.connect_blocking(address) as client:
+        yield client.model("policy")
+
+
+def our_crowd(name, processes, seconds):
+    with in_another_process(serve, name, "tcp://127.0.0.1:0", {}) as address:
+        return crowd([functools.partial(_blocking_call, address)] * processes, name, seconds)

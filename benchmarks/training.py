@@ -1,11 +1,12 @@
-"""PPO beside its peers: seconds to a mean return of 475 on CartPole-v1, and steps/s on Pong.
+"""PPO beside its peers: on uneven simulators, to a mean return of 475 on CartPole, and on Pong.
 
-All stop when the last 100 training episodes average 475. Runs alternate, each with a new seed.
+On CartPole all stop when the last 100 episodes average 475. Runs alternate, each with a new seed.
 "Training" is from the first step to the last, and "command" includes start-up and exit.
 --sample-factory and --rllib take the Python of an environment that has that peer.
 """
 
 import functools
+import importlib.util
 import itertools
 import json
 import statistics
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from measuring import alternate, arguments, print_rates, print_table, spread
 from training_peers import PONG_SECONDS, TARGET
+from uneven import ENVIRONMENTS, SECONDS, SETTINGS, STEP_SECONDS
 
 import asyncrl
 
@@ -28,9 +30,12 @@ def output_of(*command):
     return done.stdout
 
 
+def script(python, name, *args):
+    return json.loads(output_of(python, Path(__file__).with_name(name), *args).splitlines()[-1])
+
+
 def peer(python, name, task, seed):
-    script = Path(__file__).with_name("training_peers.py")
-    return json.loads(output_of(python, script, name, task, seed).splitlines()[-1])
+    return script(python, "training_peers.py", name, task, seed)
 
 
 def ours(config, seed, *options):
@@ -39,6 +44,16 @@ def ours(config, seed, *options):
         output_of(sys.executable, "-m", "asyncrl", "train", config, *options)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         return json.loads(Path(folder, "summary.json").read_text()) | {"lines": list(lines)}
+
+
+def our_uneven(seed):
+    """Only steps that were trained on count."""
+    settings = {f"settings.{key}": value for key, value in SETTINGS.items()}
+    settings |= {"env.factory": "uneven:Uneven", "env.mode": "thread", "stop.seconds": SECONDS}
+    settings |= {"stop.mean_return": "none", "import_paths": [str(Path(__file__).parent.resolve())]}
+    run = ours("cartpole", seed, *(f"--set={k}={json.dumps(v)}" for k, v in settings.items()))
+    steps = min(run["env_steps"], run["updates"] * SETTINGS["batch_size"])
+    return run | {"steps_per_second": steps / run["seconds"]}
 
 
 def our_pong(seed):
@@ -59,26 +74,41 @@ def seeded(run):
     return measure
 
 
+def uneven(args):
+    lock_step = functools.partial(script, sys.executable, "lock_step.py", "uneven")
+    sides = {"asyncrl": our_uneven, "A lock-step loop": lock_step}
+    if python := args.sample_factory:
+        sides["Sample Factory"] = functools.partial(script, python, "uneven_factory.py")
+    results, rows = alternate({name: seeded(run) for name, run in sides.items()}, args.rounds), []
+    for name, runs in results.items():
+        rates = [run["steps_per_second"] for run in runs]
+        share = statistics.median(rates) * STEP_SECONDS / ENVIRONMENTS
+        overheads = [run["command"] - run["seconds"] for run in runs]
+        rows.append((name, spread(rates), f"{share:.2f}", spread(overheads, ".1f")))
+    print_table(["Uneven simulators", "Steps/s", "÷ the limit", "Start-up and exit, s"], rows)
+
+
 def cartpole(args):
     baselines = functools.partial(peer, sys.executable, "stable_baselines3")
     sides = {
         "asyncrl `cartpole-vector`": functools.partial(ours, "cartpole-vector"),
         "asyncrl `cartpole`": functools.partial(ours, "cartpole"),
-        "Stable-Baselines3": functools.partial(baselines, "plain"),
-        "Stable-Baselines3, native vector": functools.partial(baselines, "vector"),
+        "A lock-step loop": functools.partial(script, sys.executable, "lock_step.py", "plain"),
     }
+    if importlib.util.find_spec("stable_baselines3"):
+        sides["Stable-Baselines3"] = functools.partial(baselines, "plain")
+        sides["Stable-Baselines3, native vector"] = functools.partial(baselines, "vector")
     if python := args.sample_factory:
         sides["Sample Factory"] = functools.partial(peer, python, "sample_factory", "plain")
     if python := args.rllib:
         sides["RLlib"] = functools.partial(peer, python, "rllib", "plain")
     results, rows = alternate({name: seeded(run) for name, run in sides.items()}, args.rounds), []
-    fastest = statistics.median(run["seconds"] for run in next(iter(results.values())))
     for name, runs in results.items():
         solved = f"{sum(run['mean_return'] >= TARGET for run in runs)} of {len(runs)}"
         seconds, command = ([run[key] for run in runs] for key in ("seconds", "command"))
-        ratio = f"{statistics.median(seconds) / fastest:.2f}"
-        rows.append((name, solved, spread(seconds, ".1f"), ratio, spread(command, ".1f")))
-    print_table(["CartPole-v1", "Solved", "Training, s", "This ÷ first row", "Command, s"], rows)
+        rates = spread([run["env_steps"] / run["seconds"] for run in runs])
+        rows.append((name, solved, rates, spread(seconds, ".1f"), spread(command, ".1f")))
+    print_table(["CartPole-v1", "Solved", "Steps/s", "Training, s", "Command, s"], rows)
 
 
 def pong(args):
@@ -91,6 +121,6 @@ def pong(args):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, tables="cartpole,pong", sample_factory="", rllib="")
+    args = arguments(__doc__, tables="uneven,cartpole,pong", sample_factory="", rllib="")
     for table in args.tables.split(","):
-        {"cartpole": cartpole, "pong": pong}[table](args)
+        {"uneven": uneven, "cartpole": cartpole, "pong": pong}[table](args)

@@ -13,7 +13,7 @@ RESNETS = {"resnet": (128, 10), "resnet-mini": (8, 1)}
 """Channels, and residual blocks."""
 
 
-def network(name, threads=1):
+def network(name):
     import torch
     from torch import nn
 
@@ -32,7 +32,7 @@ def network(name, threads=1):
     def convolution(inputs, outputs, stride=1):
         return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs)
 
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)
     if name == "nothing":
         return Nothing()
     layers = [Pixels()]
@@ -77,6 +77,6 @@ def bare_rate(net, row, sizes, seconds, device="cpu", precision="float32"):
     return max(rates)
 
 
-async def bare_forward(pipe, name, seconds, threads=1):
-    sizes = (32, 64, 128, 256) if name == "cnn" else (128, 256, 512, 1024)
-    pipe.send(bare_rate(network(name, threads), ROWS[name], sizes, seconds))
+async def bare_forward(pipe, name, seconds):
+    sizes = (64, 128, 256)  # A batch cannot be larger than the number of callers.
+    pipe.send(bare_rate(network(name), ROWS[name], sizes, seconds))
