@@ -29,7 +29,6 @@ learning: .venv/.installed-dev
 	$(BIN)/python benchmarks/learning.py
 
 gpu: .venv/.installed-dev
-	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/.installed-dev

@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from venvs import link_distributions
+from venvs import link_distributions, needed_by
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,7 +20,8 @@ def python(tmp_path_factory):
     venv.create(home, symlinks=True)
     lines = (ROOT / "benchmarks/gpu-requirements.txt").read_text().splitlines()
     names = [line for line in lines if not line.startswith("#")]
-    link_distributions(home, map(importlib.metadata.distribution, names))
+    named = [importlib.metadata.distribution(name) for name in names]
+    link_distributions(home, [*named, *(other for one in named for other in needed_by(one))])
     return home / "bin/python"
 
 

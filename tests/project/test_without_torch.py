@@ -17,6 +17,7 @@ import torch
 from commands import TOY, Command, metrics, run, sets, summary
 from fakes import free_address
 from packaging.requirements import Requirement
+from venvs import link_distributions, needed_by
 
 import asyncrl
 from asyncrl.config.agents import built_in_agents
@@ -32,16 +33,6 @@ SHORT_RUNS = {
 }
 
 
-def needed_by(distribution, extras=()):
-    """The installed distributions that it depends on, directly or not."""
-    for requirement in map(Requirement, distribution.requires or []):
-        marker = requirement.marker
-        if marker is None or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            dependency = importlib.metadata.distribution(requirement.name)
-            yield dependency
-            yield from needed_by(dependency, requirement.extras)
-
-
 def installed_in(home):
     (folder,) = home.glob("lib/*/site-packages/asyncrl-*.dist-info")
     return importlib.metadata.Distribution.at(folder)
@@ -54,12 +45,7 @@ def home(tmp_path_factory):
     venv.create(home, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", home / "bin/python"]
     subprocess.run([*pip, "install", "--no-deps", ROOT / "deploy/without_torch"], check=True)
-    (packages,) = home.glob("lib/*/site-packages")
-    dependencies = {found.name: found for found in needed_by(installed_in(home))}
-    for dependency in dependencies.values():
-        for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
-            with contextlib.suppress(FileExistsError):  # a namespace that several share
-                (packages / name).symlink_to(dependency.locate_file(name))
+    link_distributions(home, needed_by(installed_in(home)))
     return home
 
 

@@ -1,0 +1,24 @@
+"""Venvs that hold only some distributions, as links into this one, which saves downloading."""
+
+import contextlib
+import importlib.metadata
+
+from packaging.requirements import Requirement
+
+
+def needed_by(distribution, extras=()):
+    """The installed distributions that it depends on, directly or not."""
+    for requirement in map(Requirement, distribution.requires or []):
+        marker = requirement.marker
+        if marker is None or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            dependency = importlib.metadata.distribution(requirement.name)
+            yield dependency
+            yield from needed_by(dependency, requirement.extras)
+
+
+def link_distributions(home, distributions):
+    (packages,) = home.glob("lib/*/site-packages")
+    for distribution in {found.name: found for found in distributions}.values():
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            with contextlib.suppress(FileExistsError):  # a namespace that several share
+                (packages / name).symlink_to(distribution.locate_file(name))
