@@ -1,9 +1,11 @@
-"""Each built-in agent through a short run, its resume and an evaluation, all in this process."""
+"""Each built-in agent through a short run, its resume, export and evaluation, in this process."""
 
 import asyncio
 import contextlib
 import copy
-import importlib
+import functools
+import importlib.util
+import operator
 from pathlib import Path
 from unittest import mock
 
@@ -13,8 +15,10 @@ import torch
 from torch.optim import optimizer as optimizers
 
 import asyncrl
+from asyncrl.agents.parts.observations import parts_of
 from asyncrl.concurrency.serial import SerialLoop
 from asyncrl.run import evaluation
+from asyncrl.run.export import export_policy
 from asyncrl.run.folder import trained
 from asyncrl.run.launch.serial import run_serially
 from asyncrl.run.launch.start import Start, Watcher
@@ -90,6 +94,8 @@ def live(case, folder, options, learn_under_autocast=False):
     assert 0 < first["updates"] < second["updates"]
     was, now = (checkpoint.store["run/kept/network"]["state"] for checkpoint in (before, after))
     assert any((was[name] != now[name]).any() for name in was)
+    if config.agent in ("ppo", "dqn") and importlib.util.find_spec("onnxruntime"):
+        asyncio.run(check_export(*trained(folder, {"server.precision": "float32"}, False), folder))
     return asyncio.run(_evaluate(folder))
 
 
@@ -109,6 +115,27 @@ async def _evaluate(folder):
         keys = (await client.stats())["keys"]
     assert np.isfinite(figures["mean_return"])
     return {path for key in keys.values() for path in key["paths"]}
+
+
+async def check_export(config, checkpoint, folder):
+    """onnxruntime gives the actions that the served `greedy` does."""
+    export_policy(config, checkpoint, folder / "policy.onnx")
+    space, _ = config.spaces()
+    space.seed(0)
+    observations = [space.sample() for _ in range(7)]
+    async with serving_trained(config, checkpoint) as server, asyncrl.connect(server) as client:
+        served = await asyncio.gather(*map(client.model("policy").method("greedy"), observations))
+    inputs = {}
+    for path, part in parts_of(space):
+        leaves = [functools.reduce(operator.getitem, path, one) for one in observations]
+        inputs[".".join(map(str, ["observation", *path]))] = np.array(leaves, part.dtype)
+    np.testing.assert_allclose(run_onnx(folder / "policy.onnx", inputs), served, atol=1e-3)
+
+
+def run_onnx(path, inputs):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path).run(["action"], inputs)[0]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from asyncrl.monitoring.status import render, statuses
 from asyncrl.monitoring.terminal import describe
 from asyncrl.monitoring.video import check_video, record
 from asyncrl.run.evaluation import evaluate
+from asyncrl.run.export import export_policy
 from asyncrl.run.folder import address_of, read_metrics, to_json, trained
 from asyncrl.run.roles.hosting import serving_trained
 from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
@@ -55,6 +56,18 @@ def play(
         print(to_json(figures) if as_json else printable("\n".join(lines)))
 
     run_until_interrupted(work)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")],
+    sets: Sets = None,
+    best: Best = False,
+) -> None:
+    """Write a run's greedy policy as ONNX."""
+    export_policy(*trained(run, parse_overrides(sets or []), best), out.expanduser())
+    print(printable(str(out)))
 
 
 @app.command()

@@ -25,6 +25,7 @@ class Agent:
     evaluate: Role | None
     roles: dict[str, Role]
     """Each kind of worker, "play" included."""
+    exportable: Callable[..., Any] | None
 
 
 def built_in_agents() -> list[str]:
@@ -46,7 +47,8 @@ def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
     settings = getattr(module, "Settings", None)
     if settings is not None and not dataclasses.is_dataclass(settings):
         raise ConfigError(f"Settings of the agent {name!r} must be a dataclass")
-    return Agent(settings, module.setup, learn, evaluate, roles)  # type: ignore[arg-type]
+    exportable = getattr(module, "exportable", None)
+    return Agent(settings, module.setup, learn, evaluate, roles, exportable)  # type: ignore[arg-type]
 
 
 def _import(name: str) -> ModuleType:

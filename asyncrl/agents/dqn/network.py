@@ -1,11 +1,14 @@
 """DQN's dueling network, and what it puts on the server."""
 
+from typing import Any
+
 from gymnasium import spaces
 from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.parts.encoders import Encoder, mlp
+from asyncrl.agents.parts.exporting import GreedyPolicy
 from asyncrl.agents.parts.observations import Observations
 
 
@@ -29,6 +32,13 @@ class Network(nn.Module):
 
     def greedy(self, *features: Tensor) -> Tensor:
         return self(*features).argmax(1) + self.first_action
+
+
+def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint) -> tuple[nn.Module, Any]:
+    network = Network(config)
+    network.load_state_dict(asyncrl.to_torch(checkpoint.weights["policy"]))
+    policy = GreedyPolicy(config.spaces()[0], network)
+    return policy, policy.example()
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:

@@ -22,3 +22,8 @@ def setup_and_learn(package: str) -> tuple[Setup, Learn]:
         await importlib.import_module(f"{package}.learning").learn(client, config, learner)
 
     return setup, learn
+
+
+def exportable_of(package: str) -> Callable[..., Any]:
+    """That of the package's module `network`."""
+    return lambda *args: importlib.import_module(f"{package}.network").exportable(*args)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -26,7 +26,7 @@ class Observations:
         self.image_scales: list[float] = []
         """The largest value of each image, or 1 if it has none."""
         self.vector_size = 0
-        for path, part in _parts(space, ()):
+        for path, part in parts_of(space):
             if isinstance(part, spaces.Box) and (reader := _image_reader(part)):
                 self._images.append((path, reader))
                 self.image_shapes.append(reader(part.low).shape)
@@ -63,13 +63,13 @@ def stack_features(rows: list[Features]) -> Features:
     return tuple(np.array(column) for column in zip(*rows, strict=True))
 
 
-def _parts(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def parts_of(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
-            yield from _parts(space[key], (*path, key))
+            yield from parts_of(space[key], (*path, key))
     elif isinstance(space, spaces.Tuple):
         for index, part in enumerate(space.spaces):
-            yield from _parts(part, (*path, index))
+            yield from parts_of(part, (*path, index))
     else:
         yield path, space
 
@@ -80,15 +80,26 @@ def _at(observation: Any, path: tuple[Any, ...]) -> Any:
     return observation
 
 
-def _image_reader(box: spaces.Box) -> _Reader | None:
+class ImageLayout(NamedTuple):
+    channels_last: bool
+    size: tuple[int, ...]
+    """Height and width."""
+
+
+def image_layout(box: spaces.Box) -> ImageLayout | None:
     """For (H, W) of bytes, (C, H, W), (H, W, C), and stacks of the last two."""
     shape = box.shape
     if len(shape) < 2 or (len(shape) == 2 and box.dtype not in (np.uint8, np.bool)):
         return None
     channels_last = len(shape) > 2 and shape[-1] < shape[-3]
     size = shape[-3:-1] if channels_last else shape[-2:]
-    if min(size) < _SMALLEST_IMAGE:
+    return ImageLayout(channels_last, size) if min(size) >= _SMALLEST_IMAGE else None
+
+
+def _image_reader(box: spaces.Box) -> _Reader | None:
+    if (layout := image_layout(box)) is None:
         return None
+    shape, (channels_last, size) = box.shape, layout
     dtype = np.uint8 if box.dtype in (np.uint8, np.bool) else np.float32
 
     def read(image: Any) -> NDArray[Any]:
@@ -127,7 +138,7 @@ def _flattens(space: Any) -> bool:
 
 
 def _pooled(space: Any) -> tuple[int, _Reader]:
-    parts = [(path, *_vector_reader(part)) for path, part in _parts(space, ())]
+    parts = [(path, *_vector_reader(part)) for path, part in parts_of(space)]
     size = sum(size for _, size, _ in parts)
 
     def pool(items: Any) -> NDArray[Any]:

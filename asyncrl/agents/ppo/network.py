@@ -1,13 +1,17 @@
 """PPO's policy and value networks, and what it puts on the server."""
 
 import asyncio
+import functools
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.parts.encoders import Encoder, RunningMoments, mlp
+from asyncrl.agents.parts.exporting import GreedyPolicy
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
@@ -91,6 +95,28 @@ class Network(nn.Module):
 def spaces_of(config: asyncrl.Config) -> tuple[Observations, Actions]:
     observation_space, action_space = config.spaces()
     return Observations(observation_space), Actions(action_space)
+
+
+def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint) -> tuple[nn.Module, Any]:
+    observations, actions = spaces_of(config)
+    network = Network(observations, actions, config.settings)
+    network.load_state_dict(asyncrl.to_torch(checkpoint.weights["policy"]))
+    policy = GreedyPolicy(config.spaces()[0], network, functools.partial(_for_envs, actions))
+    return policy, policy.example()
+
+
+def _for_envs(actions: Actions, chosen: Tensor) -> Tensor:
+    """`Actions.for_envs`, in torch."""
+    if actions.choices:
+        chosen = chosen + torch.tensor(np.ravel(actions.start).tolist())
+    else:
+        middle, reach, low, high = (
+            torch.tensor(bound.tolist(), dtype=torch.float64)
+            for bound in (actions.middle, actions.reach, actions.low, actions.high)
+        )
+        chosen = (middle + reach * chosen).maximum(low).minimum(high)
+        chosen = chosen if actions.space.dtype.kind == "f" else chosen.round()
+    return chosen.to(getattr(torch, actions.space.dtype.name)).reshape(-1, *actions.space.shape)
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:

@@ -1,0 +1,46 @@
+"""Writing a run's greedy policy as ONNX."""
+
+import importlib.util
+import logging
+import warnings
+from pathlib import Path
+
+from asyncrl.checkpoints.format import Checkpoint
+from asyncrl.config.agents import load_agent
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
+
+
+def export_policy(config: Config, checkpoint: Checkpoint, path: Path) -> None:
+    """On the CPU, whatever device the run used. The file is written whole or not at all."""
+    exportable = load_agent(config.agent, config.import_paths).exportable
+    if exportable is None:
+        raise ConfigError(
+            f"the agent {config.agent!r} defines no `exportable`; ppo and dqn can be exported"
+        )
+    if not importlib.util.find_spec("onnxscript"):
+        raise ConfigError("export needs asyncrl's extra [export]")
+    import torch
+
+    module, example = exportable(config, checkpoint)
+    inputs = [torch.from_numpy(array) for array in example.values()]
+    rows = torch.export.Dim("rows")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists packages that are absent.
+    with warnings.catch_warnings(action="ignore"):  # They are about torch's own insides.
+        program = torch.onnx.export(
+            module.eval(),
+            (inputs,),
+            input_names=list(example),
+            output_names=["action"],
+            dynamic_shapes=([{0: rows}] * len(inputs),),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(program.model_proto.SerializeToString())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
