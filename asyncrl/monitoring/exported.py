@@ -37,6 +37,7 @@ _LABELS = {"keys": "key", "queues": "queue", "replays": "replay", "jobs": "name"
 
 DECLARED: dict[str, list[Metric]] = {
     "seconds": [_gauge("uptime_seconds", "Time since the server started.")],
+    "loop_seconds": [_counter("loop_seconds", "Time that the server's loop was runnable.")],
     "clients": [_gauge("clients", "Clients that have a session.")],
     "store.keys": [_gauge("store_keys", "Values in the store.")],
     "store.bytes": [_gauge("store_bytes", "Size of the values in the store.")],
@@ -80,6 +81,23 @@ DECLARED: dict[str, list[Metric]] = {
     "run.totals.worker_wall": [_counter("worker_seconds", "Time played, summed over workers.")],
     "run.totals.worker_cpu": [_counter("worker_cpu_seconds", "CPU time of the workers.")],
     "run.totals.worker_env": [_counter("worker_env_seconds", "Workers' time in environments.")],
+    "run.totals.worker_loop": [
+        _counter("worker_loop_seconds", "Time that the workers' loops were runnable.")
+    ],
+    "run.totals.worker_tasks": [_counter("worker_task_seconds", "Workers' time inside tasks.")],
+    "run.totals.worker_threads": [
+        _counter("worker_thread_seconds", "CPU time of the workers, outside their loops.")
+    ],
+    "run.totals.worker_blocked": [
+        _counter("worker_env_blocked_seconds", "Time that environments held workers' loops up.")
+    ],
+    "run.totals.worker_awaited": [
+        _counter("worker_env_awaited_seconds", "Time that a mean actor awaited its environment.")
+    ],
+    "run.totals.worker_model": [
+        _counter("worker_model_seconds", "Time in forward passes of the workers' own replicas.")
+    ],
+    "run.totals.server_tasks": [_counter("task_seconds", "The server's time inside tasks.")],
     "run.totals.learner_samples": [_counter("learner_checks", "Checks of what the learner does.")],
     "run.totals.learner_busy": [_counter("learner_busy_checks", "Checks that found it working.")],
 }

@@ -1,7 +1,8 @@
 """What a server is doing, from two readings of its totals, and what holds it back."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from rich.console import Group
@@ -11,10 +12,11 @@ from rich.text import Text
 from asyncrl.agent import names
 from asyncrl.client.client import Client, router_of
 from asyncrl.log import printable
+from asyncrl.monitoring.bottleneck import Observed, WorkerTime, bottleneck, busy_shares
 from asyncrl.monitoring.terminal import describe
 
 _WINDOW_SECONDS = 2.0
-_BUSY = 0.5  # of the time, below which nothing counts as the bottleneck
+_MOST_WINDOWS = 5  # to wait for a report from workers whose loops are held up
 _KEY_COLUMNS = {
     "version": "version",
     "calls_per_second": "calls/s",
@@ -34,15 +36,18 @@ async def read(client: Client) -> dict[str, Any]:
 async def statuses(client: Client) -> AsyncIterator[dict[str, Any]]:
     before = await read(client)
     while True:
-        await asyncio.sleep(_WINDOW_SECONDS)
-        after = await read(client)
+        for _ in range(_MOST_WINDOWS):
+            await asyncio.sleep(_WINDOW_SECONDS)
+            after = await read(client)
+            if not _workers_are_silent(before, after):
+                break
         yield compare(before, after)
         before = after
 
 
 def compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     if after["seconds"] <= before["seconds"]:  # The server has restarted.
-        before = {"seconds": 0, "keys": {}, "run": None}
+        before = {"seconds": 0, "keys": {}, "queues": {}, "run": None}
     seconds, run = after["seconds"] - before["seconds"], after["run"] or {}
     keys = {
         name: _key_rates(before["keys"].get(name, {}), totals, seconds)
@@ -51,46 +56,16 @@ def compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     status = {name: after[name] for name in ("address", "clients", "queues", "replays", "jobs")}
     status |= {"keys": keys, "workers": run.get("workers"), "progress": run.get("progress")}
     status |= {"lag": run.get("lag"), "learner": run.get("learner")}
-    busy = {"model": max((key["busy"] for key in keys.values()), default=0.0)}
-    if run:
-        earlier = (before["run"] or {}).get("totals", {})
-        spent = {name: value - earlier.get(name, 0) for name, value in run["totals"].items()}
-        wall = spent.get("worker_wall") or 1
-        busy["learner"] = spent.get("learner_busy", 0) / (spent.get("learner_samples") or 1)
-        busy["environment"] = spent.get("worker_env", 0) / wall
-        busy["workers"] = max(0.0, spent.get("worker_cpu", 0) / wall - busy["environment"])
-    return status | {"busy": busy, "bottleneck": bottleneck(busy, keys, run)}
+    seen = _observe(before, after, keys)
+    return status | {"busy": busy_shares(seen), "bottleneck": _missing(run) or bottleneck(seen)}
 
 
-def bottleneck(busy: dict[str, float], keys: dict[str, Any], run: dict[str, Any]) -> str:
-    if run and not run["workers"]:
-        return "No worker is playing; start some with `asyncrl rollout --workers N`."
-    if run.get("learner") == "absent":
-        return "No learner has joined; start one with `asyncrl learn`."
-    part = max(busy, key=busy.__getitem__)
-    share = f"{min(busy[part], 1):.0%}"
-    if part in ("environment", "workers") and busy["environment"] + busy["workers"] >= _BUSY:
-        if part == "workers":
-            return f"The actors' code is the bottleneck, at {share}; raise rollout.workers."
-        fix = 'rollout.workers, or set env.mode = "thread" if it waits'
-        fix = fix if run["env_mode"] == "inline" else "rollout.concurrency"
-        return f"The environment is the bottleneck, at {share} of the actors' time; raise {fix}."
-    if busy[part] < _BUSY:
-        if not any(key["calls_per_second"] for key in keys.values()):
-            return "Nothing is busy, and no calls are coming."
-        return "Round trips are the bottleneck, since nothing is busy; raise rollout.concurrency."
-    if part == "learner":
-        return (
-            f"The learner is the bottleneck, busy {share} of the time; "
-            "set learner.device to a GPU, or raise learner.threads."
-        )
-    name = max(keys, key=lambda name: keys[name]["busy"])
-    full = keys[name]["mean_batch"] > 0.8 * keys[name]["max_batch"]
-    return (
-        f"The model {name!r} is the bottleneck, busy {share} of the time; raise "
-        f"{'its max_batch' if full else 'rollout.concurrency'} for larger batches, "
-        "set server.device to a GPU, or add a replica."
-    )
+def complete_seconds(seconds: Mapping[str, float], env_mode: str) -> dict[str, float]:
+    """A worker's seconds, with estimates where an older one gives only wall, cpu and env."""
+    estimates = {field.name: 0.0 for field in dataclasses.fields(WorkerTime)}
+    estimates["loop"] = seconds.get("cpu", 0.0)
+    estimates["blocked" if env_mode == "inline" else "awaited"] = seconds.get("env", 0.0)
+    return {**estimates, **seconds}
 
 
 def render(status: dict[str, Any]) -> Group:
@@ -107,7 +82,61 @@ def render(status: dict[str, Any]) -> Group:
         lines += [f"{kind} {name}: {one['size']:,} of {one['capacity']:,}" for name, one in fills]
     for name, jobs in status["jobs"].items():
         lines.append(f"jobs {name}: {jobs['waiting']:,} waiting, {jobs['leased']:,} leased")
+    shares = (f"{part} {share:.0%}" for part, share in status["busy"].items())
+    lines.append(f"busy: {', '.join(shares)}")
     return Group(*(Text(_one_line(line)) for line in lines), table, Text(status["bottleneck"]))
+
+
+def _observe(before: dict[str, Any], after: dict[str, Any], keys: dict[str, Any]) -> Observed:
+    spent = _spent(before, after)
+    loop_seconds = after.get("loop_seconds", 0) - before.get("loop_seconds", 0)
+    server_seconds = max(loop_seconds, spent.get("server_tasks", 0))
+    seen = Observed(
+        server=server_seconds / (after["seconds"] - before["seconds"]),
+        keys=keys,
+        cramped_queue=_cramped_queue(before["queues"], after["queues"]),
+    )
+    if not after["run"]:
+        return seen
+    env_mode = after["run"]["env_mode"]
+    learner = spent.get("learner_busy", 0) / (spent.get("learner_samples") or 1)
+    worker = _worker_time(spent, env_mode)
+    return dataclasses.replace(seen, worker=worker, learner=learner, env_mode=env_mode)
+
+
+def _spent(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float]:
+    """By how much each of the run's totals has grown."""
+    earlier = (before["run"] or {}).get("totals", {})
+    later = (after["run"] or {}).get("totals", {})
+    return {name: value - earlier.get(name, 0) for name, value in later.items()}
+
+
+def _worker_time(spent: dict[str, float], env_mode: str) -> WorkerTime:
+    reported = {name.removeprefix("worker_"): value for name, value in spent.items()}
+    seconds = complete_seconds(reported, env_mode)
+    wall = seconds.get("wall") or 1
+    fields = dataclasses.fields(WorkerTime)
+    return WorkerTime(**{field.name: seconds[field.name] / wall for field in fields})
+
+
+def _workers_are_silent(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    has_workers = bool(after["run"] and after["run"]["workers"])
+    return has_workers and not _spent(before, after).get("worker_wall")
+
+
+def _cramped_queue(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+    for name, queue in [*after.items(), *before.items()]:
+        if queue["waiting_puts"] and queue["waiting_gets"]:
+            return name
+    return None
+
+
+def _missing(run: dict[str, Any]) -> str | None:
+    if run and not run["workers"]:
+        return "No worker is playing; start some with `asyncrl rollout --workers N`."
+    if run.get("learner") == "absent":
+        return "No learner has joined; start one with `asyncrl learn`."
+    return None
 
 
 def _key_rates(before: dict[str, Any], after: dict[str, Any], seconds: float) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from asyncrl.concurrency.busy import runnable_seconds
 from asyncrl.errors import RequestError, unknown_name
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.limits import Limits
@@ -105,6 +106,7 @@ class Services:
         return {
             "address": self.address,
             "seconds": time.perf_counter() - self._started,
+            "loop_seconds": runnable_seconds(),
             "clients": len(self.frontend.reception.clients),
             "keys": {name: key.stats() for name, key in self.keys.items()},
             "queues": {name: queue.stats() for name, queue in self.queues.items()},

@@ -26,24 +26,46 @@ def samples(address):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-@pytest.mark.parametrize(
-    ("slowed", "named", "setting"),
-    [
-        ("env__kwargs__step_seconds", "The environment is the bottleneck", "rollout.workers"),
-        ("settings__model_seconds", "The model 'policy' is the bottleneck", "server.device"),
-        ("settings__learn_seconds", "The learner is the bottleneck", "learner.device"),
-    ],
-)
-def test_status_names_what_was_slowed_on_purpose(tmp_path, slowed, named, setting):
-    options = sets(stop__env_steps="none", **{slowed: 0.05})
-    with Command("train", TOY, "--out", tmp_path, *options) as train:
-        train.until(lambda: any(line["updates"] for line in metrics(tmp_path)))
-        status = json.loads(run("status", tmp_path, "--json").out)
-    assert named in status["bottleneck"]
-    assert setting in status["bottleneck"]
+def status_of(folder, **settings):
+    with Command("train", TOY, "--out", folder, *sets(stop__env_steps="none", **settings)) as train:
+        train.until(lambda: any(line["updates"] for line in metrics(folder)))
+        return json.loads(run("status", folder, "--json").out)
+
+
+THREADS = {"env__mode": "thread"}
+HELD_BACK = {
+    "an inline environment": ("The environment", {"env__kwargs__step_seconds": 0.03}),
+    "an environment that waits in a thread": (
+        "The environment",
+        THREADS | {"env__kwargs__step_seconds": 0.1},
+    ),
+    "actors that compute, beside threads": (
+        "The actors' code",
+        THREADS | {"settings__actor_seconds": 0.03, "settings__computes": "true"},
+    ),
+    "actors that block": ("The actors' code", {"settings__actor_seconds": 0.03}),
+    "the server's loop": (
+        "The server's loop",
+        {"settings__server_seconds": 0.03, "settings__computes": "true"},
+    ),
+    "the model": ("The model 'policy'", {"settings__model_seconds": 0.05}),
+    "the learner": ("The learner", {"settings__learn_seconds": 0.2}),
+}
+
+
+@pytest.mark.parametrize("slowed", HELD_BACK)
+def test_status_names_what_was_slowed_on_purpose(tmp_path, slowed):
+    named, settings = HELD_BACK[slowed]
+    status = status_of(tmp_path, **settings)
+    assert status["bottleneck"].startswith(f"{named} is the bottleneck"), status["busy"]
     assert (status["workers"], status["queues"]["episodes"]["capacity"]) == (1, 8)
     assert status["keys"]["policy"]["calls_per_second"] > 0
-    assert (status["keys"]["policy"]["forward_ms"] >= 50) == ("model" in slowed)
+    assert (status["keys"]["policy"]["forward_ms"] >= 50) == (slowed == "the model")
+
+
+def test_status_sees_a_model_that_runs_in_the_workers(tmp_path):
+    status = status_of(tmp_path, rollout__inference="local", settings__model_seconds=0.05)
+    assert status["bottleneck"].startswith("The workers' local model is"), status["busy"]
 
 
 def test_a_run_is_seen_live_and_afterwards(tmp_path):

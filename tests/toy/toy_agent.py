@@ -13,12 +13,27 @@ class Settings:
     fail: str = ""
     model_seconds: float = 0.0
     learn_seconds: float = 0.0
+    actor_seconds: float = 0.0
+    server_seconds: float = 0.0
+    """These two hold a loop up for each step."""
+    computes: bool = False
+    """Whether they compute meanwhile, or sleep."""
+
+
+def _spend(seconds, computes):
+    if not computes:
+        time.sleep(seconds)
+        return
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
 
 
 class Corridor:
     """Five steps. Each pays the action."""
 
-    def __init__(self, step_seconds=0.0):
+    def __init__(self, step_seconds=0.0, computes=False):
+        self._computes = computes
         self._step_seconds = step_seconds
 
     def reset(self, seed=None):
@@ -27,7 +42,7 @@ class Corridor:
 
     def step(self, action):
         if self._step_seconds:
-            time.sleep(self._step_seconds)
+            _spend(self._step_seconds, self._computes)
         self._left -= 1
         return np.zeros(1), float(action), not self._left, False, {}
 
@@ -63,6 +78,12 @@ def setup(server, config):
     server.bind("policy", Counter(config.settings.model_seconds))
     server.add_queue("episodes", 8)
 
+    async def hold_up():
+        _spend(config.settings.server_seconds, config.settings.computes)
+
+    if config.settings.server_seconds:
+        server.expose("hold_up", hold_up)
+
 
 async def play(client, config, actor):
     _fail_in(config, "play")
@@ -71,6 +92,10 @@ async def play(client, config, actor):
     while not over:
         action, served_by = await client.model("policy")(observation)
         observation, _, over, _, _ = await actor.env.step(action)
+        if config.settings.actor_seconds:
+            _spend(config.settings.actor_seconds, config.settings.computes)
+        if config.settings.server_seconds:
+            await client.call("hold_up")
     actor.report(local=served_by == os.getpid(), noise=actor.rng.random())
     await client.queue("episodes").put({"actor": actor.id, "action": action})
     _fail_in(config, "later" if action > 100 else "never")

@@ -47,7 +47,7 @@ class Coordinator:
         self._metrics = Means()
         self._metrics_file = MetricsFile(folder)
         self._events_file = EventsFile(folder)
-        self._load = Load(self._services.frontend.is_connected)
+        self._load = Load(self._services.frontend.is_connected, config.env.mode)
         self._latest: dict[str, Any] = {}
         self._opened, self._stopping, self._ended = (asyncio.Event() for _ in range(3))
         self._stopped_by: str | None = None
@@ -95,7 +95,7 @@ class Coordinator:
         self._opened.set()
         keys = [name for name, key in self._services.keys.items() if key.has_weights]
         self._judge = Judge(client, self._config, self._folder, keys)
-        watching = self._load.watch_learner(self._learner_is_busy)
+        watching = self._load.watch(self._learner_is_busy)
         await first_of(self._keep_time(client), self._keep_evaluating(), watching)
         return await self._finish(client)
 

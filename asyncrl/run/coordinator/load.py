@@ -5,15 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from asyncrl.concurrency.busy import TaskClock
+from asyncrl.monitoring.status import complete_seconds
+
 _SAMPLE_SECONDS = 0.03
 _REPORTS_A_SECOND = 400
 
 
 class Load:
-    def __init__(self, is_connected: Callable[[str], bool]) -> None:
+    def __init__(self, is_connected: Callable[[str], bool], env_mode: str) -> None:
         self._is_connected = is_connected
+        self._env_mode = env_mode
         self._totals: Counter[str] = Counter()
         self._sessions: set[str] = set()
+        self._server_tasks = TaskClock()
 
     def report_interval(self) -> float:
         """How often a worker should report, so that many of them do not swamp the server."""
@@ -21,14 +26,17 @@ class Load:
 
     def add_worker(self, session: str, seconds: Mapping[str, float]) -> None:
         self._sessions.add(session)
+        seconds = complete_seconds(seconds, self._env_mode)
         self._totals.update({f"worker_{name}": value for name, value in seconds.items()})
 
-    async def watch_learner(self, is_busy: Callable[[], bool]) -> NoReturn:
-        """The learner's loop stands still while it works, so it cannot time itself."""
-        while True:
-            await asyncio.sleep(_SAMPLE_SECONDS)
-            self._totals.update(learner_samples=1, learner_busy=is_busy())
+    async def watch(self, learner_is_busy: Callable[[], bool]) -> NoReturn:
+        """Time the server's tasks, and the learner, whose own loop stands still while it works."""
+        with self._server_tasks:
+            while True:
+                await asyncio.sleep(_SAMPLE_SECONDS)
+                self._totals.update(learner_samples=1, learner_busy=int(learner_is_busy()))
 
     def read(self) -> dict[str, Any]:
         self._sessions = set(filter(self._is_connected, self._sessions))
-        return {"workers": len(self._sessions), "totals": dict(self._totals)}
+        totals = {**self._totals, "server_tasks": self._server_tasks.seconds}
+        return {"workers": len(self._sessions), "totals": totals}

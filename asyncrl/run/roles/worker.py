@@ -6,7 +6,7 @@ import dataclasses
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from asyncrl.agent.actor import Actor
 from asyncrl.agent.environment import EnvironmentFailed
 from asyncrl.agent.metrics import Tally
 from asyncrl.client.client import Client, Target, connect, router_of
+from asyncrl.concurrency.busy import TaskClock
 from asyncrl.concurrency.tasks import first_of
 from asyncrl.config.agents import Role, load_agent
 from asyncrl.config.loading import config_from, imports_of
@@ -24,6 +25,9 @@ from asyncrl.errors import ConfigError, SessionLost
 from asyncrl.log import log
 from asyncrl.run.coordinator.judging import work_on_evaluations
 from asyncrl.run.roles.hosting import await_end, serving_replica
+from asyncrl.run.roles.worker_clocks import WorkerClocks
+from asyncrl.server.inference.key import Key
+from asyncrl.server.server import services_of
 
 _REPORT_SECONDS = 0.05
 _HEALTHY_SECONDS = 10.0  # after which a worker that makes no steps has got past its start
@@ -61,6 +65,7 @@ async def run_worker(
     """Play until the run ends. `index` picks the device of a local replica."""
     async with contextlib.AsyncExitStack() as exits:
         target: Target = addresses
+        local_keys: Mapping[str, Key] = {}
         if config.rollout.inference == "local":
             devices = config.rollout.devices or [config.server.device]
             table = dataclasses.replace(config.server, device=devices[index % len(devices)])
@@ -69,13 +74,20 @@ async def run_worker(
                 serving_replica(local, addresses[0], threads=1)
             )
             target = [*addresses, replica]
+            local_keys = services_of(replica).keys
         client = await exits.enter_async_context(connect(target, timeout=timeout))
         if config.rollout.inference == "local":
             router_of(client).preferred = router_of(client).connections[-1]
-        await first_of(await_end(client), _play(client, config, role, on_healthy))
+        await first_of(await_end(client), _play(client, config, role, local_keys, on_healthy))
 
 
-async def _play(client: Client, config: Config, role: str, on_healthy: Callable[[], None]) -> None:
+async def _play(
+    client: Client,
+    config: Config,
+    role: str,
+    local_keys: Mapping[str, Key],
+    on_healthy: Callable[[], None],
+) -> None:
     function, tally, count = find_role(config, role), Tally(), config.rollout.concurrency
     first = await client.call(names.JOIN, count)
     _seed_globals(config.seed, first)
@@ -83,7 +95,9 @@ async def _play(client: Client, config: Config, role: str, on_healthy: Callable[
     try:
         playing = (_act(function, client, config, actor, tally) for actor in actors)
         judging = [work_on_evaluations(client, config)] if role == "play" else []
-        await first_of(_report(client, tally, count, on_healthy), *judging, *playing)
+        with TaskClock() as tasks:
+            clocks = WorkerClocks(tasks, count, local_keys)
+            await first_of(_report(client, tally, clocks, on_healthy), *judging, *playing)
     finally:
         await asyncio.gather(*(actor.env.close() for actor in actors))
 
@@ -101,20 +115,19 @@ async def _act(function: Role, client: Client, config: Config, actor: Actor, tal
 
 
 async def _report(
-    client: Client, tally: Tally, actors: int, on_healthy: Callable[[], None]
+    client: Client, tally: Tally, clocks: WorkerClocks, on_healthy: Callable[[], None]
 ) -> None:
-    started = last = time.monotonic()
-    healthy, last_cpu, interval = False, time.process_time(), 0.0
+    started = time.monotonic()
+    healthy = False
+    interval = 0.0
     session = router_of(client).first.name
     while True:
         await asyncio.sleep(max(_REPORT_SECONDS, interval))
-        now, cpu = time.monotonic(), time.process_time()
-        if not healthy and (tally.steps or now - started > _HEALTHY_SECONDS):
+        if not healthy and (tally.steps or time.monotonic() - started > _HEALTHY_SECONDS):
             healthy = True
             on_healthy()
-        env_seconds = tally.blocked_seconds + tally.awaited_seconds / actors
-        seconds = {"wall": now - last, "cpu": cpu - last_cpu, "env": env_seconds}
-        report, last, last_cpu = tally.take(), now, cpu
+        seconds = clocks.lap(tally)
+        report = tally.take()
         with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
             paused, interval = await client.call(names.REPORT, session, seconds, **report)
             if paused:

@@ -1,0 +1,155 @@
+"""Which part holds a run back, from the share of the time that each part is busy.
+
+A part is the bottleneck when it hardly ever waits. The parts are those that can work side by side:
+the workers, the server's loop, each model, and the learner. A worker's own code and its
+environments share one interpreter, so they compete with the other parts as their sum, and only
+then with each other. If every part waits most of the time, what joins them is the limit: the room
+of a queue, or round trips.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Shares of the time
+_ALWAYS_BUSY = 0.9
+_NO_TIME_TO_SPARE = 0.8
+_BUSY = 0.5  # below which no part counts as the bottleneck
+_QUIET_THREADS = 0.2  # below which they seldom keep the loop from the interpreter's lock
+
+
+@dataclass(frozen=True)
+class WorkerTime:
+    """Where the mean worker's time went, as shares of the time that it played."""
+
+    loop: float = 0.0
+    """Its loop computed, or waited for a core."""
+    tasks: float = 0.0
+    """Its loop was inside a task, computing or blocked."""
+    threads: float = 0.0
+    """Its other threads computed. It is over 1 if they use several cores."""
+    blocked: float = 0.0
+    """Its loop was inside an environment."""
+    awaited: float = 0.0
+    """Its mean actor awaited an environment, and then its turn on the loop."""
+    model: float = 0.0
+    """The busiest model of its local replica ran."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a server and its run did for a while. The numbers are shares of that time."""
+
+    server: float = 0.0
+    keys: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The rates of each key, as `status --json` shows them."""
+    worker: WorkerTime | None = None
+    """None if the server has no run."""
+    learner: float = 0.0
+    """It waited for no answer of the server's."""
+    cramped_queue: str | None = None
+    """A queue on which writers waited for room, and readers for items."""
+    env_mode: str = "inline"
+
+
+@dataclass(frozen=True)
+class _WorkerShares:
+    actors: float
+    environment: float
+    together: float
+
+
+def busy_shares(seen: Observed) -> dict[str, float]:
+    """The share of the time that each part is busy."""
+    busy = {"server": seen.server}
+    busy["model"] = max((key["busy"] for key in seen.keys.values()), default=0.0)
+    if seen.worker:
+        worker = _split(seen.worker, seen.env_mode)
+        busy["model"] = max(busy["model"], seen.worker.model)
+        busy["learner"] = seen.learner
+        busy["environment"] = worker.environment
+        busy["workers"] = worker.actors
+    return {part: min(share, 1.0) for part, share in busy.items()}
+
+
+def bottleneck(seen: Observed) -> str:
+    """What holds the run back and what to do about it, for the user."""
+    part, share = _busiest(seen)
+    if share < _BUSY:
+        return _when_nothing_is_busy(seen)
+    name, advice = _name_and_advice(part, seen)
+    verdict = f"{name} is the bottleneck, busy {share:.0%} of the time; {advice}."
+    if share < _NO_TIME_TO_SPARE and seen.cramped_queue:
+        return f"{verdict} It also waits for the room of {_room_advice(seen.cramped_queue)}."
+    return verdict
+
+
+def _split(time: WorkerTime, env_mode: str) -> _WorkerShares:
+    env_threads = 0.0 if env_mode == "inline" else max(0.0, time.threads - time.model)
+    loop = max(time.loop, time.blocked)
+    if env_threads < _QUIET_THREADS:  # Otherwise a task may be waiting for them to let it run.
+        loop = max(loop, time.tasks)
+    actors = loop - time.blocked
+
+    # Threads that use more than one core are working outside the interpreter.
+    interpreter = loop if env_threads > 1 else loop + env_threads
+    if interpreter < _NO_TIME_TO_SPARE and time.awaited > interpreter:
+        return _WorkerShares(actors, environment=time.awaited, together=time.awaited)
+    return _WorkerShares(actors, environment=interpreter - actors, together=interpreter)
+
+
+def _busiest(seen: Observed) -> tuple[str, float]:
+    busy = busy_shares(seen)
+    loops = {"server": busy["server"]}
+    if seen.worker:
+        worker = _split(seen.worker, seen.env_mode)
+        larger = "environment" if worker.environment > worker.actors else "workers"
+        loops[larger] = min(worker.together, 1.0)
+
+    # A loop that never rests makes the others look busy: a model waits for the interpreter's lock,
+    # and the learner's requests lie unread.
+    parts = dict(loops)
+    if max(loops.values()) < _ALWAYS_BUSY:
+        parts["model"] = busy["model"]
+        parts["learner"] = busy.get("learner", 0.0)
+    return max(parts.items(), key=lambda part: part[1])
+
+
+def _name_and_advice(part: str, seen: Observed) -> tuple[str, str]:
+    if part == "server":
+        return "The server's loop", "send more rows in each call, or add a replica"
+    if part == "learner":
+        return "The learner", "set learner.device to a GPU, or raise learner.threads"
+    if part == "model":
+        return _model_and_advice(seen)
+    inline = seen.env_mode == "inline"
+    if part == "workers":
+        fix = "" if inline else ', or set env.mode = "inline" if steps are short'
+        return "The actors' code", f"raise rollout.workers{fix}"
+    if inline:
+        return "The environment", 'raise rollout.workers, or set env.mode = "thread" if it waits'
+    return "The environment", "raise rollout.concurrency, or rollout.workers if it computes"
+
+
+def _model_and_advice(seen: Observed) -> tuple[str, str]:
+    local = seen.worker.model if seen.worker else 0.0
+    if all(key["busy"] < local for key in seen.keys.values()):
+        return "The workers' local model", "raise rollout.workers, or set rollout.devices to GPUs"
+    name, key = max(seen.keys.items(), key=lambda item: item[1]["busy"])
+    is_full = key["mean_batch"] > 0.8 * key["max_batch"]
+    setting = "its max_batch" if is_full else "rollout.concurrency"
+    advice = f"raise {setting} for larger batches, set server.device to a GPU, or add a replica"
+    return f"The model {name!r}", advice
+
+
+def _when_nothing_is_busy(seen: Observed) -> str:
+    if seen.cramped_queue:
+        return f"Nothing is busy, and the limit is the room of {_room_advice(seen.cramped_queue)}."
+    has_local_calls = seen.worker is not None and seen.worker.model > 0
+    if has_local_calls or any(key["calls_per_second"] for key in seen.keys.values()):
+        return "Round trips are the bottleneck, since nothing is busy; raise rollout.concurrency."
+    return "Nothing is busy, and no calls are coming."
+
+
+def _room_advice(queue: str) -> str:
+    return f"the queue {queue!r}; raise its capacity (for ppo, settings.max_lag)"
