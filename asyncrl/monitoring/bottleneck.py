@@ -1,7 +1,7 @@
 """Which part holds a run back, from the share of the time that each part is busy.
 
 A part is the bottleneck when it hardly ever waits. The parts are those that can work side by side:
-the workers, the server's loop, each model, and the learner. A worker's own code and its
+each role's workers, the server's loop, each model, and the learner. A worker's own code and its
 environments share one interpreter, so they compete with the other parts as their sum, and only
 then with each other. If every part waits most of the time, what joins them is the limit: the room
 of a queue, or round trips.
@@ -17,6 +17,8 @@ _NO_TIME_TO_SPARE = 0.8
 _BUSY = 0.5  # below which no part counts as the bottleneck
 _QUIET_THREADS = 0.2  # below which they seldom keep the loop from the interpreter's lock
 
+_ROLE = "role "  # and its name, as a part
+
 
 @dataclass(frozen=True)
 class WorkerTime:
@@ -29,7 +31,7 @@ class WorkerTime:
     threads: float = 0.0
     """Its other threads computed. It is over 1 if they use several cores."""
     blocked: float = 0.0
-    """Its loop was inside an environment."""
+    """Its loop was inside an environment, or handing a step to one."""
     awaited: float = 0.0
     """Its mean actor awaited an environment, and then its turn on the loop."""
     model: float = 0.0
@@ -44,7 +46,9 @@ class Observed:
     keys: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The rates of each key, as `status --json` shows them."""
     worker: WorkerTime | None = None
-    """None if the server has no run."""
+    """Of the workers that play. None if the server has no run."""
+    roles: Mapping[str, WorkerTime] = field(default_factory=dict)
+    """Of the workers in each other role."""
     learner: float = 0.0
     """It waited for no answer of the server's."""
     cramped_queue: str | None = None
@@ -69,6 +73,8 @@ def busy_shares(seen: Observed) -> dict[str, float]:
         busy["learner"] = seen.learner
         busy["environment"] = worker.environment
         busy["workers"] = worker.actors
+    for role, time in seen.roles.items():
+        busy[f"{_ROLE}{role}"] = _split(time, seen.env_mode).together
     return {part: min(share, 1.0) for part, share in busy.items()}
 
 
@@ -89,7 +95,8 @@ def _split(time: WorkerTime, env_mode: str) -> _WorkerShares:
     loop = max(time.loop, time.blocked)
     if env_threads < _QUIET_THREADS:  # Otherwise a task may be waiting for them to let it run.
         loop = max(loop, time.tasks)
-    actors = loop - time.blocked
+    # Outside inline mode, the loop only hands steps over, and that is the worker's own cost.
+    actors = loop - time.blocked if env_mode == "inline" else loop
 
     # Threads that use more than one core are working outside the interpreter.
     interpreter = loop if env_threads > 1 else loop + env_threads
@@ -112,6 +119,7 @@ def _busiest(seen: Observed) -> tuple[str, float]:
     if max(loops.values()) < _ALWAYS_BUSY:
         parts["model"] = busy["model"]
         parts["learner"] = busy.get("learner", 0.0)
+        parts |= {part: share for part, share in busy.items() if part.startswith(_ROLE)}
     return max(parts.items(), key=lambda part: part[1])
 
 
@@ -122,6 +130,9 @@ def _name_and_advice(part: str, seen: Observed) -> tuple[str, str]:
         return "The learner", "set learner.device to a GPU, or raise learner.threads"
     if part == "model":
         return _model_and_advice(seen)
+    if part.startswith(_ROLE):
+        role = part.removeprefix(_ROLE)
+        return f"The role {role!r}", f"raise rollout.roles.{role}"
     inline = seen.env_mode == "inline"
     if part == "workers":
         fix = "" if inline else ', or set env.mode = "inline" if steps are short'

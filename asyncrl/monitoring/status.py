@@ -60,14 +60,6 @@ def compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return status | {"busy": busy_shares(seen), "bottleneck": _missing(run) or bottleneck(seen)}
 
 
-def complete_seconds(seconds: Mapping[str, float], env_mode: str) -> dict[str, float]:
-    """A worker's seconds, with estimates where an older one gives only wall, cpu and env."""
-    estimates = {field.name: 0.0 for field in dataclasses.fields(WorkerTime)}
-    estimates["loop"] = seconds.get("cpu", 0.0)
-    estimates["blocked" if env_mode == "inline" else "awaited"] = seconds.get("env", 0.0)
-    return {**estimates, **seconds}
-
-
 def render(status: dict[str, Any]) -> Group:
     table = Table("key", *_KEY_COLUMNS.values(), box=None, pad_edge=False)
     for name, key in status["keys"].items():
@@ -88,8 +80,8 @@ def render(status: dict[str, Any]) -> Group:
 
 
 def _observe(before: dict[str, Any], after: dict[str, Any], keys: dict[str, Any]) -> Observed:
-    spent = _spent(before, after)
-    loop_seconds = after.get("loop_seconds", 0) - before.get("loop_seconds", 0)
+    spent = _growth(_totals(before), _totals(after))
+    loop_seconds = after["loop_seconds"] - before.get("loop_seconds", 0)
     server_seconds = max(loop_seconds, spent.get("server_tasks", 0))
     seen = Observed(
         server=server_seconds / (after["seconds"] - before["seconds"]),
@@ -100,28 +92,43 @@ def _observe(before: dict[str, Any], after: dict[str, Any], keys: dict[str, Any]
         return seen
     env_mode = after["run"]["env_mode"]
     learner = spent.get("learner_busy", 0) / (spent.get("learner_samples") or 1)
-    worker = _worker_time(spent, env_mode)
-    return dataclasses.replace(seen, worker=worker, learner=learner, env_mode=env_mode)
+    roles = {role: _worker_time(own) for role, own in _played(before, after).items()}
+    worker = roles.pop("play", WorkerTime())
+    return dataclasses.replace(seen, worker=worker, roles=roles, learner=learner, env_mode=env_mode)
 
 
-def _spent(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float]:
-    """By how much each of the run's totals has grown."""
-    earlier = (before["run"] or {}).get("totals", {})
-    later = (after["run"] or {}).get("totals", {})
-    return {name: value - earlier.get(name, 0) for name, value in later.items()}
+def _totals(reading: dict[str, Any]) -> dict[str, float]:
+    return (reading["run"] or {}).get("totals", {})
 
 
-def _worker_time(spent: dict[str, float], env_mode: str) -> WorkerTime:
-    reported = {name.removeprefix("worker_"): value for name, value in spent.items()}
-    seconds = complete_seconds(reported, env_mode)
+def _growth(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
+    return {name: value - before.get(name, 0) for name, value in after.items()}
+
+
+def _played(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The seconds that each role's workers reported between the readings."""
+    earlier = _seconds_by_role(before)
+    later = _seconds_by_role(after)
+    return {role: _growth(earlier.get(role, {}), own) for role, own in later.items()}
+
+
+def _seconds_by_role(reading: dict[str, Any]) -> dict[str, dict[str, float]]:
+    roles = (reading["run"] or {}).get("roles", [])
+    return {entry["role"]: entry["seconds"] for entry in roles}
+
+
+def _worker_time(seconds: dict[str, float]) -> WorkerTime:
     wall = seconds.get("wall") or 1
     fields = dataclasses.fields(WorkerTime)
     return WorkerTime(**{field.name: seconds[field.name] / wall for field in fields})
 
 
 def _workers_are_silent(before: dict[str, Any], after: dict[str, Any]) -> bool:
-    has_workers = bool(after["run"] and after["run"]["workers"])
-    return has_workers and not _spent(before, after).get("worker_wall")
+    if not (after["run"] and after["run"]["workers"]):
+        return False
+    played = _played(before, after)
+    awaited = [played["play"]] if "play" in played else played.values()
+    return not any(seconds.get("wall") for seconds in awaited)
 
 
 def _cramped_queue(before: dict[str, Any], after: dict[str, Any]) -> str | None:

@@ -17,7 +17,8 @@ from asyncrl.run.coordinator.load import Load
 
 def observed(model=0.1, batch=8, server=0.1, learner=0.1, mode="inline", queue=None, **worker):
     key = {"busy": model, "mean_batch": batch, "max_batch": 64, "calls_per_second": 100}
-    return Observed(server, {"policy": key}, WorkerTime(**worker), learner, queue, mode)
+    rest = {"learner": learner, "cramped_queue": queue, "env_mode": mode}
+    return Observed(server, {"policy": key}, WorkerTime(**worker), **rest)
 
 
 CASES = {
@@ -35,6 +36,10 @@ CASES = {
     "nor is a wait for a busy interpreter": (
         observed(mode="thread", loop=0.57, threads=0.3, awaited=0.95),
         "The actors' code is the bottleneck, busy 87%",
+    ),
+    "handing steps to threads is the worker's cost": (
+        observed(mode="thread", loop=0.6, blocked=0.2, threads=0.22, awaited=0.36),
+        "The actors' code is the bottleneck, busy 82% of the time; raise rollout.workers, or set",
     ),
     "the larger half is named": (
         observed(loop=0.71, blocked=0.5, learner=0.55),
@@ -120,18 +125,35 @@ def test_a_queue_is_the_limit_only_if_both_of_its_ends_wait():
     assert "queue 'b'" in status.compare(before, reading(2, {}, a=full, b=both))["bottleneck"]
 
 
+def status_after(load, env_mode="inline"):
+    after = reading(2, {}, env_mode=env_mode)
+    after["run"] |= load.read()
+    return status.compare(reading(0, {}), after)
+
+
 @pytest.mark.parametrize(("mode", "actors"), [("inline", 0.125), ("thread", 0.625)])
 def test_a_released_workers_report_counts_beside_a_new_one(mode, actors):
     load = Load(lambda session: True, mode)
-    load.add_worker("released", {"wall": 2.0, "cpu": 1.5, "env": 2.0})
-    load.add_worker("new", {"wall": 2.0, "cpu": 0.5, "env": 0.0, "loop": 1.0})
-    after = reading(2, load.read()["totals"], env_mode=mode)
-    assert status.compare(reading(0, {}), after)["busy"]["workers"] == actors
+    load.add_worker("released", "play", {"wall": 2.0, "cpu": 1.5, "env": 2.0})
+    load.add_worker("new", "play", {"wall": 2.0, "cpu": 0.5, "env": 0.0, "loop": 1.0})
+    assert status_after(load, mode)["busy"]["workers"] == actors
+
+
+@pytest.mark.parametrize(
+    ("play", "search", "named"), [(1.9, 0.1, "The actors' code"), (0.1, 1.9, "The role 'search'")]
+)
+def test_an_idle_role_does_not_hide_a_busy_one(play, search, named):
+    load = Load(lambda session: True, "inline")
+    load.add_worker("a", "play", {"wall": 2.0, "loop": play})
+    load.add_worker("b", "search", {"wall": 2.0, "loop": search})
+    assert status_after(load)["bottleneck"].startswith(f"{named} is the bottleneck, busy 95%")
 
 
 async def test_status_waits_for_a_worker_whose_loop_is_held_up(monkeypatch):
-    late = {"worker_wall": 4.0, "worker_blocked": 4.0}
-    readings = [reading(0, {}), reading(2, {}), reading(4, late)]
+    load = Load(lambda session: True, "inline")
+    load.add_worker("a", "play", {"wall": 4.0, "env": 4.0})
+    readings = [reading(0, {}), reading(2, {}), reading(4, {})]
+    readings[-1]["run"] |= load.read()
 
     async def read(client):
         return readings.pop(0)

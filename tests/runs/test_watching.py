@@ -63,8 +63,10 @@ def test_status_names_what_was_slowed_on_purpose(tmp_path, slowed):
     assert (status["keys"]["policy"]["forward_ms"] >= 50) == (slowed == "the model")
 
 
-def test_status_sees_a_model_that_runs_in_the_workers(tmp_path):
-    status = status_of(tmp_path, rollout__inference="local", settings__model_seconds=0.05)
+def test_status_sees_a_local_model_and_each_role(tmp_path):
+    rollout = {"rollout__inference": "local", "rollout__roles__tick": 1}
+    status = status_of(tmp_path, settings__model_seconds=0.05, **rollout)
+    assert 0 < status["busy"]["role tick"] < status["busy"]["model"]
     assert status["bottleneck"].startswith("The workers' local model is"), status["busy"]
 
 

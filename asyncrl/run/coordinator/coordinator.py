@@ -183,10 +183,11 @@ class Coordinator:
         returns: list[float],
         env_errors: int,
         metrics: Any,
+        role: str = "play",
     ) -> tuple[bool, float]:
         """Returns whether the worker should pause, and the least time until its next report."""
         await self._opened.wait()
-        self._load.add_worker(session, seconds)
+        self._load.add_worker(session, role, seconds)
         if self._stopped_by:
             return False, 0.0
         if steps or returns:

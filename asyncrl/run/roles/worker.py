@@ -97,7 +97,7 @@ async def _play(
         judging = [work_on_evaluations(client, config)] if role == "play" else []
         with TaskClock() as tasks:
             clocks = WorkerClocks(tasks, count, local_keys)
-            await first_of(_report(client, tally, clocks, on_healthy), *judging, *playing)
+            await first_of(_report(client, role, tally, clocks, on_healthy), *judging, *playing)
     finally:
         await asyncio.gather(*(actor.env.close() for actor in actors))
 
@@ -115,7 +115,7 @@ async def _act(function: Role, client: Client, config: Config, actor: Actor, tal
 
 
 async def _report(
-    client: Client, tally: Tally, clocks: WorkerClocks, on_healthy: Callable[[], None]
+    client: Client, role: str, tally: Tally, clocks: WorkerClocks, on_healthy: Callable[[], None]
 ) -> None:
     started = time.monotonic()
     healthy = False
@@ -127,7 +127,7 @@ async def _report(
             healthy = True
             on_healthy()
         seconds = clocks.lap(tally)
-        report = tally.take()
+        report = tally.take() | {"role": role}
         with contextlib.suppress(SessionLost):  # The counters went back to a checkpoint too.
             paused, interval = await client.call(names.REPORT, session, seconds, **report)
             if paused:
