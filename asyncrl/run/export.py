@@ -24,17 +24,14 @@ def export_policy(config: Config, checkpoint: Checkpoint, path: Path) -> None:
 
     module, example = exportable(config, checkpoint)
     inputs = [torch.from_numpy(array) for array in example.values()]
-    rows = torch.export.Dim("rows")
+    rows = torch.export.Dim("rows", max=1 << 31)  # torch 2.6 needs a bound.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists packages that are absent.
     with warnings.catch_warnings(action="ignore"):  # They are about torch's own insides.
+        # Traced here, since the ONNX exporter would fall back to a fixed number of rows.
+        shapes = ([{0: rows}] * len(inputs),)
+        traced = torch.export.export(module.eval(), (inputs,), dynamic_shapes=shapes, strict=False)
         program = torch.onnx.export(
-            module.eval(),
-            (inputs,),
-            input_names=list(example),
-            output_names=["action"],
-            dynamic_shapes=([{0: rows}] * len(inputs),),
-            dynamo=True,
-            verbose=False,
+            traced, input_names=list(example), output_names=["action"], dynamo=True, verbose=False
         )
     assert program is not None
     partial = path.with_name(f".{path.name}.partial")
