@@ -293,6 +293,10 @@ class ClientSession:
 
     def _notify(self, kind: str, body: Nest = None) -> None:
         received, self._received, self._received_bytes = self._received, [], 0
+        if received and self._stream.is_backed_up():
+            # If an ack passed its own request on the way, the server would run that again.
+            self._stream.send([Header(Notice.PING, 0, "", received).pack(), *encode(None)])
+            received = []
         self._stream.send_ahead([Header(kind, 0, self.client, received).pack(), *encode(body)])
 
     def _dial(self) -> None:

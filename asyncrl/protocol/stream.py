@@ -68,6 +68,10 @@ class Stream:
         self.flush()
         self._transmit(message)
 
+    def is_backed_up(self) -> bool:
+        """Whether `send_ahead` could pass a message that was sent before it."""
+        return bool(self._outgoing)
+
     def flush(self) -> None:
         if self._bundle:
             bundle, self._bundle, self._bundle_bytes = self._bundle, [], 0
