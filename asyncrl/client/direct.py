@@ -98,7 +98,8 @@ class DirectLine:
 
     def _wait(self) -> None:
         session = self._session
-        if self._must_greet:
+        # A hello after the client's goodbye would start a session that no one ends.
+        if self._must_greet and self._far.calls.state not in (State.LEAVING, State.ENDED):
             self._must_greet = False
             session.linked()
         frames = self._socket.receive()

@@ -23,7 +23,7 @@ _TAGS = {code: msgpack.ExtType(code, b"") for code in range(1, 7)}
 _TUPLE, _ARRAY, _SCALAR, _TEXTS, _BIG_INTEGER, _COMPLEX = _TAGS.values()
 _NATIVE = frozenset({type(None), bool, float, bytes})
 _FLAT = _NATIVE | {int, str}
-_DTYPE = re.compile(rf"[<>|][{RAW_KINDS}][1-9]\d*(\[\w+\])?")
+_DTYPE = re.compile(rf"[<>|][{RAW_KINDS}][1-9]\d*(\[([1-9]\d*)?[a-zA-Z]+\])?")
 
 
 def encode(nest: Nest, *, copy: bool = True) -> Frames:

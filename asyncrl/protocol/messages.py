@@ -135,7 +135,7 @@ class Header(NamedTuple):
         try:
             kind, number, name, received = unpack(frame)
             texts = type(kind) is type(name) is str and len(kind) + len(name) <= 2 * LONGEST_NAME
-            if texts and {type(number), *map(type, received)} == {int}:
+            if texts and {type(number), *map(type, received)} == {int} and number >= 0:
                 return cls(kind, number, name, received)
         except (ValueError, TypeError, LookupError):
             pass

@@ -37,7 +37,7 @@ class PendingRows(Pending):
     """One message of a model call. Its result is a list of `Part`."""
 
     floor = 0
-    done = None
+    done: Done | None = None
 
     def __init__(
         self, route: Route, pin: int | None, count: int, flags: int, rows: bytes | Place

@@ -202,7 +202,7 @@ class Reception:
         check_size(op, record.size, self._limits)
         nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
         if isinstance(record, Call):
-            version1.fill_call(record, name, nest)
+            version1.fill_call(record, name, nest, self._limits.rows)
             self._host.infer(record)
         elif op == Op.CANCEL or op == Op.CONFIRM:
             session.reply(record, None)
@@ -237,9 +237,12 @@ class Reception:
         send = self._host.sender(link)
 
         def transmit(frames: Frames) -> None:
-            # Its client notices the silence, connects again, and is sent what it missed.
-            if not send(frames) and link in self._peers:
-                self._detach(session)
+            nonlocal send
+            if not send(frames):
+                # Nothing may follow a gap. The client connects again, and is sent what it missed.
+                send = _discard
+                if session.peer and session.peer.stream is stream:
+                    self._detach(session)
 
         limits = self._limits
         largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)
@@ -260,6 +263,10 @@ class Reception:
         if peer:
             del self._peers[peer.link]
         return peer
+
+
+def _discard(_: Frames) -> bool:
+    return False
 
 
 def _read_hello(hello: Nest) -> tuple[int, str, int, set[int]]:

@@ -109,8 +109,7 @@ class Session:
             peer.stream.send(record.reply, urgent=False)
         elif isinstance(record, Call) and record.parts:
             if peer.protocol == 1:
-                body = version1.reply_body(record.parts)
-                peer.stream.send(message(Notice.RESULT, body, record.id))
+                peer.stream.send(version1.reply(record.id, record.parts))
             else:
                 peer.stream.send_frame(pack_answer(record.id, record.parts, peer.layouts))
 

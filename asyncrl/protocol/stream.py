@@ -121,7 +121,10 @@ class Stream:
         if sum(sizes) > self._max_bytes:
             raise RequestError(f"a message of {sum(sizes):,} bytes is over every limit")
         # Untouched pages take no memory, so this grows only as the pieces arrive.
-        buffers = [np.empty(size, np.uint8).data for size in sizes]
+        try:
+            buffers = [np.empty(size, np.uint8).data for size in sizes]
+        except MemoryError:
+            raise RequestError(f"there is no memory for {sum(sizes):,} bytes") from None
         self._incoming, self._unfilled = list(buffers), deque(buffers)
 
     def _fill(self, chunks: Frames) -> None:

@@ -189,9 +189,9 @@ def still_wanted(spans: list[Span]) -> list[Span]:
     return wanted
 
 
-@functools.lru_cache(maxsize=64)
-def _is_awaitable(kind: type) -> bool:
-    return issubclass(kind, Awaitable)
+_is_awaitable: Callable[[type], bool] = functools.lru_cache(maxsize=64)(
+    lambda kind: issubclass(kind, Awaitable)
+)
 
 
 def _stack_alike(rows: list[Nest]) -> Nest:
