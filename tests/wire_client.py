@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import socket as sockets
+import struct
 import uuid
 
 import msgpack
@@ -9,6 +11,19 @@ import zmq
 from zmq.utils import z85
 
 TUPLE, ARRAY = msgpack.ExtType(1, b""), msgpack.ExtType(2, b"")
+WHOLE, APART, SHARED = 1, 2, 4
+CALL, PART = struct.Struct("<BBBxIQqqII"), struct.Struct("<B?BxIQqIQ")
+
+
+def route(key, *arguments, stacks=True, method="forward", options=b""):
+    """The definition for calls with these trees as their positional arguments."""
+    layout = [stacks, ["tuple", [["tuple", arguments], ["dict", [], []]]]]
+    return msgpack.packb([key, method, options, msgpack.packb(layout)])
+
+
+def call_frame(number, slot, definition, count, rows, flags=0, pin=-1, acks=()):
+    header = CALL.pack(1, flags, slot, count, number, 0, pin, len(acks), len(definition))
+    return header + struct.pack(f"<{len(acks)}Q", *acks) + definition + rows
 
 
 def array(dtype, shape, data):
@@ -23,11 +38,13 @@ def secure(socket, secret):
 
 
 class WireClient:
-    def __init__(self, address, secret=None, session=None, attempt=1, waiting=()):
+    def __init__(self, address, secret=None, session=None, attempt=1, waiting=(), protocol=2):
         self.session, self._ids, self._arrived = session or uuid.uuid4().hex, itertools.count(1), []
-        self._inbox, self._secret, self._sockets = [], secret, []
+        self._inbox, self._secret, self._sockets, self._layouts = [], secret, [], {}
         self.socket = self.open(zmq.DEALER, address)
-        hello = {"protocol": 1, "attempt": attempt, "waiting": list(waiting)}
+        hello = {"protocol": protocol, "attempt": attempt, "waiting": list(waiting)}
+        if protocol == 2:
+            hello["channel"] = "calls"
         self.send("hello", 0, self.session, hello)
         self.welcome = self.receive("welcome")[2]
 
@@ -55,6 +72,11 @@ class WireClient:
         """The next message of one of these kinds: its kind, id, body and array frames."""
         while True:
             frames = self._inbox.pop(0) if self._inbox else self.socket.recv_multipart()
+            if frames[0][0] == 2:
+                number, parts = self._read_answer(frames[0])
+                if "answer" in kinds:
+                    return "answer", number, parts, []
+                continue
             kind, number, _, _ = msgpack.unpackb(frames[0])
             if kind == "bundle":
                 self._inbox = msgpack.unpackb(frames[1])
@@ -63,8 +85,36 @@ class WireClient:
 
     def ask(self, kind, name, body, *arrays):
         self.send(kind, number := next(self._ids), name, body, *arrays)
+        return self._reply_to(number)
+
+    def call(self, slot, definition, count, rows, **fields):
+        """Each part of the answer, as (rows, version, layout or None if they failed, payload)."""
+        number, acks, self._arrived = next(self._ids), self._arrived, []
+        self.socket.send(call_frame(number, slot, definition, count, rows, acks=acks, **fields))
+        return self._reply_to(number)
+
+    def share(self, descriptor):
+        """Returns once the server has taken the memory or refused it."""
+        with sockets.socket(sockets.AF_UNIX, sockets.SOCK_SEQPACKET) as door:
+            door.settimeout(20)
+            door.connect(f"\0asyncrl-{self.welcome['door']}")
+            sockets.send_fds(door, [f"calls/{self.session}".encode()], [descriptor])
+            door.recv(1)
+
+    def _read_answer(self, frame):
+        parts = []
+        while frame:
+            _, failed, slot, rows, number, version, defined, size = PART.unpack_from(frame)
+            definition, frame = frame[PART.size :][:defined], frame[PART.size + defined :]
+            if definition:
+                self._layouts[slot] = msgpack.unpackb(definition)
+            parts.append((rows, version, None if failed else self._layouts[slot], frame[:size]))
+            frame = frame[size:]
+        return number, parts
+
+    def _reply_to(self, number):
         self.last_id = number
-        outcome, answered, result, self.arrays = self.receive("result", "failure")
+        outcome, answered, result, self.arrays = self.receive("result", "answer", "failure")
         assert answered == number
         self._arrived.append(number)
         if outcome == "failure":

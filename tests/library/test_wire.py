@@ -1,6 +1,7 @@
 """The protocol as a client in another language would speak it, well and badly."""
 
 import asyncio
+import collections
 import contextlib
 import random
 import struct
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import zmq
 from fakes import Scale, factor
-from wire_client import ARRAY, TUPLE, WireClient, array
+from wire_client import ARRAY, TUPLE, WHOLE, WireClient, array, call_frame, route
 
 import asyncrl
 from asyncrl.nests.codec import decode
@@ -27,10 +28,29 @@ def infer(size, data, shape=None):
     return [TUPLE, "forward", b"", None, 0, False, False, "stacked", size, rows]
 
 
-@pytest.mark.parametrize("secret", [None, "open sesame"])
-async def test_a_client_written_from_the_protocol_page_works(secret):
+def call_by_protocol_1(wire):
+    answer = array("<f8", [2], struct.pack("<2d", 3, 6))
+    parts = wire.ask("model.infer", "f", infer(2, struct.pack("<2d", 1, 2)))
+    assert parts == [[TUPLE, 2, 1, "stacked", answer]]
+    wire.ask("model.infer", "f", infer(1, None, [1, 4000]), struct.pack("<d", 1) * 4000)
+    assert wire.arrays == [struct.pack("<d", 3) * 4000]
+
+
+def call_by_protocol_2(wire):
+    number = ["array", "<f8", []]
+    for definition in (route("f", number), b""):
+        parts = wire.call(7, definition, 2, struct.pack("<2d", 1, 2))
+        assert parts == [(2, 1, [True, number], struct.pack("<2d", 3, 6))]
+    with pytest.raises(RuntimeError, match="slot 8 has no definition"):
+        wire.call(8, b"", 1, bytes(8))
+    with pytest.raises(RuntimeError, match="9 bytes are not 1 rows of 8"):
+        wire.call(7, b"", 1, bytes(9))
+
+
+@pytest.mark.parametrize(("protocol", "secret"), [(1, None), (2, None), (2, "open sesame")])
+async def test_a_client_written_from_the_protocol_page_works(protocol, secret):
     def talk(address):
-        with WireClient(address, secret) as wire:
+        with WireClient(address, secret, protocol=protocol) as wire:
             assert wire.welcome["catalog"]["f"]["max_batch"] == 256
             news = wire.open(zmq.SUB, wire.welcome["broadcast"])
             news.subscribe(msgpack.packb("model/f"))
@@ -38,11 +58,7 @@ async def test_a_client_written_from_the_protocol_page_works(secret):
             weights = {"factor": array("<f8", [1], struct.pack("<d", 3))}
             assert wire.ask("model.publish", "f", weights) == 1
             assert msgpack.unpackb(news.recv_multipart()[1])[1] == 1
-            answer = array("<f8", [2], struct.pack("<2d", 3, 6))
-            parts = wire.ask("model.infer", "f", infer(2, struct.pack("<2d", 1, 2)))
-            assert parts == [[TUPLE, 2, 1, "stacked", answer]]
-            wire.ask("model.infer", "f", infer(1, None, [1, 4000]), struct.pack("<d", 1) * 4000)
-            assert wire.arrays == [struct.pack("<d", 3) * 4000]
+            (call_by_protocol_1 if protocol == 1 else call_by_protocol_2)(wire)
             wire.ask("queue.put", "q", "item")
             assert wire.ask("queue.get", "q", 1) == ["item"]
             wire.ask("session.cancel", "", wire.last_id)
@@ -51,7 +67,7 @@ async def test_a_client_written_from_the_protocol_page_works(secret):
             with pytest.raises(RuntimeError, match=r"RequestError.*no model 'g'"):
                 wire.ask("model.versions", "g", None)
             assert wire.ask("store.increment", "", [TUPLE, "n", 5]) == 5
-        with WireClient(address, secret, wire.session, 2, [wire.last_id]) as again:
+        with WireClient(address, secret, wire.session, 2, [wire.last_id], protocol) as again:
             assert again.welcome["resumed"]
             again.send("store.increment", wire.last_id, "", [TUPLE, "n", 5])
             assert again.receive("result")[2] == 5
@@ -60,6 +76,80 @@ async def test_a_client_written_from_the_protocol_page_works(secret):
         server.bind("f", Scale(1))
         server.add_queue("q")
         await asyncio.to_thread(talk, server.address)
+
+
+def bind_echoes(server):
+    server.bind("echo", lambda *args, **_: args)
+    server.bind("each", lambda rows, **_: rows, collate=list, split=lambda rows, _: rows)
+
+
+TEXT = ["array", "|u1", [2]], ["text", [2]]
+TEXT_ROW = msgpack.packb([b"ab", ["one", b"two"]])
+RAGGED = ["array", "|u1"], ["scalar", "<i2"], ["plain"], ["nest"]
+RAGGED_ROW = msgpack.packb([[1, 3], b"abc", b"de", 1.5, msgpack.packb([1, 2])])
+
+
+async def test_text_and_ragged_rows_and_failed_parts_are_as_the_page_says(server):
+    def talk():
+        with WireClient(server.address) as wire:
+            parts = wire.call(1, route("echo", *TEXT), 2, TEXT_ROW * 2)
+            assert parts == [(2, 0, [True, ["tuple", list(TEXT)]], TEXT_ROW * 2)]
+            parts = wire.call(1, route("each", *RAGGED, stacks=False), 2, RAGGED_ROW * 2)
+            assert parts == [(2, 0, [False, ["tuple", list(RAGGED)]], RAGGED_ROW * 2)]
+            good, bad = wire.call(0, route("check", ["array", "|u1", []]), 2, b"\1\0")
+            assert (good[3], bad[2], msgpack.unpackb(bad[3])[1]) == (b"\1", None, "RemoteError")
+            (whole,) = wire.call(0, b"", 2, b"\1\0", flags=WHOLE)
+            assert whole[2] is None
+
+    bind_echoes(server)
+    server.bind("check", lambda x: x if x.all() else 1 / 0)
+    await asyncio.to_thread(talk)
+
+
+async def test_a_queue_holds_room_as_the_page_says(server):
+    def talk():
+        with WireClient(server.address) as wire:
+
+            def held():
+                return wire.ask("server.stats", "", None)["queues"]["q"]["held"]
+
+            wire.ask("queue.resize", "q", 1)
+            wire.ask("queue.reserve", "q", None)
+            wire.ask("queue.fill", "q", [TUPLE, wire.last_id, "item"])
+            assert wire.ask("queue.take", "q", 1) == ["item"]
+            wire.ask("session.confirm", "", taken := wire.last_id)
+            assert held() == 1
+            wire.ask("session.cancel", "", taken)
+            assert held() == 0
+
+    server.add_queue("q")
+    await asyncio.to_thread(talk)
+
+
+async def test_an_answer_too_deep_for_protocol_1_fails_its_call(server):
+    def deep(x):
+        for _ in range(199):
+            x = [x]
+        return x
+
+    def talk():
+        with WireClient(server.address, protocol=1) as wire:
+            wire.ask("model.infer", "f", infer(1, bytes(8)))
+
+    server.bind("f", deep)
+    with pytest.raises(RuntimeError, match="cannot send the answer"):
+        await asyncio.to_thread(talk)
+
+
+async def test_rows_of_no_text_are_refused_before_they_are_written_out(server):
+    def talk():
+        body = infer(2**23, b"")
+        body[-1][1][1] = [msgpack.ExtType(4, b""), [2**23, 0], []]
+        with WireClient(server.address, protocol=1) as wire:
+            wire.ask("model.infer", "f", body)
+
+    with pytest.raises(RuntimeError, match="hold nothing"):
+        await asyncio.to_thread(talk)
 
 
 def junk(dice, depth=3):
@@ -100,7 +190,7 @@ async def test_no_input_crashes_the_server_or_makes_it_allocate_much(server, cli
     def fuzz():
         dice = random.Random(0)
         for _ in range(60):
-            with WireClient(server.address) as wire:
+            with WireClient(server.address, protocol=1) as wire:
                 for number in range(1, 50):
                     body = junk(dice)
                     if (kind := dice.choice([*asked, *["model.infer"] * 5])) == "model.infer":
@@ -121,6 +211,115 @@ async def test_no_input_crashes_the_server_or_makes_it_allocate_much(server, cli
         tracemalloc.stop()
     await client.model("f").publish(factor(7))
     assert await client.call("f", 1.0) == 7
+
+
+def mutate_bytes(dice, data):
+    at = dice.randrange(len(data) or 1)
+    byte = bytes([dice.choice([0, 1, 0x7F, 0x90, 0xC0, 0xDD, 0xFF, dice.randrange(256)])])
+    head, tail = data[:at], data[at + 1 :]
+    return dice.choice([head + byte + tail] * 4 + [head, head + tail, head + byte + data[at:]])
+
+
+def mutate(dice, value):
+    """Change one place in it. A binary that holds msgpack may be changed from within."""
+    if type(value) is bytes and dice.random() < 0.9:
+        with contextlib.suppress(ValueError, TypeError):
+            if dice.random() < 0.8:
+                return msgpack.packb(mutate(dice, msgpack.unpackb(value, strict_map_key=False)))
+        return mutate_bytes(dice, value)
+    if type(value) in (list, dict) and value and dice.random() < 0.85:
+        place = dice.choice(list(value) if type(value) is dict else range(len(value)))
+        value = value.copy()
+        value[place] = mutate(dice, value[place])
+        return value
+    near = [2**64 - 1, -(2**63), 2.0, "<U0", "|O", "<M8[0s]", "text", "nest", "dict", [2**62] * 3]
+    return dice.choice([junk(dice, 1), dice.choice(near)])
+
+
+def mutated_message(dice, protocol, number):
+    def request(kind, name, body):
+        return [msgpack.packb([kind, number, name, [number - 1]]), msgpack.packb(body)]
+
+    if protocol == 2 and dice.random() < 0.7:
+        options = dice.choice([b"", msgpack.packb({"a": 1})])
+        nest = [
+            "dict",
+            [["array", "<f4", [2]], None, ["list", [["array", "|b1", []]]]],
+            ["a", 1, 2],
+        ]
+        definition, row = dice.choice(
+            [
+                (route("f", ["array", "<f8", []]), bytes(8)),
+                (route("echo", nest, options=options), bytes(9)),
+                (route("echo", *TEXT), TEXT_ROW),
+                (route("each", *RAGGED, stacks=False, options=options), RAGGED_ROW),
+            ]
+        )
+        count, place = dice.choice([0, 1, 1, 3]), dice.randrange(3)
+        definition = mutate(dice, definition) if place == 0 else definition
+        rows = mutate(dice, row) if place == 1 else row
+        if type(definition) is type(rows) is bytes:
+            flags = dice.choice([0, 0, 1, 2, 4])
+            frame = call_frame(number, 1, definition, count, rows * count, flags, acks=[number - 1])
+            return [mutate_bytes(dice, frame[:48]) + frame[48:] if place == 2 else frame]
+    row = [TUPLE, [TUPLE, array("|u1", [2], b"ab"), "text"], {}]
+    small = request("store.increment", "", [TUPLE, "n", 1])
+    calls = [
+        request("model.infer", "f", infer(2, bytes(16))),
+        request("model.infer", "each", [*infer(2, b"")[:-3], "listed", 2, [row, row]]),
+    ]
+    others = [
+        small,
+        request("model.withdraw", "f", [TUPLE, number - 1, [0]]),
+        request("model.pin", "f", 0),
+        request("session.cancel", "", number - 1),
+        request("store.wait", "", [TUPLE, "n", {"at_least": 3}]),
+        request("store.wait", "", [TUPLE, "m", {"equals": array("<f8", [], bytes(8))}]),
+        request("store.update", "", {"m": array("<f8", [], bytes(8))}),
+        request("queue.reserve", "q", None),
+        request("queue.fill", "q", [TUPLE, number - 1, "item"]),
+        request("queue.take", "q", 1),
+        request("queue.resize", "q", 4),
+        [msgpack.packb(["bundle", 0, "", []]), msgpack.packb([small, calls[0]])],
+        [msgpack.packb(["start", 0, "", []]), msgpack.packb([len(frame) for frame in small])],
+        [msgpack.packb(["piece", 0, "", []]), *small],
+    ]
+    frames = dice.choice(calls if protocol == 1 and dice.random() < 0.6 else others)
+    place = dice.choice([0, -1, -1, -1, -1, -1])
+    changed = mutate(dice, frames[place])
+    frames[place] = changed if type(changed) is bytes else msgpack.packb(changed)
+    return frames
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+async def test_no_mutation_of_a_valid_message_stops_the_server_or_wedges_a_key(
+    server, client, protocol, request
+):
+    raised, replies = [], collections.Counter()
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: raised.append(context))
+    server.bind("f", Scale(2))
+    server.add_queue("q")
+    bind_echoes(server)
+
+    def fuzz():
+        dice = random.Random(protocol)
+        for _ in range(3000 if request.config.option.long else 200):
+            with WireClient(server.address, protocol=protocol) as wire:
+                for number in range(1, 16):
+                    wire.socket.send_multipart(mutated_message(dice, protocol, number))
+                    wire.send("ping", 0, "", None)
+                    kinds = "pong", "closing", "stranger", "result", "answer", "failure"
+                    while (kind := wire.receive(*kinds)[0]) in kinds[3:]:
+                        replies[kind] += 1
+                    if kind != "pong":
+                        break
+
+    await asyncio.to_thread(fuzz)
+    async with asyncio.timeout(20):
+        assert await client.call("f", 1.0) == 2
+        assert await client.call("echo", 1) == await client.call("each", 1) == (1,)
+    assert raised == []
+    assert min(replies["failure"], replies["result" if protocol == 1 else "answer"]) > 50
 
 
 def test_lists_that_only_claim_to_be_long_are_not_allocated():
