@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from collections import Counter, deque
 
 import numpy as np
@@ -22,6 +23,7 @@ from asyncrl.protocol.reception import Reception
 
 PIECE = 1000
 TIMEOUT = 8
+SIZES, WIDTHS = [0, 300, 4 * PIECE], [1, 2, 3, 2 * PIECE]
 WRITES = [Op.STORE_UPDATE, Op.STORE_INCREMENT, Op.QUEUE_PUT]
 
 
@@ -60,7 +62,7 @@ class World:
         self.may_fail = set()
         """The kinds of error that what has happened so far would excuse."""
         self.now = 0
-        self.start_server(6000)
+        self.start_server(12_000)
         self.client = ClientSession(self, "client", Channel.CALLS, "the server", TIMEOUT)
         self.client.open()
 
@@ -186,7 +188,7 @@ class World:
         """The network is sound from now on, and the server finishes what it is given."""
         if self.wires[-1].losing:
             self.client.redial()
-        for _ in range(300):
+        for _ in range(3000):
             self.exchange()
             self.finish_work()
             wire = self.wires[-1]
@@ -206,6 +208,7 @@ class World:
         for service in ("store", "queue"):
             numbers = [number for (op, _), number in self.applied if op.startswith(service)]
             assert all(a < b for a, b in itertools.pairwise(numbers)), "twice, or out of order"
+        assert not self.working
         applied = {number for _, number in self.applied}
         for number, pending in enumerate(self.pendings):
             if pending.lane[0] in WRITES and self.outcomes.get(pending, "cancelled") is None:
@@ -220,13 +223,13 @@ class Sessions(RuleBasedStateMachine):
 
     @rule(
         op=st.sampled_from([*WRITES, Op.QUEUE_GET]),
-        sizes=st.lists(st.sampled_from([0, 300, 4 * PIECE]), min_size=1, max_size=3),
+        sizes=st.lists(st.sampled_from(SIZES), min_size=1, max_size=3),
     )
     def ask(self, op, sizes):
         for size in sizes:
             self.world.ask(op, size)
 
-    @rule(widths=st.lists(st.sampled_from([1, 2, 3, 2 * PIECE]), min_size=1, max_size=4))
+    @rule(widths=st.lists(st.sampled_from(WIDTHS), min_size=1, max_size=4))
     def call(self, widths):
         for width in widths:
             self.world.call(width)
@@ -288,13 +291,31 @@ class Sessions(RuleBasedStateMachine):
             wire.lose("down")
         self.world.start_server(credit)
 
+    @rule(seed=st.integers(0, 1 << 16))
+    def work_through_breaks(self, seed):
+        """Left to itself, Hypothesis seldom breaks a connection while much is under way."""
+        dice = random.Random(seed)
+        steps = {
+            lambda: self.ask(dice.choice([*WRITES, Op.QUEUE_GET]), dice.choices(SIZES, k=2)): 4,
+            lambda: self.call(dice.choices(WIDTHS, k=2)): 2,
+            lambda: self.cancel(dice.randrange(10)): 2,
+            lambda: self.exchange(dice.randint(1, 3)): 6,
+            lambda: self.deliver_to_the_server(dice.randint(1, 3), dice.randint(1, 4)): 2,
+            lambda: self.deliver_to_the_client(dice.randint(1, 4)): 2,
+            lambda: self.finish(dice.randrange(10)): 5,
+            lambda: self.reconnect(dice.randint(0, 2), dice.random() < 0.1): 2,
+            lambda: self.time_passes(1): 3,
+        }
+        for step in dice.choices(list(steps), list(steps.values()), k=60):
+            step()
+
     def teardown(self):
         self.world.come_to_rest()
         self.world.check()
 
 
 def test_writes_apply_once_and_in_order_calls_end_and_credit_comes_back():
-    run_state_machine_as_test(Sessions, settings=settings(max_examples=150, stateful_step_count=40))
+    run_state_machine_as_test(Sessions, settings=settings(max_examples=150, stateful_step_count=25))
 
 
 def connected():
@@ -333,3 +354,17 @@ def test_a_lost_welcome_does_not_make_a_new_session_pass_for_the_old():
     world.come_to_rest()
     world.check()
     assert [type(error) for error in world.outcomes.values()] == [SessionLost]
+
+
+def test_a_hello_that_comes_late_does_not_undo_a_newer_one():
+    world = connected()
+    world.client.redial()
+    world.deliver_down(0)
+    late = world.wires[-1]
+    world.client.redial()
+    world.ask(Op.STORE_INCREMENT, 0)
+    while not world.working:
+        world.exchange()
+    world.deliver_up(late, 1)
+    world.come_to_rest()
+    world.check()
