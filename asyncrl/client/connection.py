@@ -128,6 +128,9 @@ class Connection:
         elif self._heartbeat and not is_open:
             self._heartbeat.close()
             self._heartbeat = None
+        bulk_is_idle = self.bulk.state is State.OPEN and not self.bulk.sent
+        if bulk_is_idle and self.calls.state is State.DIALLING:
+            self.bulk.redial()  # It sends no pings, so it would not notice the same break.
         if self.calls.lost:
             self._ticker.stop()
             self.bulk.end(self.calls.lost)

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
-from asyncrl.client.requests import Call, exchange, refuse
+from asyncrl.client.requests import Call, exchange, refuse, request
 from asyncrl.client.rows import CallTarget, Row, RowWriter, whole_output
 from asyncrl.client.stacker import Stacker
 from asyncrl.errors import Error, RequestError, SessionLost
@@ -116,8 +116,11 @@ class ModelHandle:
 
     async def weights(self) -> tuple[Weights, int]:
         """The weights of the handle's version, and its number."""
-        self._check_pin()
         home, body = await self._home(), encode(self.version)
+        if self._pin and not home.bulk.responsive:
+            # The pin may be newer than this channel's session, and must not end with it.
+            await request(home, Op.STATS)
+        self._check_pin()
         (weights, version), _ = await exchange(
             home, Op.WEIGHTS, self.key, body, tied=bool(self._pin)
         )

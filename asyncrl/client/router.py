@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import request
@@ -108,13 +108,16 @@ class Router:
             connection.cancel(attempt)
             message.done = None
 
-    def withdraw(self, message: PendingRows, rows: list[int]) -> bool:
-        """Tell the server that no one waits for these rows. False if it has not been sent them."""
+    def whereabouts(self, message: PendingRows) -> Hashable | None:
+        """None until it is sent. It changes whenever the rows go to another session."""
         connection, attempt = self._flights.get(message) or (self.first, message)
-        if attempt.sent:
-            body = encode((attempt.id, rows))
-            connection.submit(Pending(Op.WITHDRAW, message.route.key, body, lambda *_: None))
-        return attempt.sent
+        return (connection, connection.terms.generation, attempt.id) if attempt.sent else None
+
+    def withdraw(self, message: PendingRows, rows: list[int]) -> None:
+        """Tell the server that has these rows that no one waits for them."""
+        connection, attempt = self._flights.get(message) or (self.first, message)
+        body = encode((attempt.id, rows))
+        connection.submit(Pending(Op.WITHDRAW, message.route.key, body, lambda *_: None))
 
     def _land(self, message: PendingRows) -> tuple[Connection, PendingRows]:
         if message not in self._flights:

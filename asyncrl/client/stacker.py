@@ -33,7 +33,8 @@ class _Message(PendingRows):
 
     left = 0
     """How many of its callers have stopped waiting."""
-    withdrawal: asyncio.TimerHandle | None = None
+    watched = False
+    """A timer keeps its server told of who has left."""
 
     target: CallTarget
     futures: list[asyncio.Future[Nest]]
@@ -223,14 +224,17 @@ class Stacker:
     def _withdraw_soon(self, message: _Message) -> None:
         """If one of these rows hangs the model, the server must know to run the rest without it."""
 
-        def withdraw() -> None:
+        def withdraw(told: object) -> None:
             waiting = reference()
-            if waiting and waiting.done:
-                waiting.withdrawal = None
+            if not (waiting and waiting.done):
+                return
+            place = self.router.whereabouts(waiting)
+            if place and (place, waiting.left) != told:
+                told = place, waiting.left
                 rows = [row for row, future in enumerate(waiting.futures) if future.cancelled()]
-                if not self.router.withdraw(waiting, rows):
-                    self._withdraw_soon(waiting)
+                self.router.withdraw(waiting, rows)
+            self._loop.call_later(_WITHDRAW_SECONDS, withdraw, told)
 
-        if message.withdrawal is None:
-            reference = weakref.ref(message)
-            message.withdrawal = self._loop.call_later(_WITHDRAW_SECONDS, withdraw)
+        if not message.watched:
+            message.watched, reference = True, weakref.ref(message)
+            self._loop.call_later(_WITHDRAW_SECONDS, withdraw, None)

@@ -17,6 +17,7 @@ _READY = b"\x04\x1c\x05READY\x0bSocket-Type\x00\x00\x00\x06DEALER"
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _LONG_HEADER = struct.Struct(">BQ")
 _READ_BYTES = 64 << 10
+_LONGEST_SECONDS = 1e6  # A socket's timeout cannot be infinite.
 
 
 class PlainDealer:
@@ -28,7 +29,7 @@ class PlainDealer:
     def __init__(self, address: Address, seconds: float, patience: float) -> None:
         self.broken = False
         self._address = address
-        self._seconds, self._patience = seconds, patience
+        self._seconds, self._patience = seconds, min(patience, _LONGEST_SECONDS)
         self._socket: socket.socket | None = None
         self._unread = bytearray()
         self._frames: Frames = []
@@ -110,5 +111,5 @@ class PlainDealer:
 
 
 def _set_timeout(opened: socket.socket, option: int, seconds: float) -> None:
-    microseconds = int(1e6 * min(seconds, 1e6)) + 1  # 0 would mean for ever.
+    microseconds = int(1e6 * seconds) + 1  # 0 would mean for ever.
     opened.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6)))

@@ -9,16 +9,21 @@ import subprocess
 import sys
 import tarfile
 import threading
+import time
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fakes import Scale, assert_same, stat_is, until
+from proxy import Proxy
 
 import asyncrl
+from asyncrl.client.client import router_of
 from asyncrl.protocol.routes import SLOTS
 from asyncrl.protocol.stream import PIECE_BYTES
-from asyncrl.server.inference import batcher
+from asyncrl.server.inference import batch, batcher
+from asyncrl.server.server import services_of
 
 PACKAGE = str(Path(asyncrl.__file__).parent)
 
@@ -101,6 +106,80 @@ async def test_a_hung_row_fails_alone(server, client, kind, monkeypatch):
             assert hung == [5]
     finally:
         freed.set()
+
+
+async def test_a_hung_row_is_withdrawn_again_when_its_message_goes_to_a_new_session(
+    server, client, monkeypatch
+):
+    async def model(x):
+        if (x < 0).any():
+            await asyncio.Event().wait()
+        return 2 * x
+
+    monkeypatch.setattr(batcher, "_HUNG_SECONDS", 0.1)
+    server.bind("f", model, min_batch=3, max_wait=math.inf)
+    reception = services_of(server).frontend.reception
+    good, bad = (asyncio.create_task(client.call("f", x)) for x in (1, -1))
+    await stat_is(client, "keys.f.waiting_rows", 2)
+    (sessions,) = reception.clients.values()
+    (call,) = [one for one in sessions["calls"].records.values() if not one.over]
+    bad.cancel()
+    await until(lambda: call.withdrawn)
+    reception.end_client(*reception.clients)
+    server.configure("f", min_batch=1)
+    assert await asyncio.wait_for(good, 10) == 2
+
+
+async def test_a_long_hang_does_not_make_the_next_one_last_ten_times_as_long(
+    server, client, monkeypatch
+):
+    def model(x):
+        if x[0] < 0:
+            hung.append(freed := threading.Event())
+            freed.wait(60)
+        return x
+
+    hung, hours = [], 0
+    clock = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * hours)
+    monkeypatch.setattr(batcher, "time", clock)
+    monkeypatch.setattr(batch, "time", clock)
+    monkeypatch.setattr(batcher, "_HUNG_SECONDS", 0.1)
+    server.bind("f", model)
+    for count in (1, 2):
+        bad = asyncio.create_task(client.call("f", -1))
+        await until(lambda count=count: len(hung) == count)
+        bad.cancel()
+        assert await asyncio.wait_for(client.call("f", 1), 10) == 1
+        hours += 1
+        hung[-1].set()
+        while (await client.stats())["keys"]["f"]["forward_seconds"] < 3600 * count:
+            pass
+
+
+async def test_an_idle_channel_does_not_lose_its_next_write_to_an_old_break(server):
+    reception = services_of(server).frontend.reception
+    async with Proxy(server.address) as proxy, asyncrl.connect(proxy.address, timeout=2) as client:
+        connection = router_of(client).first
+        await until(lambda: not any(s["bulk"].records for s in reception.clients.values()))
+        proxy.swallow()
+        reception.end_client(*reception.clients)
+        await until(lambda: connection.terms.generation == 2)
+        assert await client.store.increment("n") == 1
+
+
+async def test_a_new_pin_is_not_lost_because_the_other_channel_reconnects_later(
+    server, client, monkeypatch
+):
+    server.bind("f", Scale(2))
+    reception, bulk = services_of(server).frontend.reception, router_of(client).first.bulk
+    linked = asyncio.Event()
+    monkeypatch.setattr(bulk, "linked", linked.set)
+    reception.end_client(*reception.clients)
+    await linked.wait()
+    async with client.model("f").pinned() as frozen:
+        monkeypatch.undo()
+        asyncio.get_running_loop().call_soon(bulk.linked)
+        assert (await frozen.weights())[1] == 0
 
 
 async def test_a_row_that_is_too_large_fails_alone():

@@ -107,6 +107,11 @@ def test_a_server_that_stays_away_fails_the_call(secret):
                 client.call("f", 1.0)
 
 
+def test_the_timeout_may_be_endless():
+    with serving() as server, asyncrl.connect_blocking(server.address, timeout=math.inf) as client:
+        assert client.call("f", 1.0) == 2
+
+
 def test_ctrl_c_cancels_the_call_and_the_next_gets_its_own_answer(secret, pool):
     def interrupt():
         wait_for_rows(client, 1)

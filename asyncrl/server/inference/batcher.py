@@ -31,7 +31,8 @@ from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, still_wanted
 from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
 
 _LARGE_ROWS = 32
-_HUNG_SECONDS = 3.0  # at least, and ten times the slowest batch that has ended
+_HUNG_SECONDS = 3.0  # at least
+_HUNG_FACTOR = 10  # times the slowest batch that has ended
 _WATCH_SECONDS = 0.25
 _MOST_HUNG_THREADS = 32
 
@@ -180,7 +181,9 @@ class Batcher:
             return
         self._seconds += batch.seconds / self._overlap
         if batch.seconds > self._slowest:
-            self._slowest = batch.seconds
+            # One that was given up may have been slow and not hung, so it doubles the patience.
+            most = 2 * self._patience() / _HUNG_FACTOR if batch.given_up else math.inf
+            self._slowest = min(batch.seconds, most)
         if not batch.given_up:
             del self._running[batch]
             if error:
@@ -300,11 +303,14 @@ class Batcher:
                 self._answer(call, row, Part.failed(1, 0, RequestError("the row was withdrawn")))
         return still_wanted(spans)
 
+    def _patience(self) -> float:
+        return max(_HUNG_SECONDS, _HUNG_FACTOR * self._slowest)
+
     def _look_for_hangs(self) -> None:
         left = [batch for batch in self._running if batch.was_left()]
         if not left:
             return
-        overdue = time.perf_counter() - max(_HUNG_SECONDS, 10 * self._slowest)
+        overdue = time.perf_counter() - self._patience()
         self._hung = [threads for threads in self._hung if threads.alive()]
         is_hung = any(batch.started is not None and batch.started < overdue for batch in left)
         if not is_hung or len(self._hung) >= _MOST_HUNG_THREADS:
