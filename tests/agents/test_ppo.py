@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import time
 
 import gymnasium
 import numpy as np
@@ -13,7 +15,7 @@ from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.advantages import advantages
 from asyncrl.agents.ppo.learning import prepare, update
-from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.network import Network, spaces_of
 from asyncrl.agents.ppo.supply import Supply
 
 UNIT = spaces.Box(-1, 1, (2,))
@@ -74,6 +76,12 @@ class Clock(gymnasium.Env):
         self._buffer += 1
         over = self._buffer[0] == 2
         return self._buffer, 1.0, over and self._episodes % 2 == 0, over, {}
+
+
+class Slow(Clock):
+    def step(self, action):
+        time.sleep(0.005)
+        return super().step(action)
 
 
 def config_for(factory, **kwargs):
@@ -169,3 +177,57 @@ async def test_unrolls_beyond_the_lag_bound_are_dropped_and_counted(server, clie
     supply = Supply(client, config)
     assert [unroll["versions"][0] for unroll in await one_batch(supply, 10)] == [6, 10]
     assert supply.dropped_steps == 5
+
+
+@pytest.mark.parametrize("vector", [None, 2])
+async def test_many_actors_all_play_at_once_and_stay_within_the_lag_bound(server, client, vector):
+    """Eight batches' worth of actors, whose steps wait, and a learner that takes no time."""
+    config = config_for("Slow")
+    config.settings = ppo.Settings(unroll=32, batch_size=64 * (vector or 1))
+    config.env.vector, config.env.mode = vector, "thread"
+    ppo.setup(server, config)
+    policy, supply = client.model("policy"), Supply(client, config)
+    weights, version = await policy.weights()
+    await client.call("learner_is_ready")
+    actors = [asyncrl.Actor(number, config, Tally()) for number in range(16)]
+    playing = asyncio.gather(*(ppo.play(client, config, actor) for actor in actors))
+    lengths, most_room = set(), 0
+    for _ in range(40):
+        async with supply.batch(version) as unrolls:
+            assert sum(unroll["real"].size for unroll in unrolls) >= config.settings.batch_size
+            assert all(version - unroll["versions"].min() <= 4 for unroll in unrolls)
+            assert all((u["cut"] | u["terminated"])[:, -1].all() for u in unrolls)
+            lengths |= {unroll["real"].shape[1] for unroll in unrolls}
+            await supply.fit_room()
+            version = await policy.publish(weights)
+        most_room = max(most_room, (await client.stats())["queues"]["unrolls"]["capacity"])
+    playing.cancel()
+    await asyncio.gather(playing, *(actor.env.close() for actor in actors), return_exceptions=True)
+    assert most_room >= len(actors)
+    assert 8 <= min(lengths) < max(lengths) == 32
+
+
+def test_unrolls_of_different_lengths_get_the_targets_that_each_would_alone():
+    config, rng = config_for("Clock"), np.random.default_rng(0)
+    config.settings.normalise_observations = False
+    network = Network(*spaces_of(config), config.settings)
+
+    def unroll(steps):
+        ends = np.arange(steps)[None] == steps - 1
+        return {
+            "features": (rng.random((steps + 1, 1), np.float32),),
+            "actions": np.zeros((1, steps, 1), int),
+            "log_probabilities": np.zeros((1, steps), np.float32),
+            "rewards": rng.random((1, steps)),
+            "terminated": np.zeros_like(ends),
+            "cut": ends,
+            "real": np.ones_like(ends),
+        }
+
+    def targets(unrolls):
+        twin = copy.deepcopy(network)
+        returns = prepare(twin, unrolls, config.settings, torch.device("cpu")).returns
+        return returns * twin.returns.deviation + twin.returns.mean
+
+    unrolls = [unroll(steps) for steps in (9, 32, 12)]
+    torch.testing.assert_close(targets(unrolls), torch.cat([targets([one]) for one in unrolls]))

@@ -40,6 +40,8 @@ class Supply:
             self._most_room = settings.max_lag * self._count * settings.unroll // shortest
         self._capacity = 0
         self._dropped_unrolls = 0
+        self._updates_ahead = 0
+        """For how many updates in a row the next batch has been waiting."""
 
     @contextlib.asynccontextmanager
     async def batch(self, version: int) -> AsyncIterator[list[Unroll]]:
@@ -68,10 +70,14 @@ class Supply:
             return
         queue = (await self._client.stats())["queues"]["unrolls"]
         spare = queue["size"] - self._count
-        if self._dropped_unrolls or spare >= 0:
-            room = self._room - max(self._dropped_unrolls, spare)
-        else:
-            room = self._room + min(queue["waiting_puts"], self._count)
+        self._updates_ahead = self._updates_ahead + 1 if spare >= 0 else 0
+        room = self._room
+        if self._dropped_unrolls:
+            room -= self._dropped_unrolls
+        elif spare < 0:
+            room += min(queue["waiting_puts"], self._count)
+        elif self._updates_ahead * self._count > room:  # Actors in step deliver in bursts.
+            room -= spare
         self._room = min(max(room, self._least_room), self._most_room)
 
     async def _resize(self, capacity: int) -> None:
