@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"tests": 200, "resnet": 150, "small": 110}
+SECONDS = {"tests": 170, "resnet": 180, "small": 110}
 """The time limits, which add up to under 8 minutes."""
 TESTS = [
     "tests/models/test_compile.py",

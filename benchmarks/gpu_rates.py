@@ -4,23 +4,26 @@ gpu.py runs this. Each path has a server of its own, which sits idle during the 
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
-import functools
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from calling import serving
-from measuring import alternate, arguments, in_another_process, print_table, spread
+from measuring import arguments, in_another_process, print_table, spread
 from workloads import ROWS, bare_rate, network
 
 import asyncrl
 
+_START_SECONDS = 110
 PATHS = {
     "eager": {},
     "captured": {"graphs": True},
@@ -58,8 +61,9 @@ async def serve(pipe, work, address, options):
     options |= {"max_batch": work.max_batch, "precision": work.precision}
     async with serving(work.network, address, **options) as server:
         server.expose("cpu_seconds", time.process_time)
-        async with asyncrl.connect(server) as client:  # Compile and capture the full batch.
-            await client.model("policy").many(np.stack([ROWS[work.network]] * work.max_batch))
+        async with asyncrl.connect(server) as client:  # Compile and capture before any clock runs.
+            for rows in (1, work.max_batch // 2, work.max_batch * 3 // 4, work.max_batch):
+                await client.model("policy").many(np.stack([ROWS[work.network]] * rows))
         pipe.send(server.address)
         await server.serve_forever()
 
@@ -106,28 +110,39 @@ def main():
     net = network(work.network).to(args.device)
     sizes = [work.max_batch // share for share in (4, 2, 1)]
     bare = net, ROWS[work.network], sizes, args.seconds, args.device, work.precision
-    sides, failed = {"Bare pass": lambda: Reading(bare_rate(*bare))}, []
+    results, failed = {"Bare pass": [], **{path: [] for path in paths}}, []
+
+    def note(name, reading):
+        """At once, so that a later hang loses nothing."""
+        results[name].append(reading)
+        print(f"{name}: {reading.rate:,.0f} calls/s", file=sys.stderr)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
 
         def start(path):
             options = PATHS[path] | {"device": args.device}
             address = f"ipc://{folder}/{paths.index(path)}"
-            with contextlib.suppress(EOFError):  # It has printed why, and the others go on.
-                return running.enter_context(in_another_process(serve, work, address, options))
+            return running.enter_context(in_another_process(serve, work, address, options))
 
-        with ThreadPoolExecutor(len(paths)) as pool:
-            addresses = list(pool.map(start, paths))
-        for path, address in zip(paths, addresses, strict=True):
-            if address:
-                sides[path] = functools.partial(served, address, path, work, clients, args.seconds)
-            else:
-                failed.append(path)
-        results = alternate(sides, args.rounds)
+        pool = running.enter_context(ThreadPoolExecutor(len(paths)))
+        servers = {path: pool.submit(start, path) for path in paths}
+        concurrent.futures.wait(servers.values(), _START_SECONDS)
+        for _ in range(args.rounds):
+            note("Bare pass", Reading(bare_rate(*bare)))
+            for path in [path for path in paths if path not in failed]:
+                try:
+                    note(path, served(servers[path].result(0), path, work, clients, args.seconds))
+                except Exception:  # The others go on.
+                    traceback.print_exc()
+                    failed.append(path)
+        for child in multiprocessing.active_children():  # One may still be compiling.
+            child.kill()
 
     limit = statistics.median(reading.rate for reading in results["Bare pass"])
     rows = []
     for name, readings in results.items():
+        if name in failed:
+            continue
         middle = Reading(*np.median(readings, axis=0))
         served_only = f"{middle.batch:,.0f}", f"{middle.cores:.1f}", f"{middle.on_path:.0%}"
         rates = spread([reading.rate for reading in readings]), f"{middle.rate / limit:.2f}"

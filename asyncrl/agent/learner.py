@@ -11,7 +11,7 @@ from asyncrl.agent.metrics import Means
 from asyncrl.client.client import Client, router_of
 from asyncrl.concurrency import clock
 from asyncrl.config.schema import Config
-from asyncrl.errors import CheckpointError, SessionLost
+from asyncrl.errors import CheckpointError, ConfigError, SessionLost
 from asyncrl.log import log
 
 _REPORT_SECONDS = 0.1
@@ -40,7 +40,10 @@ class Learner:
         """The `torch.device` that `[learner] device` names. A card becomes the current one."""
         from asyncrl.models.torch.devices import use_device  # A learner need not use torch.
 
-        return use_device(self._config.learner.device)
+        try:
+            return use_device(self._config.learner.device)
+        except ConfigError as error:
+            raise ConfigError(f"learner.device: {error}") from None
 
     async def keep(self, **objects: Any) -> None:
         """Restore these in place if the run is resuming, and save them in each checkpoint.

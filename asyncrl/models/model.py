@@ -33,6 +33,7 @@ class Model(Protocol):
     - `overlap`: how many threads may be in `run` at once.
     - `computes_only`: `run` waits for nothing, so a batch may queue behind the one that runs.
     - `allocate(shape, dtype)`: makes the arrays that rows are gathered in, as `np.empty` does.
+    - `abandon()`: called when a batch has hung in `run`, before the next starts on a new thread.
     - `passes`: a `Counter` of each `Pass`, shared by its clones, for the log and the stats.
     """
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -63,6 +64,33 @@ def _serve_frames():
 
 def test_rows_are_gathered_in_pinned_memory_and_answers_are_waited_for(on_stand_in):
     assert on_stand_in(_serve_frames) == []
+
+
+class Hanging(torch.nn.Module):
+    released = threading.Event()
+
+    def forward(self, x):
+        if (x < 0).any():
+            self.released.wait()
+        return x
+
+
+def _call_after_a_hang():
+    async def main():
+        async with asyncrl.Server() as server, asyncrl.connect(server) as client:
+            server.bind("f", asyncrl.TorchModel(Hanging(), device=stand_in.DEVICE))
+            try:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(client.call("f", -1), 0.5)
+                return await asyncio.wait_for(client.call("f", 7), 60)
+            finally:
+                Hanging.released.set()
+
+    return asyncio.run(main())
+
+
+def test_a_hung_batch_does_not_keep_the_card_from_later_ones(on_stand_in):
+    assert on_stand_in(_call_after_a_hang) == 7
 
 
 class Scaler:

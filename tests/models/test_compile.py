@@ -29,7 +29,7 @@ async def test_two_keys_compile_beside_each_other_and_a_third_that_samples(serve
     for key, net in nets.items():
         server.bind(key, asyncrl.TorchModel(net, device=device, compile=True))
     server.bind("noise", asyncrl.TorchModel(Noisy(8, 1), device=device))
-    draws = []
+    draws = [(await client.call("noise", torch.zeros(8)))[1].tobytes()]  # A cold card is slow.
 
     async def call(key, net):
         for rows in (2, 7, 30, 7):
@@ -56,6 +56,18 @@ def test_new_versions_and_sizes_reuse_the_compiled_code(device):
         for rows in range(3, 15):
             model = model.clone()
             assert model.run("forward", (np.ones((rows, 4), "f4"),), {})[1].all()
+
+
+def test_compiled_code_draws_from_the_models_own_generator(device):
+    def draws():
+        model = asyncrl.TorchModel(Noisy(4, 3), device=device, compile=True, seed=3)
+        found = [model.run("forward", (np.ones((2, 4), "f4"),), {})[1].tolist() for _ in range(2)]
+        assert [way.path for way in model.passes] == ["compiled"]
+        return found
+
+    first = draws()
+    assert first[0] != first[1]
+    assert first == draws()
 
 
 async def test_without_a_compiler_a_key_runs_eager_and_says_so_once(

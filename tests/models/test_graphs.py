@@ -3,12 +3,14 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from asyncrl.models.torch.gate import GATE, Declined, Gate, TryLater
 from asyncrl.models.torch.graphs import Graphs, padded_size
+from asyncrl.models.torch.seeding import Seeded
 
 
 class Recorder:
@@ -64,6 +66,15 @@ def test_a_method_that_samples_draws_anew_in_each_replay_and_each_graph():
     draws = torch.cat([run(torch.zeros(rows)) for rows in (5, 5, 9, 9)])
     assert len(draws.unique()) == len(draws)
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_draw_on_another_device_is_left_to_that_devices_generator():
+    with Seeded(generator := torch.Generator().manual_seed(0)):
+        before = generator.get_state()
+        assert torch.rand(2, device="meta").is_meta
+        assert torch.equal(before, generator.get_state())
+    with Seeded(mock.Mock(device=torch.device("cuda"))):
+        assert torch.rand(2).shape == (2,)
 
 
 def test_a_method_that_writes_to_its_input_does_not_spoil_the_padding():

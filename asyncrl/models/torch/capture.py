@@ -63,11 +63,11 @@ class Recorder:
             current.wait_stream(stream)
 
     def _start(self) -> torch.cuda.Stream:
-        torch.cuda.empty_cache()  # Nothing else frees the memory of earlier versions' graphs.
-        self._pool = torch.cuda.graph_pool_handle()
         taken = set(_stream_of.values())
         for _ in range(_STREAMS):
             if (stream := torch.cuda.Stream(self._device, _HIGH_PRIORITY)) not in taken:
+                torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
+                self._pool = torch.cuda.graph_pool_handle()
                 return stream
         raise TryLater(f"{_STREAMS} versions of models have graphs already")
 
@@ -91,9 +91,10 @@ class Recorder:
         try:
             graph.capture_end()
         except RuntimeError:
-            # torch has skipped this step, without which it would never give memory back again.
-            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
             _failed.append(graph)
+            # Without this step torch would never give memory back. Newer versions have taken it.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
             self._pool = torch.cuda.graph_pool_handle()
             raise
 

@@ -5,6 +5,7 @@ since a graph that is wrong says nothing. Only the `Capture` needs a GPU.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ Function = Callable[[Nest], Nest]
 """Takes `(args, kwargs)`."""
 
 _SMALLEST = 8
+_RETRY_SECONDS = 30.0
 _MOST_GRAPHS = 64  # Each holds its inputs and outputs, and ragged rows would never stop adding.
 
 
@@ -48,8 +50,10 @@ class Graphs:
         self._capture = capture
         self._seeds = seeds
         self._refused = refused
-        self._graphs: dict[tuple[str, int, str], _Graph | None] = {}
-        """By method, padded size and signature. None for one that did not fit in memory."""
+        self._graphs: dict[tuple[str, int, str], _Graph] = {}
+        """By method, padded size and signature."""
+        self._put_off: dict[tuple[str, int, str], tuple[float, str]] = {}
+        """For a graph that could not be made just then: when to try again, and the cause."""
 
     def run(self, method: str, eager: Function, quick: Function, call: Nest) -> Nest:
         """Replay the graph of `quick`, or raise `Declined`. The next replay overwrites the outputs.
@@ -64,11 +68,17 @@ class Graphs:
             raise Declined("its inputs have no first axis of one length, to pad")
         key = method, padded_size(rows), signature(call, first_axis=1)
         if key not in self._graphs:
-            if len(self._graphs) >= _MOST_GRAPHS:
+            if len(self._graphs.keys() | self._put_off.keys() - {key}) >= _MOST_GRAPHS:
                 raise Declined(f"its shapes and options need over {_MOST_GRAPHS} graphs")
-            self._graphs[key] = self._new_graph(method, eager, quick, call, rows)
-        if (graph := self._graphs[key]) is None:
-            raise Declined("a graph did not fit in memory")
+            retry_at, cause = self._put_off.get(key, (0.0, ""))
+            if time.monotonic() < retry_at:
+                raise Declined(cause)
+            try:
+                self._graphs[key] = self._new_graph(method, eager, quick, call, rows)
+            except TryLater as later:
+                self._put_off[key] = time.monotonic() + _RETRY_SECONDS, str(later)
+                raise
+        graph = self._graphs[key]
         # The padding keeps rows of earlier batches, which are valid inputs; zeros might not be.
         for static, tensor in zip(graph.inputs, tensors, strict=True):
             static[:rows].copy_(tensor)
@@ -77,7 +87,7 @@ class Graphs:
 
     def _new_graph(
         self, method: str, eager: Function, quick: Function, call: Nest, rows: int
-    ) -> _Graph | None:
+    ) -> _Graph:
         generator = torch.Generator(tensors_of(call)[0].device).manual_seed(next(self._seeds))
         start = generator.get_state()
         with Seeded(generator):  # A bad call raises or hangs here, where it is in no one's way.
@@ -101,7 +111,7 @@ class Graphs:
         except TryLater:
             raise
         except torch.OutOfMemoryError:
-            return None
+            raise TryLater("a graph did not fit in memory") from None
         except Exception as error:
             cause = error if isinstance(error, Declined) else f"capture failed: {headline(error)}"
             self._refused[method] = str(cause)
@@ -124,7 +134,9 @@ def _check_rows_are_apart(eager: Function, call: Nest, answer: Nest, rows: int) 
     padded = eager(_padded(call, rows, padded_size(rows + 1)))
     for got, wanted in zip(tensors_of(padded), tensors_of(answer), strict=True):
         if wanted.is_floating_point() and not _is_close(got[:rows], wanted):
-            raise Declined("padding changes its answers")
+            raise Declined(
+                "padding changes its answers, or it samples by dropout or gumbel_softmax"
+            )
 
 
 def _check_replay(graph: _Graph, run: Callable[[], Nest], generator: torch.Generator) -> None:

@@ -59,7 +59,8 @@ class TorchModel:
         self._autocast = _PRECISIONS[precision]
         if precision == "auto" and devices.has_bfloat16(self.device):
             self._autocast = torch.bfloat16
-        self._generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
+        places = [] if seed is None else {self.device, torch.device("cpu")}
+        self._generators = [torch.Generator(place).manual_seed(seed or 0) for place in places]
         self._streams = Streams(self.device) if devices.is_cuda(self.device) else None
         self._compiler = Compiler() if compile else None
         self._wants_graphs = graphs
@@ -111,6 +112,13 @@ class TorchModel:
         twin._adopt(self._module)
         return twin
 
+    def abandon(self) -> None:
+        """A batch hangs. It may yet wake and use a graph's buffers, so no other batch may."""
+        if self._streams:
+            for method in ("forward", *self.methods):
+                self._uncapturable[method] = "a batch has hung, and may still be using its graphs"
+            self._streams.start_afresh()
+
     def _adopt(self, module: torch.nn.Module) -> None:
         """Take a copy of the module, with graphs of its own."""
         with devices.made_current(self.device):
@@ -118,7 +126,8 @@ class TorchModel:
             self._module = copy.deepcopy(module).to(self.device).eval().requires_grad_(False)
             if self._streams:
                 self._streams.wait_for_weights()
-        self._compiled_for: set[str] = set()
+        self._seen: set[str] = set()
+        """The signatures that this copy has run compiled."""
         self._graphs = None
         if self._wants_graphs and self.device.type == "cuda":
             self._graphs = Graphs(Recorder(self.device), self._graph_seeds, self._uncapturable)
@@ -138,8 +147,8 @@ class TorchModel:
                 # A graph cannot keep the casts that autocast caches, and frees at its end.
                 autocast = torch.autocast(self.device.type, self._autocast, cache_enabled=False)
                 modes.enter_context(autocast)
-            if self._generator is not None:
-                modes.enter_context(Seeded(self._generator))
+            if self._generators:
+                modes.enter_context(Seeded(*self._generators))
             return self._captured(method, call)
 
     def _captured(self, method: str, call: Nest) -> tuple[Nest, str, str]:
@@ -169,12 +178,8 @@ class TorchModel:
         cause = ""
         if self._compiler:
             try:
-                function = self._function(method)
-                return (
-                    self._compiler.run(method, function, call, self._compiled_for),
-                    "compiled",
-                    "",
-                )
+                output = self._compiler.run(method, self._function(method), call, self._seen)
+                return output, "compiled", ""
             except Declined as declined:
                 cause = str(declined)
         return self._eager(method, call), "eager", cause

@@ -14,28 +14,44 @@ _TAKE_A_GENERATOR = frozenset(
     "_standard_gamma".split()
 )
 _FILLED_BY = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
+_COMPILED_SEEDS = "randint.low_out"
+"""Compiled code samples in its own kernels, from seeds that it draws with this."""
 _models = itertools.count()
 
 
 class Seeded(TorchFunctionMode):
-    """Hands one generator to torch's sampling functions, in this thread alone."""
+    """Hands torch's sampling functions the generator for their device, in this thread alone."""
 
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
+    def __init__(self, *generators: torch.Generator) -> None:
+        self._generators = {generator.device.type: generator for generator in generators}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if kwargs.get("generator") is not None:
+        samples = name in _TAKE_A_GENERATOR or name in _FILLED_BY or name == _COMPILED_SEEDS
+        if not samples or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
-        if name in _TAKE_A_GENERATOR:
-            return func(*args, **kwargs | {"generator": self._generator})
+        generator = self._generators.get(_device_type(args, kwargs))
+        if generator is None:
+            return func(*args, **kwargs)
+        if name == _COMPILED_SEEDS:
+            return kwargs["out"].random_(args[0], args[1], generator=generator)
         if name in _FILLED_BY:
             bounds = [kwargs.pop(bound) for bound in ("low", "high") if bound in kwargs]
             fill = getattr(torch.empty_like(args[0], **kwargs), _FILLED_BY[name])
-            return fill(*args[1:], *bounds, generator=self._generator)
-        return func(*args, **kwargs)
+            return fill(*args[1:], *bounds, generator=generator)
+        return func(*args, **kwargs | {"generator": generator})
+
+
+def _device_type(args: Any, kwargs: dict[str, Any]) -> str:
+    """Where a sampling function puts its result."""
+    if kwargs.get("device") is not None:
+        return torch.device(kwargs["device"]).type
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            return value.device.type
+    return "cpu"
 
 
 def seeds_from(seed: int | None) -> Iterator[int]:

@@ -6,9 +6,10 @@ kernels would queue in front of every other key's.
 """
 
 import contextlib
+import ctypes
 import math
-import threading
 from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,12 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        with made_current(device):
-            self._copying = torch.cuda.Stream(device)
-            self._computing = torch.cuda.Stream(device)
-        self._launching = threading.Lock()
-        """A module may keep state between its steps, and a graph has one set of buffers."""
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Leave the streams and the lock to any batch that still has them."""
+        with made_current(self._device):
+            self._lanes = torch.cuda.Stream(self._device), torch.cuda.Stream(self._device), Lock()
 
     def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """An array that the card can read directly. torch keeps such memory, and reuses it."""
@@ -42,20 +44,22 @@ class Streams:
 
     def run(self, compute: Callable[[Nest], Nest], on_host: Nest) -> Nest:
         """Copy the inputs in, compute, and return the outputs once they are on the host."""
+        copying, computing, launching = self._lanes
         with made_current(self._device):
             # Both copies of the inputs must stay alive until the card has finished with them.
             on_card = None
             try:
-                with torch.cuda.stream(self._copying):
+                with torch.cuda.stream(copying):
                     on_card = map_tensors(self._upload, on_host)
-                arrived = self._copying.record_event()
-                with self._launching, torch.cuda.stream(self._computing):
-                    self._computing.wait_event(arrived)
+                arrived = copying.record_event()
+                # One at a time: a module may keep state, and a graph has one set of buffers.
+                with launching, torch.cuda.stream(computing):
+                    computing.wait_event(arrived)
                     outputs = map_tensors(_download, compute(on_card))
-                    done = _marker(self._computing)
+                    done = _marker(computing)
                 done.synchronize()
             except Exception as error:
-                self._wait_after(error)
+                self._wait_after(error, copying, computing)
                 raise
         return outputs
 
@@ -68,12 +72,15 @@ class Streams:
             tensor = tensor.pin_memory()  # No copy, if it came from `pinned`.
         return tensor.to(self._device, non_blocking=True)
 
-    def _wait_after(self, error: Exception) -> None:
+    def _wait_after(self, error: Exception, *streams: torch.cuda.Stream) -> None:
         """A failed assertion in a kernel poisons every later CUDA call of the process."""
         with contextlib.suppress(RuntimeError):
-            _marker(self._copying).synchronize()
-            _marker(self._computing).synchronize()
+            for stream in streams:
+                _marker(stream).synchronize()
             return
+        # Freeing pinned memory now would abort the process. The error's traceback holds this
+        # batch's, so the error must never be freed, not even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
         raise DeviceError(f"{self._device} is broken: {headline(error)}") from error
 
 

@@ -320,6 +320,7 @@ class Batcher:
         for batch in reversed(self._running):
             self._run_again([batch.spans], batch.version)
         self._give_up_running()
+        getattr(self._versions.newest.model, "abandon", lambda: None)()
         self._threads.dismiss()
         self._hung.append(self._threads)
         self._threads = Threads(f"asyncrl-{self._key}", self._overlap)
