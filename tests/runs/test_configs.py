@@ -101,8 +101,8 @@ def test_a_containers_cpu_limit_counts(tmp_path):
 
 
 def test_a_serial_run_repeats_exactly_for_a_seed(tmp_path):
-    options = sets(stop__env_steps=6000, eval__every_steps=2000, rollout__workers=2)
-    options += sets(checkpoint__every_seconds=0.2)
+    options = sets(stop__env_steps=12000, eval__every_steps=4000, rollout__workers=2)
+    options += sets(checkpoint__every_seconds=0.05)
     folders = [tmp_path / name for name in "abc"]
     for folder, seed in zip(folders, (1, 1, 2), strict=True):
         with Command("train", "--serial", "--out", folder, *options, *sets(seed=seed)) as train:
