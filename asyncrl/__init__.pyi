@@ -1,18 +1,14 @@
 # The public names. Type checkers read this list, and so does __init__.py.
 
 from asyncrl import search as search
-from asyncrl.agent.actor import Actor as Actor
 from asyncrl.agent.arena import Verdict as Verdict
 from asyncrl.agent.arena import arena as arena
 from asyncrl.agent.arena import work_arena as work_arena
-from asyncrl.agent.environment import EnvironmentFailed as EnvironmentFailed
 from asyncrl.agent.episodes import Episode as Episode
 from asyncrl.agent.episodes import mean_metrics as mean_metrics
 from asyncrl.agent.episodes import run_episodes as run_episodes
 from asyncrl.agent.episodes import work_episodes as work_episodes
 from asyncrl.agent.learner import Learner as Learner
-from asyncrl.agent.survey import Seat as Seat
-from asyncrl.agent.survey import survey as survey
 from asyncrl.checkpoints.folder import load_checkpoint as load_checkpoint
 from asyncrl.checkpoints.format import Checkpoint as Checkpoint
 from asyncrl.checkpoints.weights_file import load_weights as load_weights
@@ -45,6 +41,10 @@ from asyncrl.nests.codec import to_bytes as to_bytes
 from asyncrl.protocol.limits import Limits as Limits
 from asyncrl.replay.buffer import Replay as Replay
 from asyncrl.replay.buffer import Sample as Sample
+from asyncrl.rollout.actor import Actor as Actor
+from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
+from asyncrl.rollout.survey import Seat as Seat
+from asyncrl.rollout.survey import survey as survey
 from asyncrl.run.launch.from_python import train as train
 from asyncrl.run.policy import Policy as Policy
 from asyncrl.run.policy import load_policy as load_policy

@@ -12,8 +12,6 @@ from typing import NoReturn
 import msgspec
 
 from asyncrl.agent import names
-from asyncrl.agent.actor import Actor
-from asyncrl.agent.environment import TRUE_RETURN, lend_statistics
 from asyncrl.agent.metrics import Means, Tally
 from asyncrl.client.client import Client
 from asyncrl.concurrency.stuck import StuckTasks
@@ -22,6 +20,8 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import RunError
 from asyncrl.monitoring.records import Line
+from asyncrl.rollout.actor import Actor
+from asyncrl.rollout.environment import TRUE_RETURN, lend_statistics
 
 FIRST_SEED = 1 << 30
 """Evaluation actors have the ids from here on, which no training actor reaches."""

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 
-from asyncrl.agent.seeds import seed_globals
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
+from asyncrl.rollout.seeds import seed_globals
 from asyncrl.run.cores import default_threads
 
 

@@ -14,8 +14,6 @@ from typing import Any, NoReturn
 import msgspec
 
 from asyncrl.agent import names
-from asyncrl.agent.actor import Actor
-from asyncrl.agent.environment import EnvironmentFailed, close_all
 from asyncrl.agent.metrics import Tally
 from asyncrl.agent.reports import WorkerOrder
 from asyncrl.client.client import Client, connect
@@ -26,6 +24,8 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import SessionLost
 from asyncrl.log import log
+from asyncrl.rollout.actor import Actor
+from asyncrl.rollout.environment import EnvironmentFailed, close_all
 from asyncrl.run.evaluation import work_on_evaluations
 from asyncrl.run.roles.agent_servers import serving_replica
 from asyncrl.run.roles.ending import await_end

@@ -12,14 +12,14 @@ import pickle
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from asyncrl.agent.normalisers import Statistics
-from asyncrl.agent.simulator import Attribute, ChildSimulator, Simulator
 from asyncrl.concurrency.blocking import BlockingCall
 from asyncrl.concurrency.remote import Remote
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.threads import Threads
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.schema import Config
+from asyncrl.rollout.normalisers import Statistics
+from asyncrl.rollout.simulator import Attribute, ChildSimulator, Simulator
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import pytest
 from simulators import config_of, env_of
 
 import asyncrl
-from asyncrl.agent.environment import close_all
 from asyncrl.config import env_failures, spaces
+from asyncrl.rollout.environment import close_all
 
 MODES = ["inline", "thread", "process"]
 
@@ -17,7 +17,7 @@ MODES = ["inline", "thread", "process"]
 @pytest.fixture
 def notes(tmp_path, monkeypatch):
     env_failures.warn_once.cache_clear()
-    monkeypatch.setattr("asyncrl.agent.environment.pause_after", lambda failures: 0)
+    monkeypatch.setattr("asyncrl.rollout.environment.pause_after", lambda failures: 0)
     monkeypatch.setattr(spaces, "pause_after", lambda failures: 0)
     return tmp_path / "notes"
 

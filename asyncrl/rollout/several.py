@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from asyncrl.agent import outcomes
-from asyncrl.agent.turns import ByAgent, Outcomes
+from asyncrl.rollout import outcomes
+from asyncrl.rollout.turns import ByAgent, Outcomes
 
 
 class SeveralAgents:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent.environment import Environment, Outcome
-from asyncrl.agent.hosts import Host
-from asyncrl.agent.masks import members_masks_in
-from asyncrl.agent.outcomes import Shapes, one_each, shapes_of
 from asyncrl.config.env_failures import warn_once
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.environment import Environment, Outcome
+from asyncrl.rollout.hosts import Host
+from asyncrl.rollout.masks import members_masks_in
+from asyncrl.rollout.outcomes import Shapes, one_each, shapes_of
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 

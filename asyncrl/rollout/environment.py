@@ -16,12 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent import outcomes
-from asyncrl.agent.hosts import HOSTS, Host
-from asyncrl.agent.masks import mask_in, mask_of_agent
 from asyncrl.agent.metrics import Tally
-from asyncrl.agent.normalisers import Statistics
-from asyncrl.agent.several import SeveralAgents
 from asyncrl.concurrency.finishing import despite_cancellation
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.agents import load_agent
@@ -29,6 +24,11 @@ from asyncrl.config.env_failures import TRIES, cause_of, pause_after, warn_once
 from asyncrl.config.schema import Config
 from asyncrl.errors import FORGOTTEN_AWAIT, ConfigError, Error
 from asyncrl.log import log
+from asyncrl.rollout import outcomes
+from asyncrl.rollout.hosts import HOSTS, Host
+from asyncrl.rollout.masks import mask_in, mask_of_agent
+from asyncrl.rollout.normalisers import Statistics
+from asyncrl.rollout.several import SeveralAgents
 
 TRUE_RETURN = "true_return"
 """The metric for the return in `info["episode"]`, which reward wrappers further out leave alone."""

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from asyncrl.agent.outcomes import NUMBERS, misfits, one_reward, shapes_of
+from asyncrl.rollout.outcomes import NUMBERS, misfits, one_reward, shapes_of
 
 
 def check_members(vector: Any) -> None:

@@ -6,11 +6,11 @@ import functools
 import inspect
 from typing import Any
 
-from asyncrl.agent.masks import mask_in, mask_method
-from asyncrl.agent.turns import TurnBased, Turns, in_turns
 from asyncrl.concurrency.blocking import run_apart
 from asyncrl.config.schema import Config
 from asyncrl.config.spaces import look_at_env
+from asyncrl.rollout.masks import mask_in, mask_method
+from asyncrl.rollout.turns import TurnBased, Turns, in_turns
 
 
 @dataclasses.dataclass

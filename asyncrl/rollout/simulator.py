@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from asyncrl.agent import normalisers
-from asyncrl.agent.masks import mask_method
-from asyncrl.agent.seeds import seed_globals, seed_torch
-from asyncrl.agent.turns import in_turns
 from asyncrl.config.schema import Config
+from asyncrl.rollout import normalisers
+from asyncrl.rollout.masks import mask_method
+from asyncrl.rollout.seeds import seed_globals, seed_torch
+from asyncrl.rollout.turns import in_turns
 
 _DECLARED = (
     "observation_space",
@@ -41,7 +41,7 @@ class Simulator:
         """Returns the names of the normalising wrappers that start afresh."""
         self.env = in_turns(self._config.make_actor_env())
         if self._config.env.vector:
-            from asyncrl.agent.members import check_members  # It needs Gymnasium.
+            from asyncrl.rollout.members import check_members  # It needs Gymnasium.
 
             check_members(self.env)
         is_frozen = normalisers.freeze(self.env, self._statistics)

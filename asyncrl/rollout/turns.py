@@ -9,7 +9,7 @@ episode is over when no agent is left to act.
 import copy
 from typing import Any, NamedTuple
 
-from asyncrl.agent.outcomes import one_reward
+from asyncrl.rollout.outcomes import one_reward
 
 ByAgent = dict[Any, Any]
 Outcomes = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]

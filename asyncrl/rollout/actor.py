@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent.environment import Environment, find_mask
 from asyncrl.agent.metrics import Tally
-from asyncrl.agent.vector import VectorEnvironment
 from asyncrl.config.schema import Config
+from asyncrl.rollout.environment import Environment, find_mask
+from asyncrl.rollout.vector import VectorEnvironment
 
 
 class Actor:

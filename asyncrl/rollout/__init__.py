@@ -1,0 +1,1 @@
+"""Environments: making, hosting and checking them, and playing them singly or as seats."""
