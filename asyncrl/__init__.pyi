@@ -43,8 +43,14 @@ from asyncrl.replay.buffer import Replay as Replay
 from asyncrl.replay.buffer import Sample as Sample
 from asyncrl.rollout.actor import Actor as Actor
 from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
+from asyncrl.rollout.legal_actions import Masks as Masks
+from asyncrl.rollout.recorder import Recorder as Recorder
+from asyncrl.rollout.recorder import Steps as Steps
+from asyncrl.rollout.seats import Seats as Seats
 from asyncrl.rollout.survey import Seat as Seat
 from asyncrl.rollout.survey import survey as survey
+from asyncrl.rollout.teams import Ready as Ready
+from asyncrl.rollout.teams import Transitions as Transitions
 from asyncrl.run.launch.from_python import train as train
 from asyncrl.run.policy import Policy as Policy
 from asyncrl.run.policy import load_policy as load_policy

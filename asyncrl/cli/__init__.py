@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli import inspecting, league, running
-from asyncrl.concurrency.garbage import collect_rarely
+from asyncrl.concurrency.allocation import tune_process
 from asyncrl.concurrency.streams import unblock_output
 from asyncrl.errors import (
     ConfigError,
@@ -53,7 +53,7 @@ def _top(
 
 def main() -> None:
     """Exit with 0 when done, 1 on failure, 2 on bad usage or config, and 130 when interrupted."""
-    collect_rarely()
+    tune_process()
     try:
         app()
     except Exception as raised:

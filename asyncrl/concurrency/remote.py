@@ -1,85 +1,125 @@
 """An object that lives in a child process, and whose methods are called from here.
 
-Calls are pickled over a private socket pair, one at a time, and block until they are answered.
-Another thread may `kill` the child, which ends a call that hangs.
+The child comes from a fork server, and has two private pipes. It gets one call at a time, and the
+others wait here in order. No thread waits for an answer: the loop reads the pipe.
 """
 
+import asyncio
 import contextlib
-import multiprocessing.connection
+import math
+import mmap
 import os
-import pickle
-import signal
-import socket
-import subprocess
+import select
 import sys
-import traceback
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from asyncrl.concurrency.lifeline import exit_with_parent
-from asyncrl.concurrency.streams import unblock_output
-from asyncrl.errors import ConfigError
+from asyncrl.concurrency import remote_messages
+from asyncrl.concurrency.fork_server import ForkServer
+from asyncrl.concurrency.threads import Done
+
+_LONGEST_POLL_SECONDS = 3600.0
 
 
 class Remote:
-    def __init__(self, target: object) -> None:
-        """The child gets a copy of `target`, with the first call."""
-        self._unsent: list[object] = [sys.path, target]
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-            )
-        self._pipe = multiprocessing.connection.Connection(ours.detach())
+    """The child gets a copy of `target`, and this process's folder, path and variables."""
 
-    def call(self, method: str, *args: Any) -> Any:
-        try:
-            while self._unsent:
-                self._pipe.send(self._unsent.pop(0))
-            self._pipe.send((method, args))
-            result, error = self._pipe.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(f"its process ended with status {self._child.wait()}") from None
+    def __init__(self, target: object, forks: ForkServer) -> None:
+        setting = remote_messages.packed((os.getcwd(), sys.path, dict(os.environ)))
+        self._introduction = setting + remote_messages.packed(target)
+        """It goes with the first call."""
+        self._calls: deque[tuple[bytes, Done]] = deque()
+        """The first has been sent."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._cause_of_end = ""
+        their_calls, self._call_pipe = os.pipe()
+        self._answer_pipe, their_answers = os.pipe()
+        memory = remote_messages.new_memory()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            for descriptor in (their_calls, their_answers, memory):
+                theirs.callback(os.close, descriptor)
+            for descriptor in (self._call_pipe, self._answer_pipe):
+                ours.callback(os.close, descriptor)
+            os.set_blocking(self._answer_pipe, False)
+            shared = ours.enter_context(mmap.mmap(memory, 0))
+            self._answers = remote_messages.Reader(self._answer_pipe, shared)
+            ours.callback(forks.kill, forks.fork(their_calls, their_answers, memory))
+            self._release = weakref.finalize(self, ours.pop_all().close)
+
+    def start(self, method: str, args: tuple[Any, ...], done: Done) -> None:
+        """Call the method, and then `done(result, error)` on the running loop."""
+        if self._loop is None and not self._cause_of_end:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._answer_pipe, self._receive)
+        self._add(method, args, done)
+
+    def call(self, method: str, *args: Any, seconds: float = math.inf, setting: str = "") -> Any:
+        """Blocks. `setting` is the name of what gives the seconds, for the error."""
+        outcomes: list[tuple[Any, Exception | None]] = []
+        self._add(method, args, lambda *outcome: outcomes.append(outcome))
+        deadline = time.monotonic() + seconds
+        while not outcomes:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError(f"it took over {setting}, {seconds:g} s")
+            poll = select.poll()
+            poll.register(self._answer_pipe, select.POLLIN)
+            poll.poll(1000 * min(left, _LONGEST_POLL_SECONDS))
+            self._receive()
+        ((result, error),) = outcomes
         if error:
             raise error
         return result
 
     def kill(self) -> None:
-        with self._child:
-            self._child.kill()
+        self._end("its process was killed")
 
+    def _add(self, method: str, args: tuple[Any, ...], done: Callable[..., object]) -> None:
+        if self._cause_of_end:
+            done(None, RuntimeError(self._cause_of_end))
+            return
+        self._calls.append((self._introduction + remote_messages.packed((method, args)), done))
+        self._introduction = b""
+        if len(self._calls) == 1:
+            self._send_next()
 
-def _serve(pipe: "multiprocessing.connection.Connection[Any, Any]") -> None:
-    exit_with_parent()
-    unblock_output()
-    _outlast_sigterm()
-    with contextlib.suppress(EOFError, OSError):  # The parent has closed the pipe.
-        sys.path[:] = pipe.recv()
-        target = pipe.recv()
-        while True:
-            pipe.send_bytes(_answer(target, *pipe.recv()))
+    def _send_next(self) -> None:
+        try:
+            remote_messages.write(self._call_pipe, self._calls[0][0])
+        except BrokenPipeError:
+            return  # The other pipe will say how the child has ended.
 
+    def _receive(self) -> None:
+        try:
+            self._answers.read()
+            while not self._cause_of_end and self._answers.has_message():
+                self._on_message(self._answers.take())
+        except BlockingIOError:  # A blocking `call` has read it since the loop was woken.
+            pass
+        except EOFError:
+            self._end("its process has ended")
+        except Exception as error:  # Unpickling runs the user's code.
+            self._end(f"the answer of its process cannot be read: {error!r}")
 
-def _outlast_sigterm() -> None:
-    """A scheduler signals every process at once, and the parent still has to close the target.
+    def _on_message(self, message: Any) -> None:
+        if type(message) is int:  # from the fork server
+            self._end(f"its process ended with status {message}")
+            return
+        _, done = self._calls.popleft()
+        if self._calls:
+            self._send_next()
+        done(*message)
 
-    Its own children keep the default, which ignoring the signal would take from them.
-    """
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _answer(target: object, method: str, args: tuple[Any, ...]) -> bytes:
-    """The result and None, or None and an error. Pickling the result may fail too."""
-    try:
-        return pickle.dumps((getattr(target, method)(*args), None))
-    except ConfigError as error:
-        return pickle.dumps((None, error))
-    except Exception as error:  # It may be of a class that the parent cannot unpickle.
-        cause = traceback.format_exception_only(error)[0].strip()
-        return pickle.dumps((None, RuntimeError(f"{cause}\n\n{traceback.format_exc()}")))
-
-
-if __name__ == "__main__":
-    _serve(multiprocessing.connection.Connection(int(sys.argv[1])))
+    def _end(self, cause: str) -> None:
+        if self._cause_of_end:
+            return
+        self._cause_of_end = cause
+        if self._loop and not self._loop.is_closed():
+            self._loop.remove_reader(self._answer_pipe)
+        self._release()
+        while self._calls:
+            _, done = self._calls.popleft()
+            done(None, RuntimeError(cause))

@@ -89,7 +89,7 @@ def unblocked_stderr() -> Iterator[None]:
 
 
 @atexit.register
-def _drain() -> None:
+def drain_output() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
     for twin, outlet in reversed(_twins.values()):  # Standard output may have a warning to log.
         with contextlib.suppress(ValueError):  # The user has closed it.

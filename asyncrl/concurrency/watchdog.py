@@ -1,51 +1,70 @@
-"""A timeout that is cheap to enter, for a wait that is repeated thousands of times a second."""
+"""A timeout that is cheap to set, for a wait that is repeated thousands of times a second."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 
 class Watchdog:
-    """Like `asyncio.timeout`, for one wait at a time. `name` is the setting, for the error.
+    """Times one wait at a time: as `asyncio.timeout` does, or from `begin` to `end`.
 
     Setting a timer and cancelling it costs more than a small step of an environment. So one timer
-    stays set, and when it rings it looks at the wait of that moment.
+    stays set, and when it rings it looks at the wait of that moment. `name` is the setting that
+    gives the seconds, for the error.
     """
 
     def __init__(self, seconds: float, name: str) -> None:
         self._seconds = seconds
         self._name = name
+        self._loop: asyncio.AbstractEventLoop
         self._timer: asyncio.TimerHandle | None = None
-        self._waiter: asyncio.Task[Any] | None = None
+        self._on_expiry: Callable[[], object] | None = None
         self._deadline = 0.0
+        self._waiter: asyncio.Task[Any]
         self._cancellations = 0
-        self._expired = False
+        self._has_cancelled = False
 
-    def __enter__(self) -> None:
-        waiter = self._waiter = asyncio.current_task()
-        assert waiter is not None
-        loop = waiter.get_loop()
-        self._deadline, self._cancellations = loop.time() + self._seconds, waiter.cancelling()
+    def begin(self, on_expiry: Callable[[], object]) -> None:
         if self._timer is None:
-            self._timer = loop.call_at(self._deadline, self._ring)
+            self._loop = asyncio.get_running_loop()
+            self._timer = self._loop.call_later(self._seconds, self._ring)
+        self._deadline = self._loop.time() + self._seconds
+        self._on_expiry = on_expiry
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        waiter, self._waiter = self._waiter, None
-        if self._expired and waiter:
-            self._expired = False
-            if waiter.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
-                raise TimeoutError(f"it took over {self._name}, {self._seconds:g} s") from None
+    def end(self) -> None:
+        self._on_expiry = None
+
+    def error(self) -> TimeoutError:
+        return TimeoutError(f"it took over {self._name}, {self._seconds:g} s")
 
     def stop(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
+    def __enter__(self) -> None:
+        waiter = asyncio.current_task()
+        assert waiter is not None
+        self._waiter = waiter
+        self._cancellations = waiter.cancelling()
+        self.begin(self._cancel_the_waiter)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._on_expiry = None
+        if self._has_cancelled:
+            self._has_cancelled = False
+            if self._waiter.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
+                raise self.error() from None
+
+    def _cancel_the_waiter(self) -> None:
+        self._has_cancelled = True
+        self._waiter.cancel()
+
     def _ring(self) -> None:
         self._timer = None
-        if self._waiter:
-            loop = self._waiter.get_loop()
-            if loop.time() < self._deadline:
-                self._timer = loop.call_at(self._deadline, self._ring)
-            else:
-                self._expired = True
-                self._waiter.cancel()
+        if self._on_expiry is None:
+            return
+        if self._loop.time() < self._deadline:
+            self._timer = self._loop.call_at(self._deadline, self._ring)
+        else:
+            self._on_expiry()

@@ -49,6 +49,8 @@ class Agent:
     evaluate: AsyncFunction | None
     roles: dict[str, AsyncFunction]
     """Each kind of worker, "play" included."""
+    plays_together: bool
+    """Whether "play" runs once in a worker, with the list of its actors."""
     for_commands: dict[str, Callable[..., Any] | None]
     """By their names in `FOR_COMMANDS`."""
     requirements: Requirements
@@ -67,10 +69,13 @@ def built_in_agents() -> list[str]:
 def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
     sys.path += [path for path in import_paths if path not in sys.path]
     module = _import(name)
-    missing = [part for part in ("setup", "play") if not callable(getattr(module, part, None))]
-    if missing:
+    together = getattr(module, "play_together", None)
+    if together and callable(getattr(module, "play", None)):
+        raise ConfigError(f"the agent {name!r} defines both play and play_together; keep one")
+    needed = ["setup"] if together else ["setup", "play"]
+    if missing := [part for part in needed if not callable(getattr(module, part, None))]:
         raise ConfigError(f"the agent {name!r} defines no {' and no '.join(missing)}")
-    roles = {"play": module.play, **getattr(module, "roles", {})}
+    roles = {"play": together or module.play, **getattr(module, "roles", {})}
     learn, evaluate = getattr(module, "learn", None), getattr(module, "evaluate", None)
     for part, function in (roles | {"learn": learn, "evaluate": evaluate}).items():
         if function is not None and not inspect.iscoroutinefunction(function):
@@ -84,7 +89,16 @@ def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
         raise ConfigError(f"requirements of the agent {name!r} must be Requirements(...), called")
     if not isinstance(requirements, Requirements):  # The module may use the name for its own ends.
         requirements = Requirements()
-    return Agent(settings, module.setup, learn, evaluate, roles, for_commands, requirements)  # type: ignore[arg-type]
+    return Agent(
+        settings,  # type: ignore[arg-type]
+        module.setup,
+        learn,
+        evaluate,
+        roles,
+        bool(together),
+        for_commands,
+        requirements,
+    )
 
 
 def hook_of(config: Config, part: str, command: str) -> Callable[..., Any]:

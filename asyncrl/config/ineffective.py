@@ -63,8 +63,6 @@ def _of_tables(config: Config) -> _Rules:
         yield "eval", "there are no evaluations; set eval.every_steps"
     if not env.id and not env.factory:
         yield "env", "there is no environment; set env.id or env.factory"
-    if env.id and env.mode == "inline":  # A factory's environment may be async.
-        yield "env.timeout", 'an inline step cannot be cut short; set env.mode = "process"'
     if env.mode != "thread":
         yield "rollout.try_one_core", 'it needs env.mode = "thread"'
     if config.rollout.inference != "local":

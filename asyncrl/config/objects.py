@@ -23,7 +23,7 @@ _NAMELESS = "<from Python> "
 FOR_COMMANDS = "evaluate_instances", "exportable", "rate_champions", "play_with_person"
 """The functions of an agent that only one command calls."""
 _AGENTS_PARTS = (
-    *["Settings", "requirements", "setup", "play", "learn", "evaluate", "roles"],
+    *["Settings", "requirements", "setup", "play", "play_together", "learn", "evaluate", "roles"],
     *FOR_COMMANDS,
 )
 
@@ -73,7 +73,8 @@ def named(value: Any) -> Any:
 
 def named_agent(agent: Any) -> Any:
     """An agent may be a module, or any other object that has a module's attributes."""
-    if isinstance(agent, str) or not (isinstance(agent, ModuleType) or hasattr(agent, "play")):
+    plays = hasattr(agent, "play") or hasattr(agent, "play_together")
+    if isinstance(agent, str) or not (isinstance(agent, ModuleType) or plays):
         return agent
     if isinstance(agent, ModuleType) and agent.__name__ != "__main__":
         return Given(agent.__name__, lambda: agent)

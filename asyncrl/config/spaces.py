@@ -4,7 +4,6 @@ The environment is made only for this. It gets what an actor's does: the thread 
 `env.mode`, a time limit there, and more tries.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from asyncrl.concurrency.blocking import BlockingCall
+from asyncrl.concurrency.fork_server import ForkServer
 from asyncrl.concurrency.remote import Remote
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.config.env_failures import TRIES, cause_of, fix_for, pause_after
@@ -20,6 +20,9 @@ from asyncrl.errors import ConfigError
 from asyncrl.log import log
 
 T = TypeVar("T")
+
+ENV_FORKS = ForkServer(["numpy.random", "asyncrl.config.environments", "asyncrl.rollout.simulator"])
+"""Starts the processes of `env.mode = "process"`, with all that they need but the user's code."""
 
 _LASTING = (ConfigError, AttributeError, ImportError, NameError, TypeError)
 """Errors that another try would meet again."""
@@ -54,14 +57,15 @@ def spaces_of(env: Any) -> tuple[Any, Any]:
 def _read_by_mode(read: Callable[[], T], mode: str, seconds: float) -> T:
     if mode == "inline":
         return read()
-    with contextlib.ExitStack() as stack:
-        if mode == "process":
-            child = Remote(read)
-            stack.callback(child.kill)
-            read = functools.partial(child.call, "__call__")
+    if mode == "thread":
         call = BlockingCall(read)
         start_thread("env", call.run)
         return call.result(seconds, "env.start_timeout")
+    child = Remote(read, ENV_FORKS)
+    try:
+        return child.call("__call__", seconds=seconds, setting="env.start_timeout")
+    finally:
+        child.kill()
 
 
 def _read(make: Callable[[], Any], look: Callable[[Any], T]) -> T:

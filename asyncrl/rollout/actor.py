@@ -9,8 +9,23 @@ import numpy as np
 
 from asyncrl.agent.metrics import Tally
 from asyncrl.config.schema import Config
-from asyncrl.rollout.environment import Environment, find_mask
+from asyncrl.rollout.environment import Environment
 from asyncrl.rollout.vector import VectorEnvironment
+
+
+class ActorEnv:
+    """Gymnasium's `reset` and `step`, awaited. Other attributes are the environment's own."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+        self.reset = environment.reset
+        self.step = environment.step
+        self.close = environment.close
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._environment.attribute(name)
 
 
 class Actor:
@@ -21,7 +36,8 @@ class Actor:
         own, for_env = np.random.SeedSequence([config.seed, number]).spawn(2)
         self.rng = np.random.default_rng(own)
         kind = VectorEnvironment if config.env.vector else Environment
-        self.env = kind(config, np.random.default_rng(for_env), tally)
+        self._environment = kind(config, np.random.default_rng(for_env), tally)
+        self.env = ActorEnv(self._environment)
         """The config's environment, made on first use. It counts steps and returns by itself."""
         self._tally = tally
 
@@ -31,7 +47,7 @@ class Actor:
         It is `observation["action_mask"]`, `info["action_mask"]` or `env.action_masks()`. A vector
         environment has one for each member. With several agents, pass what this `agent` got.
         """
-        return find_mask(self.env, observation, info, agent)
+        return self._environment.mask(observation, info, agent)
 
     def report(self, steps: int = 0, episode_return: float | None = None, **metrics: Any) -> None:
         """Count steps and a finished episode of the agent's own game, and add to metric means."""
@@ -39,3 +55,8 @@ class Actor:
         if episode_return is not None and math.isfinite(episode_return):
             self._tally.returns.append(float(episode_return))
         self._tally.metrics.add(metrics)
+
+
+def environment_of(actor: Actor) -> Environment:
+    """No attribute, since those of an `Actor` are public."""
+    return actor._environment

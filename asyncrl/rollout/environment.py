@@ -1,8 +1,12 @@
-"""An actor's environment: awaited, counted, and remade when it fails.
+"""An actor's environment: made, checked, counted, and remade when it fails.
 
 The user's environment is made on first use, in the host that `env.mode` names. Each `reset` and
 `step` is timed and checked, and its steps and returns go into the worker's `Tally`. After any
 failure it is closed, and the next `reset` makes a new one.
+
+A call has two halves. `start_step` gives the result or something to await, and `finish_step` checks
+and counts that result. `step` joins the halves for `actor.env`, and the drivers of `Seats` join
+them without a task's turn in between.
 """
 
 import asyncio
@@ -18,6 +22,8 @@ import numpy as np
 
 from asyncrl.agent.metrics import Tally
 from asyncrl.concurrency.finishing import despite_cancellation
+from asyncrl.concurrency.interrupting import interrupting, under_way
+from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.agents import load_agent
 from asyncrl.config.env_failures import TRIES, cause_of, pause_after, warn_once
@@ -32,6 +38,8 @@ from asyncrl.rollout.several import SeveralAgents
 
 TRUE_RETURN = "true_return"
 """The metric for the return in `info["episode"]`, which reward wrappers further out leave alone."""
+TEAM_RETURN = "return_"
+"""Starts the name of the metric for the mean return of a team's agents."""
 
 _STEPS_TO_RECOVER = 1000  # or one whole episode
 _STEPS_PER_TURN = 256  # an actor that awaits nothing else still lets the others run
@@ -44,128 +52,178 @@ class EnvironmentFailed(Error):
 
 
 class Environment:
-    """Gymnasium's `reset` and `step`, awaited. Other attributes are the environment's own."""
-
     def __init__(self, config: Config, rng: np.random.Generator, tally: Tally) -> None:
-        self._config = config
+        self.config = config
+        self.tally = tally
+        self.watchdog = Watchdog(config.env.timeout, "env.timeout")
+        self.several: SeveralAgents | None = None
+        self.may_have_mask_method = True
+        self.is_strict = False
+        """Whether an observation that does not fit its space fails it, whatever the agent is."""
         self._rng = rng
-        self._tally = tally
-        self._watchdog = Watchdog(config.env.timeout, "env.timeout")
         self._host: Host | None = None
         self._player: Any = None
         """The host's, once the environment is made."""
         self._seed: int | None = None
         """For the first `reset` of a new environment."""
         self._shapes: outcomes.Shapes = None
-        self._several: SeveralAgents | None = None
-        self._may_have_mask_method = True
         self._borrowed: Statistics = []
         self._normalises = False
         self._has_warned = False
+        self._doing = "reset"
         self._return = 0.0
         self._steps = self._failures = self._failed_makes = 0
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+    def attribute(self, name: str) -> Any:
+        """One of the user's environment, which is made for it if need be."""
         return (self._host or self._make_blocking()).attribute(name)
 
-    async def make_ahead(self) -> None:
-        """Make it now, if reading a space first would have the loop wait for it, or for a retry."""
-        table = self._config.env
-        is_hosted = table.mode != "inline" and (table.id or table.factory)
-        if self._player is None and (is_hosted or self._failed_makes):
-            await self._make()
+    def declared(self, name: str) -> Any:
+        """The same, or None if it has no such attribute."""
+        try:
+            return self.attribute(name)
+        except AttributeError:
+            return None
+
+    # Whole calls
 
     async def reset(self, *, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
-        if self._player is None:
-            await self._make()
-        if seed is None:
-            seed = self._seed
-        self._seed = None
+        await self.make()
         try:
-            self._begin(options.get("options"))
-            started = time.perf_counter()
-            result = self._player.reset(seed=seed, **options)
-            self._tally.blocked_seconds += time.perf_counter() - started
+            result = self.start_reset(seed, **options)
             if inspect.isawaitable(result):
-                result = await self._in_time(result)
-            observation, info = result
-            self._check(observation)
-            if self._several:
-                self._several.begin(observation)
+                result = await self.in_time(result)
+            return self.finish_reset(result)
         except Exception as error:
-            raise await self._failed("reset", error) from error
-        return observation, info
+            raise await self.failed(error) from error
 
     async def step(self, action: Any) -> Outcome:
         if self._player is None:
             raise RuntimeError("the environment is new: await its reset() before step()")
         if type(action) is CoroutineType:  # An environment may take it for a valid action.
             raise TypeError(f"the action: {FORGOTTEN_AWAIT}")
-        self._steps += 1
-        if not self._steps % _STEPS_PER_TURN:
+        if not (self._steps + 1) % _STEPS_PER_TURN:
             await asyncio.sleep(0)
-        if self._tally.resumed:
-            await self._tally.resumed.wait()
+        if self.tally.resumed:
+            await self.tally.resumed.wait()
         try:
-            started = time.perf_counter()
-            result = self._player.step(action)
-            self._tally.blocked_seconds += time.perf_counter() - started
+            result = self.start_step(action)
             if type(result) is not tuple and inspect.isawaitable(result):
-                result = await self._in_time(result)
-            observation, _, _, _, _ = result
-            self._check(observation)
-            return self._count(result)
+                result = await self.in_time(result)
+            return self.finish_step(result)
         except Exception as error:
-            raise await self._failed("step", error) from error
+            raise await self.failed(error) from error
+
+    async def mask(self, observation: Any, info: Any, agent: Any) -> Any:
+        mask = self.mask_in(observation, info)
+        if mask is not None or not self.may_have_mask_method or self._host is None:
+            return mask
+        try:
+            result = self.start_masks()
+            if inspect.isawaitable(result):
+                result = await self.in_time(result)
+        except Exception as error:
+            raise await self.failed(error) from error
+        return mask_of_agent(self.finish_masks(result), agent)
 
     async def close(self) -> None:
         await close_all([self])
 
-    async def _find_mask(self, observation: Any, info: Any, agent: Any) -> Any:
-        mask = self._mask_in(observation, info)
-        if mask is not None or not self._may_have_mask_method or self._host is None:
-            return mask
+    async def in_time(self, pending: Awaitable[Any]) -> Any:
+        started = time.perf_counter()
         try:
-            masks = self._host.action_masks()
-            if inspect.isawaitable(masks):
-                masks = await self._in_time(masks)
-        except Exception as error:
-            raise await self._failed("action_masks", error) from error
-        self._may_have_mask_method = masks is not NotImplemented
+            with self.watchdog:
+                return await pending
+        finally:
+            self.tally.awaited_seconds += time.perf_counter() - started
+
+    # Their halves
+
+    def start_reset(self, seed: int | None = None, **options: Any) -> Any:
+        if seed is None:
+            seed = self._seed
+        self._seed = None
+        self._begin(options.get("options"))
+        return self._start("reset", lambda named: self._player.reset(seed=seed, **named), options)
+
+    def finish_reset(self, result: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = result
+        self._check(observation)
+        if self.several:
+            self.several.begin(observation)
+        return observation, info
+
+    def start_step(self, action: Any) -> Any:
+        self._steps += 1
+        return self._start("step", self._player.step, action)
+
+    def finish_step(self, outcome: Outcome) -> Outcome:
+        """Returns it with its reward as a number."""
+        observation, reward, terminated, truncated, info = outcome
+        self._check(observation)
+        if self.several:
+            return self._count_several(self.several, outcome)
+        if type(reward) not in outcomes.NUMBERS:
+            reward = outcomes.one_reward(reward)
+            outcome = observation, reward, terminated, truncated, info
+        self._return += float(reward)
+        if not math.isfinite(self._return):
+            raise ValueError(f"the reward is {reward}")
+        self.tally.steps += 1
+        if terminated or truncated:
+            self._count_episodes([self._return], info, ended=[True])
+        return outcome
+
+    def mask_in(self, observation: Any, info: Any) -> Any:
+        return mask_in(observation, info)
+
+    def start_masks(self) -> Any:
+        """Ask the method `action_masks`, if `mask_in` has found none."""
+        assert self._host is not None
+        return self._start("action_masks", self._host.call, "action_masks")
+
+    def finish_masks(self, masks: Any) -> Any:
         if masks is NotImplemented:
+            self.may_have_mask_method = False
             return None
-        if self._several and self._several.acting > 1 and not isinstance(masks, Mapping | None):
+        if self.several and self.several.acting > 1 and not isinstance(masks, Mapping | None):
             raise ConfigError(
                 "several agents act at once, so action_masks() must be a dict by agent"
             )
-        return mask_of_agent(masks, agent)
+        return masks
 
-    def _mask_in(self, observation: Any, info: Any) -> Any:
-        return mask_in(observation, info)
+    def _start(self, doing: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Inline, this is the whole of the call, so it is timed and may be interrupted."""
+        self._doing = doing
+        under_way.call = started = time.perf_counter()
+        try:
+            return function(argument)
+        finally:
+            under_way.call = None
+            self.tally.blocked_seconds += time.perf_counter() - started
 
     # Checking and counting
 
     def _check(self, observation: Any) -> None:
-        misfits: Iterable[str] = ()
-        if self._several:
-            misfits = self._several.misfits(observation)
+        if self.several:
+            self._object_to_misfits(self.several.misfits(observation))
         elif getattr(observation, "shape", ()) != self._shapes and self._shapes is not None:
-            misfits = outcomes.misfits(observation, self._shapes)
-        for misfit in misfits:
-            self._object_to(f"{misfit}; correct the one that is wrong")
+            self._object_to_misfits(outcomes.misfits(observation, self._shapes))
         if found := outcomes.not_finite(observation):
             if found == "NaN":
                 raise ValueError("the observation holds NaN")
             self._object_to("the observation holds infinity; clip it to finite bounds")
 
+    def _object_to_misfits(self, misfits: Iterable[str]) -> None:
+        for misfit in misfits:
+            self._object_to(f"{misfit}; correct the one that is wrong")
+
     def _object_to(self, fault: str) -> None:
         """An agent that does not go by the space may cope with it."""
-        if self._has_warned:
+        if self._has_warned and not self.is_strict:
             return
-        agent = load_agent(self._config.agent, self._config.import_paths)
-        if agent.requirements.strict_observations:
+        agent, paths = self.config.agent, self.config.import_paths
+        if self.is_strict or load_agent(agent, paths).requirements.strict_observations:
             raise ValueError(fault)
         self._has_warned = True
         warn_once("an environment gives observations that a model may not take", fault)
@@ -173,48 +231,31 @@ class Environment:
     def _begin(self, options: Any) -> None:
         self._return = 0.0
 
-    def _count(self, outcome: Outcome) -> Outcome:
-        """Returns it with its reward as a number."""
-        if self._several:
-            return self._count_several(self._several, outcome)
-        observation, reward, terminated, truncated, info = outcome
-        if type(reward) not in outcomes.NUMBERS:
-            reward = outcomes.one_reward(reward)
-            outcome = observation, reward, terminated, truncated, info
-        self._return += float(reward)
-        if not math.isfinite(self._return):
-            raise ValueError(f"the reward is {reward}")
-        self._tally.steps += 1
-        if terminated or truncated:
-            self._count_episodes([self._return], info, ended=[True])
-        return outcome
-
     def _count_several(self, several: SeveralAgents, outcome: Outcome) -> Outcome:
         steps, mean_return = several.count(outcome)
-        self._tally.steps += steps
+        self.tally.steps += steps
         if mean_return is not None:
             self._count_episodes([mean_return], None, ended=[True])
         return outcome
 
     def _count_episodes(self, returns: list[float], info: Any, ended: Any) -> None:
-        self._tally.returns += returns
+        self.tally.returns += returns
         self._failures = 0
         if info:
             for recorded in outcomes.recorded_returns(info, ended):
-                self._tally.metrics.add({TRUE_RETURN: recorded})
-
-    async def _in_time(self, pending: Awaitable[Any]) -> Any:
-        started = time.perf_counter()
-        try:
-            with self._watchdog:
-                return await pending
-        finally:
-            self._tally.awaited_seconds += time.perf_counter() - started
+                self.tally.metrics.add({TRUE_RETURN: recorded})
 
     # Making, failing and closing
 
-    async def _make(self) -> None:
-        """Try until it is made, or has failed too often."""
+    async def make_ahead(self) -> None:
+        """Make it now, if reading a space first would have the loop wait for it, or for a retry."""
+        table = self.config.env
+        is_hosted = table.mode != "inline" and (table.id or table.factory)
+        if is_hosted or self._failed_makes:
+            await self.make()
+
+    async def make(self) -> None:
+        """Unless it is there, try until it is made, or has failed too often."""
         while self._player is None:
             await self._close(is_broken=True)  # one whose making was cancelled
             if self._failed_makes:
@@ -237,22 +278,22 @@ class Environment:
         return host
 
     def _start_seconds(self) -> float:
-        return self._config.env.start_seconds(self._failed_makes)
+        return self.config.env.start_seconds(self._failed_makes)
 
     def _new_host(self) -> Host:
         if not self._failed_makes:  # A retry plays the episodes that the first try would have.
             self._seed = self._draw_seed()
         assert self._seed is not None
-        self._host = HOSTS[self._config.env.mode](self._config, self._borrowed, self._seed)
+        self._host = HOSTS[self.config.env.mode](self.config, self._borrowed, self._seed)
         return self._host
 
     def _adopt(self, host: Host, fresh_normalisers: list[str]) -> None:
-        space = getattr(self, "observation_space", None)
-        if callable(space) and hasattr(self, "has_several_agents"):
-            self._several = SeveralAgents(space)
+        space = self.declared("observation_space")
+        if callable(space) and self.declared("has_several_agents"):
+            self.several = SeveralAgents(space)
         else:
             self._shapes = self._declared_shapes()
-            if seed := getattr(getattr(self, "action_space", None), "seed", None):
+            if seed := getattr(self.declared("action_space"), "seed", None):
                 seed(self._draw_seed())
         self._normalises = bool(fresh_normalisers)
         for name in fresh_normalisers:
@@ -261,7 +302,7 @@ class Environment:
         self._failed_makes = 0
 
     def _declared_shapes(self) -> outcomes.Shapes:
-        return outcomes.shapes_of(getattr(self, "observation_space", None))
+        return outcomes.shapes_of(self.declared("observation_space"))
 
     def _draw_seed(self) -> int:
         return int(self._rng.integers(1 << 31))
@@ -272,7 +313,9 @@ class Environment:
         self._failed_makes += 1
         return self._report("make", error, self._failed_makes)
 
-    async def _failed(self, action: str, error: Exception) -> Exception:
+    async def failed(self, error: Exception) -> Exception:
+        """Close it, after an error in either half of a call. Returns what to raise."""
+        doing = self._doing
         self._failures = 1 if self._steps > _STEPS_TO_RECOVER else self._failures + 1
         self._steps = 0
         is_stuck = isinstance(error, TimeoutError) and self._player is self._host
@@ -280,17 +323,17 @@ class Environment:
             self._host.abandon()
             self._host = None
         await despite_cancellation(self._close(is_broken=True))
-        return self._report(action, error, self._failures)
+        return self._report(doing, error, self._failures)
 
     def _report(self, action: str, error: Exception, in_a_row: int) -> Exception:
         """Count and log a failure. Returns what to raise for it."""
         if isinstance(error, ConfigError):  # Another try would go the same way.
             return ConfigError(str(error))
-        self._tally.env_errors += 1
+        self.tally.env_errors += 1
         cause = cause_of(error)
         if in_a_row >= TRIES:
             return RuntimeError(f"the environment failed {in_a_row} times in a row: {cause}")
-        trace = error if self._tally.is_news(cause) else None
+        trace = error if self.tally.is_news(cause) else None
         log.warning(
             "remaking an environment that failed", during=action, cause=cause, exc_info=trace
         )
@@ -299,13 +342,18 @@ class Environment:
     async def _close(self, is_broken: bool) -> None:
         host = self._host
         self._host = self._player = None
-        self._watchdog.stop()
+        self.watchdog.stop()
         if host is None:
             return
-        seconds = self._config.env.close_timeout
+        seconds = self.config.env.close_timeout
         try:
             async with asyncio.timeout(seconds) as limit:
-                await host.close()
+                # One whose step has hung inline may well hang here too.
+                closing = (
+                    self._start("close", type(host).close, host) if is_broken else host.close()
+                )
+                if inspect.isawaitable(closing):
+                    await closing
         except Exception as error:
             late = f"it took over env.close_timeout, {seconds:g} s"
             if limit.expired() or not is_broken:
@@ -315,9 +363,11 @@ class Environment:
             host.abandon()
 
 
-def find_mask(env: Environment, observation: Any, info: Any, agent: Any) -> Awaitable[Any]:
-    """No method, since the public names of an `Environment` are those of the user's."""
-    return env._find_mask(observation, info, agent)
+def limit_on_inline_calls(config: Config, or_exit: bool) -> contextlib.AbstractContextManager[None]:
+    """`env.timeout` for the calls that hold the loop. In a serial run nothing times out."""
+    if config.env.mode != "inline" or not (config.env.id or config.env.factory) or is_serial():
+        return contextlib.nullcontext()
+    return interrupting(config.env.timeout, "env.timeout", or_exit)
 
 
 async def close_all(
@@ -338,8 +388,9 @@ async def lend_statistics(lenders: Iterable[Environment], borrower: Environment)
     lender = max(candidates, key=lambda env: env._steps, default=None)
     if lender and lender._host:
         with contextlib.suppress(Exception):  # The lender's own actor reports that it has failed.
-            async with asyncio.timeout(lender._config.env.timeout):
-                borrower._borrowed = await lender._host.statistics()
+            async with asyncio.timeout(lender.config.env.timeout):
+                found = lender._host.call("statistics")
+                borrower._borrowed = await found if inspect.isawaitable(found) else found
 
 
 def _afresh(wrapper: str) -> str:

@@ -1,31 +1,33 @@
 """Where an environment runs, by `env.mode`: on the loop, in a thread, or in a process of its own.
 
-A host holds one `Simulator`, from its making to its closing. Its `reset` and `step` give the result
-or something to await. Attributes are read without `await`, so they hold the loop up if they have to
+A host holds one `Simulator`, from its making to its closing. Its calls give the result, or
+something to await. Attributes are read without `await`, so they hold the loop up if they have to
 wait for the simulator.
 """
 
 import asyncio
 import functools
-import inspect
+import math
 import pickle
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable
+from typing import Any
 
 from asyncrl.concurrency.blocking import BlockingCall
 from asyncrl.concurrency.remote import Remote
 from asyncrl.concurrency.serial import is_serial
+from asyncrl.concurrency.tasks import resolve
 from asyncrl.concurrency.threads import Threads
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.schema import Config
+from asyncrl.config.spaces import ENV_FORKS
 from asyncrl.rollout.normalisers import Statistics
 from asyncrl.rollout.simulator import Attribute, ChildSimulator, Simulator
 
-T = TypeVar("T")
+_START_TIMEOUT = "env.start_timeout"
 
 
 class Host:
-    """The host of "inline", where nothing can time out but what is awaited."""
+    """The host of "inline"."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
         self._simulator = Simulator(config, statistics)
@@ -45,21 +47,40 @@ class Host:
     def attribute(self, name: str) -> Any:
         return getattr(self._simulator.env, name)
 
-    def action_masks(self) -> Any:
-        return self._simulator.action_masks()
+    def call(self, method: str, *args: Any) -> Any:
+        """Call a method of the `Simulator`."""
+        return getattr(self._simulator, method)(*args)
 
-    async def statistics(self) -> Statistics:
-        return self._simulator.statistics()
-
-    async def close(self) -> None:
-        if inspect.isawaitable(closing := self._simulator.close()):
-            await closing
+    def close(self) -> Any:
+        return self.call("close")
 
     def abandon(self) -> None:
         """Let go of it at once, whether it has closed or not."""
 
 
-class InThread(Host):
+class _Apart(Host):
+    """A host off the loop, whose calls give futures."""
+
+    @property
+    def player(self) -> Any:
+        return self
+
+    def reset(self, **options: Any) -> Awaitable[Any]:
+        return self.call("reset", options)
+
+    def step(self, action: Any) -> Awaitable[Any]:
+        return self.call("step", action)
+
+    async def _call_to_start(self, method: str, seconds: float) -> Any:
+        watchdog = Watchdog(seconds, _START_TIMEOUT)
+        try:
+            with watchdog:
+                return await self.call(method)
+        finally:
+            watchdog.stop()
+
+
+class InThread(_Apart):
     """The environment is made and used in one thread, as simulators with a GL context need."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
@@ -67,35 +88,21 @@ class InThread(Host):
         self._thread = Threads("env")
         self._is_closing = False
 
-    @property
-    def player(self) -> Any:
-        return self
-
     async def make(self, seconds: float) -> list[str]:
-        watchdog = Watchdog(seconds, "env.start_timeout")
-        try:
-            with watchdog:
-                return await self._thread.run(self._make)
-        finally:
-            watchdog.stop()
+        return await self._call_to_start("make", seconds)
 
     def make_blocking(self, seconds: float) -> list[str]:
-        return self._wait_for(self._make, seconds, "env.start_timeout")
+        if is_serial():  # Its "thread" is this one.
+            return self._simulator.make()
+        making = BlockingCall(self._simulator.make)
+        self._thread.run(making.run)
+        return making.result(seconds, _START_TIMEOUT)
 
-    def reset(self, **options: Any) -> Awaitable[Any]:
-        return self._thread.run(self._call, "reset", options)
+    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
+        return self._thread.run(getattr(self._simulator, method), *args)
 
-    def step(self, action: Any) -> Awaitable[Any]:
-        return self._thread.run(self._call, "step", action)
-
-    def action_masks(self) -> Awaitable[Any]:
-        return self._thread.run(self._call, "action_masks")
-
-    async def statistics(self) -> Statistics:
-        return await self._thread.run(self._call, "statistics")
-
-    async def close(self) -> None:
-        await asyncio.shield(self._begin_closing())
+    def close(self) -> Awaitable[None]:
+        return asyncio.shield(self._begin_closing())
 
     def abandon(self) -> None:
         """A thread that is stuck still closes its environment, if it ever gets free."""
@@ -105,42 +112,33 @@ class InThread(Host):
 
     def _begin_closing(self) -> asyncio.Future[None]:
         self._is_closing = True
-        closing = self._thread.run(self._call, "close")
+        closing = self.call("close")
         closing.add_done_callback(lambda done: done.exception())  # No one may be waiting by then.
         return closing
 
-    def _make(self) -> list[str]:
-        return self._call("make")
 
-    def _call(self, method: str, *args: Any) -> Any:
-        return getattr(self._simulator, method)(*args)
-
-    def _wait_for(self, function: Callable[[], T], seconds: float, setting: str) -> T:
-        if is_serial():  # Its "thread" is this one.
-            return function()
-        call = BlockingCall(function)
-        self._thread.run(call.run)
-        return call.result(seconds, setting)
-
-
-class InProcess(InThread):
-    """The thread talks to a child. A child that is stuck can be killed."""
+class InProcess(_Apart):
+    """A child that is stuck can be killed."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
-        super().__init__(config, statistics, seed)
-        self._child = Remote(ChildSimulator(config, statistics, seed))
+        self._child = Remote(ChildSimulator(config, statistics, seed), ENV_FORKS)
         self._timeout = config.env.timeout
+        self._is_serial = is_serial()
         self._declared: dict[str, Any] = {}
         """Copies of its spaces and its metadata, which agents read at any step."""
 
     async def make(self, seconds: float) -> list[str]:
         # Not timed: many children that start together are slow, and this import has worked before.
-        await self._thread.run(self._call, "load")
-        return await super().make(seconds)
+        await self.call("load")
+        afresh = await self._call_to_start("make", seconds)
+        self._keep(await self._call_to_start("declared", seconds))
+        return afresh
 
     def make_blocking(self, seconds: float) -> list[str]:
-        self._wait_for(functools.partial(self._call, "load"), float("inf"), "")
-        return super().make_blocking(seconds)
+        self._child.call("load")
+        afresh = self._wait_for("make", (), seconds, _START_TIMEOUT)
+        self._keep(self._wait_for("declared", (), seconds, _START_TIMEOUT))
+        return afresh
 
     def attribute(self, name: str) -> Any:
         return self._declared[name] if name in self._declared else self.read((name,))
@@ -148,23 +146,31 @@ class InProcess(InThread):
     def read(self, path: tuple[str, ...]) -> Any:
         return self._value_of(path, self.call_blocking("read", path))
 
+    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        if not self._is_serial:
+            self._child.start(method, args, functools.partial(resolve, future))
+            return future
+        try:  # Children answer in any order, and a serial run must repeat.
+            future.set_result(self._child.call(method, *args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     def call_blocking(self, method: str, *args: Any) -> Any:
-        call = functools.partial(self._call, method, *args)
-        return self._wait_for(call, self._timeout, "env.timeout")
+        return self._wait_for(method, args, self._timeout, "env.timeout")
 
     def abandon(self) -> None:
         self._child.kill()
-        super().abandon()
 
-    def _make(self) -> list[str]:
-        afresh = super()._make()
-        for name, attribute in self._call("declared").items():
+    def _keep(self, declared: dict[str, Attribute]) -> None:
+        for name, attribute in declared.items():
             if attribute.exists:
                 self._declared[name] = self._value_of((name,), attribute)
-        return afresh
 
-    def _call(self, method: str, *args: Any) -> Any:
-        return self._child.call(method, *args)
+    def _wait_for(self, method: str, args: tuple[Any, ...], seconds: float, setting: str) -> Any:
+        limit = math.inf if self._is_serial else seconds
+        return self._child.call(method, *args, seconds=limit, setting=setting)
 
     def _value_of(self, path: tuple[str, ...], attribute: Attribute) -> Any:
         if not attribute.exists:

@@ -14,7 +14,8 @@ class SeveralAgents:
     """Each action of an agent is a step. An episode's return is the mean of its agents'."""
 
     def __init__(self, observation_space: Callable[[Any], Any]) -> None:
-        self._returns: dict[Any, float] = {}
+        self.returns: dict[Any, float] = {}
+        """Of this episode, by agent."""
         self.acting = 0
         """How many agents act next."""
         self._shapes_of = functools.lru_cache(maxsize=4096)(  # A game may make up new names.
@@ -30,7 +31,7 @@ class SeveralAgents:
     def begin(self, observations: ByAgent) -> None:
         if not observations:
             raise ValueError("no agent is there to act after a reset")
-        self._returns = dict.fromkeys(observations, 0.0)
+        self.returns = dict.fromkeys(observations, 0.0)
         self.acting = len(observations)
 
     def count(self, outcome: Outcomes) -> tuple[int, float | None]:
@@ -39,7 +40,7 @@ class SeveralAgents:
         for agent, reward in rewards.items():
             if not math.isfinite(reward):
                 raise ValueError(f"the reward of {agent!r} is {reward}")
-            self._returns[agent] = self._returns.get(agent, 0.0) + reward
+            self.returns[agent] = self.returns.get(agent, 0.0) + reward
         steps = self.acting
         self.acting = sum(not (terminated[agent] or truncated[agent]) for agent in rewards)
-        return steps, None if self.acting else statistics.fmean(self._returns.values())
+        return steps, None if self.acting else statistics.fmean(self.returns.values())

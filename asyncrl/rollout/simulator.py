@@ -3,10 +3,13 @@
 import functools
 import pickle
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
 from asyncrl.rollout import normalisers
 from asyncrl.rollout.masks import mask_method
 from asyncrl.rollout.seeds import seed_globals, seed_torch
@@ -19,6 +22,10 @@ _DECLARED = (
     "single_action_space",
     "metadata",
 )
+
+_owners: "weakref.WeakValueDictionary[int, Simulator]" = weakref.WeakValueDictionary()
+"""By the id of each environment that is in play, without its wrappers."""
+_owners_lock = threading.Lock()
 
 
 class Attribute(NamedTuple):
@@ -36,10 +43,13 @@ class Simulator:
         self.env: Any = None
         self._config = config
         self._statistics = statistics
+        self._owned: list[Any] = []
 
     def make(self) -> list[str]:
         """Returns the names of the normalising wrappers that start afresh."""
-        self.env = in_turns(self._config.make_actor_env())
+        env = self._config.make_actor_env()
+        self._own(env)
+        self.env = in_turns(env)
         if self._config.env.vector:
             from asyncrl.rollout.members import check_members  # It needs Gymnasium.
 
@@ -65,7 +75,26 @@ class Simulator:
         return normalisers.statistics_of(self.env)
 
     def close(self) -> Any:
+        with _owners_lock:
+            while self._owned:
+                del _owners[id(self._owned.pop())]
         return self.env.close() if hasattr(self.env, "close") else None
+
+    def _own(self, env: Any) -> None:
+        """Actors that shared an environment would step through each other's episodes."""
+        inner = getattr(env, "unwrapped", env)
+        members = getattr(inner, "envs", None) if self._config.env.vector else None
+        with _owners_lock:
+            for one in members if isinstance(members, list) else [inner]:
+                core = getattr(one, "unwrapped", one)
+                if id(core) in _owners:
+                    name = "env.factory" if self._config.env.factory else "env.id"
+                    raise ConfigError(
+                        f"{name} gave the same {type(core).__name__} twice, and each actor needs "
+                        "its own; make a new environment in each call, as in `lambda: Env()`"
+                    )
+                _owners[id(core)] = self
+                self._owned.append(core)
 
 
 class ChildSimulator(Simulator):

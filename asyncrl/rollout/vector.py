@@ -23,10 +23,14 @@ class VectorEnvironment(Environment):
 
     _has_shown_mode = False
 
-    @property
-    def metadata(self) -> Any:
+    def attribute(self, name: str) -> Any:
+        self._has_shown_mode |= name == "metadata"
+        return super().attribute(name)
+
+    def autoreset_mode(self) -> str:
+        """One of "NextStep", "SameStep" and "Disabled"."""
         self._has_shown_mode = True
-        return self.__getattr__("metadata")
+        return self._mode
 
     def _adopt(self, host: Host, fresh_normalisers: list[str]) -> None:
         mode = "NextStep"
@@ -35,16 +39,17 @@ class VectorEnvironment(Environment):
         mode = getattr(mode, "value", mode)
         if mode not in _MODES:
             raise ConfigError(f'metadata["autoreset_mode"] must be one of {_MODES}, not {mode!r}')
+        self._mode: str = mode
         self._resets_on_next_step = mode == "NextStep"
-        self._returns = np.zeros(self._config.env.vector or 0)
+        self._returns = np.zeros(self.config.env.vector or 0)
         self._resetting = np.zeros(0, int)
         """The members that the next step only resets."""
         super()._adopt(host, fresh_normalisers)
 
     def _declared_shapes(self) -> Shapes:
-        return shapes_of(getattr(self, "single_observation_space", None), self._returns.shape)
+        return shapes_of(self.declared("single_observation_space"), self._returns.shape)
 
-    def _mask_in(self, observation: Any, info: Any) -> Any:
+    def mask_in(self, observation: Any, info: Any) -> Any:
         return members_masks_in(observation, info, len(self._returns))
 
     def _begin(self, options: Any) -> None:
@@ -53,8 +58,9 @@ class VectorEnvironment(Environment):
         self._returns[mask] = 0
         self._resetting = self._resetting[~mask[self._resetting]]
 
-    def _count(self, outcome: Outcome) -> Outcome:
+    def finish_step(self, outcome: Outcome) -> Outcome:
         observation, reward, terminated, truncated, info = outcome
+        self._check(observation)
         count = len(self._returns)
         if not _is_plain(reward, terminated, truncated, count):
             reward = one_each("reward", reward, count, float)
@@ -66,7 +72,7 @@ class VectorEnvironment(Environment):
             raise ValueError(f"a reward is {reward[~np.isfinite(self._returns)][:1]}")
         has_ended = terminated | truncated
         (ended,) = has_ended.nonzero()
-        self._tally.steps += count - len(self._resetting)
+        self.tally.steps += count - len(self._resetting)
         if self._resets_on_next_step:
             self._resetting = ended
         if len(ended):

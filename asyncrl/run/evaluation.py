@@ -20,8 +20,13 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import RunError
 from asyncrl.monitoring.records import Line
-from asyncrl.rollout.actor import Actor
-from asyncrl.rollout.environment import TRUE_RETURN, lend_statistics
+from asyncrl.rollout.actor import Actor, environment_of
+from asyncrl.rollout.environment import (
+    TEAM_RETURN,
+    TRUE_RETURN,
+    lend_statistics,
+    limit_on_inline_calls,
+)
 
 FIRST_SEED = 1 << 30
 """Evaluation actors have the ids from here on, which no training actor reaches."""
@@ -64,9 +69,9 @@ async def play_episode(
     config, tally = copy.copy(config), Tally()
     config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)
-    await lend_statistics((other.env for other in training), actor.env)
+    await lend_statistics(map(environment_of, training), environment_of(actor))
     try:
-        await actor.env.make_ahead()
+        await environment_of(actor).make_ahead()
         outcome = await evaluate(client, config, actor)
     finally:
         await actor.env.close()
@@ -78,8 +83,9 @@ async def play_episode(
             means.setdefault("return", means.pop(other))
     if tally.returns:
         means.setdefault("return", tally.returns[-1])
-    if TRUE_RETURN in (reported := tally.metrics.take_means()):
-        means.setdefault(TRUE_RETURN, reported[TRUE_RETURN])
+    for name, mean in tally.metrics.take_means().items():
+        if name == TRUE_RETURN or name.startswith(TEAM_RETURN):
+            means.setdefault(name, mean)
     return dict(means)
 
 
@@ -128,7 +134,8 @@ async def evaluate(
             async with time_limit(config, number):
                 results[number] = await play_episode(client, config, number)
 
-    await all_of(play_some() for _ in range(config.rollout.concurrency))
+    with limit_on_inline_calls(config, or_exit=False):
+        await all_of(play_some() for _ in range(config.rollout.concurrency))
     return sum_up([results[number] for number in range(episodes)], versions)
 
 

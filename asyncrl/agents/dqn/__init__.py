@@ -1,12 +1,12 @@
 """DQN in the manner of Ape-X (Horgan et al. 2018): double, dueling, n-step and prioritised."""
 
 import asyncrl
-from asyncrl.agents.dqn.play import play
+from asyncrl.agents.dqn.play import play_together
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.parts.evaluating import evaluate
 from asyncrl.agents.parts.lazy import function_of, setup_and_learn
 
-__all__ = ["Settings", "evaluate", "exportable", "learn", "play", "setup"]
+__all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
 
 setup, learn = setup_and_learn(__name__, "serving")
 exportable = function_of(f"{__name__}.serving", "exportable")

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 import asyncrl
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.parts.encoders import Encoder, mlp
-from asyncrl.agents.parts.masks import Masks
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.parts.own_network import OwnEncoder
 from asyncrl.agents.parts.policies import Inputs, PolicyNetwork
@@ -24,7 +23,8 @@ class Network(PolicyNetwork):
         if not isinstance(actions, spaces.Discrete):
             raise asyncrl.ConfigError(f"dqn takes Discrete actions, not {actions}; use ppo")
         self.first_action = int(actions.start)
-        self.masks = Masks(actions, settings.masks)
+        self.masks = asyncrl.Masks(actions)
+        self.follows_masks = settings.masks
         if settings.network is None:
             observations = Observations(seat.observation_space, config.env.channel_axis)
             self.encoder = Encoder(observations, normalise=False)

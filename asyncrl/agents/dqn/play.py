@@ -1,6 +1,8 @@
-"""DQN's actor: ε-greedy play, sent in unrolls with their priorities."""
+"""DQN's actors: ε-greedy play, sent in unrolls with their priorities."""
 
-from typing import Any, NamedTuple
+import asyncio
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -8,20 +10,7 @@ import asyncrl
 from asyncrl.agents.dqn.returns import LEAST_PRIORITY, Array, n_step
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.parts.conventions import servers_conventions
-from asyncrl.agents.parts.masks import Mask, Masks
-from asyncrl.agents.parts.observations import Features, stack_features
 from asyncrl.agents.parts.readers import reader_for
-
-
-class Sight(NamedTuple):
-    features: Features
-    mask: Mask | None
-    values: Array
-    """Minus infinity for an action that is not legal."""
-
-
-Step = tuple[Sight, int, float, bool]
-"""What was seen, the action, its reward, and whether the episode was still alive."""
 
 
 def epsilon_of(number: int, config: asyncrl.Config) -> float:
@@ -37,64 +26,82 @@ def epsilon_of(number: int, config: asyncrl.Config) -> float:
     return settings.epsilon ** (1 + settings.epsilon_spread * share)
 
 
-async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
+async def play_together(
+    client: asyncrl.Client, config: asyncrl.Config, actors: list[asyncrl.Actor]
+) -> None:
     settings: Settings = config.settings
-    policy, replay, env, rng = client.model("policy"), client.replay("steps"), actor.env, actor.rng
-    reader = reader_for(env.observation_space, await servers_conventions(client))
-    masks = Masks(env.action_space, settings.masks)
-    first_action = int(env.action_space.start)
-    epsilon = epsilon_of(actor.id, config)
-
-    async def look(observation: Any, info: Any, is_last: bool = False) -> Sight:
-        features = reader(observation)
-        mask = await masks.current(actor, observation, info, is_last=is_last)
-        values = await policy(*features)
-        return Sight(features, mask, values if mask is None else np.where(mask, values, -np.inf))
-
-    await client.store.wait("learning")
-    while True:
-        sight, over = await look(*await env.reset()), False
-        while not over:
-            steps: list[Step] = []
-            while not over and len(steps) < settings.unroll:
-                action = _explore(sight, rng) if rng.random() < epsilon else sight.values.argmax()
-                outcome = await env.step(int(action) + first_action)
-                observation, reward, terminated, truncated, info = outcome
-                steps.append((sight, int(action), float(reward), True))
-                over = terminated or truncated
-                if terminated:
-                    sight = Sight(reader(observation), None, np.zeros_like(sight.values))
-                else:
-                    sight = await look(observation, info, is_last=truncated)
-            # The last row only holds what followed the last step, and its priority is 0.
-            steps.append((sight, 0, 0.0, not terminated))
-            await replay.add_episode(*unroll_of(steps, settings, masks))
+    policy, replay, rng = client.model("policy"), client.replay("steps"), actors[0].rng
+    conventions = await servers_conventions(client)
+    epsilons = np.array([epsilon_of(actor.id, config) for actor in actors])
+    stack = conventions.reading != "packed"
+    async with asyncrl.Seats(actors, masks=settings.masks, stack=stack) as seats:
+        ready = await anext(seats)
+        spaces = seats.spaces(ready.team)
+        recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
+        await client.store.wait("learning")
+        while True:
+            values = _of_legal(await policy.many(*recorder.see(ready)), ready.masks)
+            explores = rng.random(len(values)) < epsilons[ready.seats]
+            scores = np.where(explores[:, None], rng.random(values.shape), values)
+            actions = _of_legal(scores, ready.masks).argmax(1)
+            recorder.note((actions, values))
+            seats.act(actions + spaces.action_space.start)
+            if recorder.steps >= settings.unroll * seats.count:
+                steps = recorder.take(longest=settings.unroll)
+                last_values = await _last_values(policy, steps)
+                unrolls = unrolls_of(steps, last_values, settings)
+                await asyncio.gather(*(replay.add_episode(*unroll) for unroll in unrolls))
+            ready = await anext(seats)
 
 
-def _explore(sight: Sight, rng: np.random.Generator) -> Any:
-    if sight.mask is None:
-        return rng.integers(len(sight.values))
-    return rng.choice(np.flatnonzero(sight.mask))
+def _of_legal(values: Array, masks: Array | None) -> Array:
+    return values if masks is None else np.where(masks, values, -np.inf)
 
 
-def unroll_of(steps: list[Step], settings: Settings, masks: Masks) -> tuple[dict[str, Any], Array]:
-    """The rows for the replay, and their priorities: the errors of the values that chose them."""
-    sights, *columns = zip(*steps, strict=True)
-    actions, rewards, alive = map(np.array, columns)
-    values = np.array([sight.values for sight in sights])
-    rewards, rows = rewards.astype(np.float32), np.arange(len(steps))
-    near = rows[:, None] + np.arange(settings.n_step + 1)
-    windows = (column.take(near, mode="clip") for column in (rewards, alive))
-    sums, horizons, factors = n_step(
-        next(windows), next(windows), near < len(steps), settings.gamma
-    )
-    errors = sums + factors * values.max(1)[rows + horizons] - values[rows, actions]
-    unroll = {
-        "features": stack_features([sight.features for sight in sights]),
-        "action": actions,
-        "reward": rewards,
-        "alive": alive,
+async def _last_values(policy: asyncrl.ModelHandle, steps: asyncrl.Steps) -> Array:
+    """The best legal value after each sequence, which is 0 where it has terminated."""
+    alive = ~steps.terminated[steps.lengths.cumsum() - 1]
+    best = np.zeros(len(alive), np.float32)
+    if alive.any():
+        values = await policy.many(*(column[alive] for column in steps.last_observations))
+        masks = None if steps.last_masks is None else steps.last_masks[alive]
+        best[alive] = _of_legal(values, masks).max(1)
+    return best
+
+
+def unrolls_of(
+    steps: asyncrl.Steps, last_values: Array, settings: Settings
+) -> Iterator[tuple[dict[str, Any], Array]]:
+    """Each sequence's rows for the replay, and their priorities: the errors of the values at hand.
+
+    A sequence gets one more row, which only holds what followed its last step, at priority 0.
+    """
+    actions, values = steps.notes
+    ends = steps.lengths.cumsum()
+
+    def with_last(column: Array, last: Any) -> Array:
+        return np.insert(column, ends, last, axis=0)
+
+    features = tuple(map(with_last, steps.observations, steps.last_observations))
+    columns = {
+        "action": with_last(actions, 0),
+        "reward": with_last(steps.rewards, 0),
+        "alive": with_last(np.ones(len(actions), bool), ~steps.terminated[ends - 1]),
     }
-    if (stacked := masks.stack([sight.mask for sight in sights])) is not None:
-        unroll["mask"] = stacked
-    return unroll, np.where(horizons > 0, np.abs(errors) + LEAST_PRIORITY, 0)
+    if steps.masks is not None:
+        columns["mask"] = with_last(steps.masks, steps.last_masks)
+    best = with_last(values.max(1), last_values)
+    chosen = with_last(values[np.arange(len(actions)), actions], 0)
+
+    stops = ends + np.arange(1, len(ends) + 1)
+    rows = np.arange(len(best))
+    near = rows[:, None] + np.arange(settings.n_step + 1)
+    is_own = near < np.repeat(stops, steps.lengths + 1)[:, None]
+    rewards, alive = (columns[name].take(near, mode="clip") for name in ("reward", "alive"))
+    sums, horizons, factors = n_step(rewards, alive, is_own, settings.gamma)
+    errors = sums + factors * best[rows + horizons] - chosen
+    priorities = np.where(horizons > 0, np.abs(errors) + LEAST_PRIORITY, 0)
+
+    for own in map(slice, stops - steps.lengths - 1, stops):
+        unroll = {name: column[own] for name, column in columns.items()}
+        yield {"features": tuple(column[own] for column in features), **unroll}, priorities[own]

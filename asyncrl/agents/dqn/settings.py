@@ -28,12 +28,10 @@ class Settings:
     epsilon_spread: Weight = 7.0
     unroll: Size = 50
     hidden: tuple[Size, ...] = (128, 128)
-    epsilon_over: Literal["worker", "run"] = field(
-        default="worker", metadata={"may_be_ignored": True}
-    )
+    epsilon_over: Literal["worker", "run"] = "worker"
     network: str | None = None
     network_kwargs: dict[str, Any] = field(default_factory=dict)
-    masks: bool = field(default=True, metadata={"first_release": False})
+    masks: bool = True
 
     def __post_init__(self) -> None:
         check_arguments(self.network_kwargs, "network_kwargs")

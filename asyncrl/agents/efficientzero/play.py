@@ -54,7 +54,7 @@ class Frames:
         self.actions, self.first_action = int(action_space.n), int(action_space.start)
 
     def __call__(self, observation: Any) -> Array:
-        return self._features(observation)[-1]
+        return self._features.stack([observation])[-1][0].copy()
 
 
 async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:

@@ -19,9 +19,6 @@ class Conventions(NamedTuple):
     state_size: int = 0
 
 
-FIRST_RELEASE = Conventions(channel_axis="shorter", scale_wide_actions=False)
-
-
 def expose_conventions(
     server: asyncrl.Server, config: asyncrl.Config, reading: str = "features", state_size: int = 0
 ) -> None:
@@ -32,7 +29,4 @@ def expose_conventions(
 
 
 async def servers_conventions(client: asyncrl.Client) -> Conventions:
-    try:
-        return Conventions(*await client.call(_FUNCTION))
-    except asyncrl.RequestError:  # It has no such function.
-        return FIRST_RELEASE
+    return Conventions(*await client.call(_FUNCTION))

@@ -43,7 +43,7 @@ class GreedyPolicy(nn.Module):
         self.network = network.eval()
         self._seat = seat
         self._to_env = to_env
-        self._has_mask = seat.has_masks and network.masks.is_on
+        self._has_mask = seat.has_masks and network.follows_masks
         self._parts = list(parts_of(seat.observation_space))
         if network.encoder.collate:
             (self._collated,) = network.inputs_for(examples_of(seat, 2))

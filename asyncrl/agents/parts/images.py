@@ -1,7 +1,8 @@
-"""Which Boxes are images, and reading one with its channels first, without torch."""
+"""Which Boxes are images, and reading them with their channels first, without torch."""
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,14 +47,25 @@ def image_reader(box: spaces.Box, layout: ImageLayout) -> Callable[[Any], NDArra
     is_bytes = box.dtype in (np.uint8, np.bool)
     dtype = np.uint8 if is_bytes else np.float32
 
-    def read(image: Any) -> NDArray[Any]:
-        image = np.reshape(image, shape)
-        if is_bytes and image.dtype.char not in "B?":
-            _check_fits_bytes(image, box)
-        image = np.moveaxis(image, -1, -3) if channels_last else image
-        return np.array(image, dtype, order="C").reshape(-1, *size)
+    def read(values: Any) -> NDArray[Any]:
+        images = rows_of(values, shape)
+        if is_bytes and images.dtype.char not in "B?":
+            for image in images:
+                _check_fits_bytes(image, box)
+        images = np.moveaxis(images, -1, -3) if channels_last else images
+        return np.asarray(images, dtype, order="C").reshape(len(images), -1, *size)
 
     return read
+
+
+def rows_of(values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    """An array or a list of values as (rows, *shape). They may be flattened, or have axes of 1."""
+    joined = values if isinstance(values, np.ndarray) else np.concatenate(values, axis=None)
+    if joined.size != len(values) * math.prod(shape):
+        raise asyncrl.ConfigError(
+            f"the observation has shape {np.shape(values[0])}, but its space declares {shape}"
+        )
+    return joined.reshape(len(values), *shape)
 
 
 def _check_fits_bytes(image: NDArray[Any], box: spaces.Box) -> None:

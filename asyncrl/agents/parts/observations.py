@@ -1,7 +1,7 @@
 """Any Gymnasium observation as a vector and images of fixed shapes, without torch."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,28 +9,32 @@ from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 from numpy.typing import NDArray
 
-from asyncrl.agents.parts.conventions import FIRST_RELEASE
-from asyncrl.agents.parts.images import image_layout, image_reader
+from asyncrl.agents.parts.images import image_layout, image_reader, rows_of
 
 Features = tuple[Any, ...]
-"""What an actor sends for an observation: arrays whose shapes never change, or bytes."""
+"""What an actor sends for observations: columns whose rows never change their shape, or bytes."""
+Path = tuple[Any, ...]
 _Read = Callable[[Any], NDArray[Any]]
+"""From the values of one part of a space, as an array or a list, to a row for each."""
 
 
 class Reader:
-    """Turns a space's observations into features, which share no memory with them."""
+    """Turns a space's observations into features."""
 
     space: spaces.Space[Any]
 
-    def __call__(self, observation: Any) -> Features:
+    def __call__(self, observations: Any) -> Features:
+        """As `Seats` gives them: in columns, or as an array of objects."""
+        if isinstance(observations, np.ndarray) and observations.dtype == object:
+            return self.stack(observations)
+        return self._read(lambda path: part_at(observations, path))
+
+    def stack(self, observations: Sequence[Any] | NDArray[np.object_]) -> Features:
+        """As the environment gives each."""
+        return self._read(lambda path: [part_at(one, path) for one in observations])
+
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
         raise NotImplementedError
-
-    def stack(self, observations: Iterable[Any]) -> Features:
-        return stack_features([self(observation) for observation in observations])
-
-    def of_batch(self, observations: Any, batched_space: spaces.Space[Any]) -> Features:
-        """The features of a vector environment's observations, with a leading axis."""
-        return self.stack(iterate(batched_space, observations))
 
 
 class Observations(Reader):
@@ -39,8 +43,8 @@ class Observations(Reader):
     def __init__(self, space: spaces.Space[Any], channel_axis: str = "auto") -> None:
         self.space = space
         self.channel_axis = channel_axis
-        self._vectors: list[tuple[tuple[Any, ...], _Read]] = []
-        self._images: list[tuple[tuple[Any, ...], _Read]] = []
+        self._vectors: list[tuple[Path, _Read]] = []
+        self._images: list[tuple[Path, _Read]] = []
         self.image_shapes: list[tuple[int, ...]] = []
         self.image_scales: list[float] = []
         """The largest value of each image, or 1 if it has none."""
@@ -49,42 +53,30 @@ class Observations(Reader):
             if isinstance(part, spaces.Box) and (layout := image_layout(part, channel_axis)):
                 reader = image_reader(part, layout)
                 self._images.append((path, reader))
-                self.image_shapes.append(reader(part.low).shape)
+                self.image_shapes.append(reader([part.low]).shape[1:])
                 largest = float(np.abs([part.low, part.high], dtype=np.float64).max())
                 self.image_scales.append(largest if 0 < largest < 1e6 else 1.0)
             else:
                 size, reader = _vector_reader(part)
                 self._vectors.append((path, reader))
                 self.vector_size += size
-        self._plain = isinstance(space, spaces.Box) and len(space.shape) == 1
 
     @property
     def is_revised(self) -> bool:
-        """Whether the first release reads one of its images along other axes."""
+        """Whether `channel_axis = "shorter"` reads one of its images along other axes."""
         return any(
-            image_layout(part, self.channel_axis) != image_layout(part, FIRST_RELEASE.channel_axis)
+            image_layout(part, self.channel_axis) != image_layout(part, "shorter")
             for _, part in parts_of(self.space)
             if isinstance(part, spaces.Box)
         )
 
-    def __call__(self, observation: Any) -> Features:
-        if self._plain:
-            vector = np.array(observation, np.float32)
-            return (vector if vector.ndim == 1 else vector.ravel(),)
-        vectors = [read(part_at(observation, path)) for path, read in self._vectors]
-        vector = np.concatenate([[], *vectors]).astype(np.float32)
-        return (vector, *(read(part_at(observation, path)) for path, read in self._images))
-
-    def stack(self, observations: Iterable[Any]) -> Features:
-        vectors, *images = super().stack(observations)
-        if vectors.shape[1:] != (self.vector_size,):
-            raise ValueError(f"expected {self.vector_size} features, got shape {vectors.shape[1:]}")
-        return vectors, *images
-
-    def of_batch(self, observations: Any, batched_space: spaces.Space[Any]) -> Features:
-        if self._plain:
-            return (np.array(observations, np.float32).reshape(-1, self.vector_size),)
-        return super().of_batch(observations, batched_space)
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+        images = [read(column_at(path)) for path, read in self._images]
+        vectors = [read(column_at(path)) for path, read in self._vectors]
+        if not vectors:
+            return np.empty((len(images[0]), 0), np.float32), *images
+        vector = vectors[0] if len(vectors) == 1 else np.concatenate(vectors, 1)
+        return vector.astype(np.float32, copy=False), *images
 
 
 def stack_features(rows: list[Features]) -> Features:
@@ -92,7 +84,7 @@ def stack_features(rows: list[Features]) -> Features:
     return tuple(np.array(c, object if isinstance(c[0], bytes) else None) for c in columns)
 
 
-def parts_of(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def parts_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
             yield from parts_of(space[key], (*path, key))
@@ -103,7 +95,7 @@ def parts_of(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any
         yield path, space
 
 
-def part_at(observation: Any, path: tuple[Any, ...]) -> Any:
+def part_at(observation: Any, path: Path) -> Any:
     for key in path:
         observation = observation[key]
     return observation
@@ -115,20 +107,38 @@ def _vector_reader(space: Any) -> tuple[int, _Read]:
         size, pool = _pooled(space.feature_space)
         if not space.stack:
             return size, pool
-        return size, lambda value: pool(list(iterate(space.stacked_feature_space, value)))
+        stacked = space.stacked_feature_space
+        return size, lambda values: pool([list(iterate(stacked, value)) for value in values])
     if isinstance(space, spaces.Graph):
         node_size, nodes = _pooled(space.node_space)
         if space.edge_space is None:
-            return node_size, lambda graph: nodes(graph[0])
+            return node_size, lambda graphs: nodes([graph[0] for graph in graphs])
         edge_size, edges = _pooled(space.edge_space)
-        return node_size + edge_size, lambda g: np.concatenate([nodes(g[0]), edges(g[1])])
+        return node_size + edge_size, lambda graphs: np.hstack(
+            [nodes([graph[0] for graph in graphs]), edges([graph[1] for graph in graphs])]
+        )
     if not _flattens(space):
         raise ValueError(f"cannot turn observations of {space} into features; wrap the environment")
-    if isinstance(space, spaces.Discrete):
-        return int(space.n), lambda value: spaces.flatten(space, int(np.asarray(value).item()))  # type: ignore[return-value]
-    if isinstance(space, spaces.Box):  # `flatten` would cut floats down to the declared dtype.
-        return spaces.flatdim(space), np.ravel
-    return spaces.flatdim(space), lambda value: np.ravel(spaces.flatten(space, value))  # type: ignore[arg-type]
+    size = spaces.flatdim(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return size, _one_hot(space)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return size, lambda values: rows_of(values, (size,))
+    return size, lambda values: np.array([spaces.flatten(space, value) for value in values])
+
+
+def _one_hot(space: Any) -> _Read:
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    offsets = np.cumsum(sizes) - sizes - np.ravel(space.start)
+    width = int(sizes.sum())
+
+    def read(values: Any) -> NDArray[Any]:
+        chosen = rows_of(values, sizes.shape).astype(np.intp) + offsets
+        rows = np.zeros((len(chosen), width), np.float32)
+        rows[np.arange(len(chosen))[:, None], chosen] = 1
+        return rows
+
+    return read
 
 
 def _flattens(space: Any) -> bool:
@@ -143,10 +153,12 @@ def _pooled(space: Any) -> tuple[int, _Read]:
     size = sum(size for _, size, _ in parts)
 
     def pool(items: Any) -> NDArray[Any]:
-        items = [] if items is None else items
-        rows = [
-            np.concatenate([read(part_at(item, path)) for path, _, read in parts]) for item in items
+        if items is None or not len(items):
+            return np.zeros(size + 1)
+        columns = [
+            read([part_at(item, path) for item in items] if path else items)
+            for path, _, read in parts
         ]
-        return np.append(np.mean(rows, 0) if rows else np.zeros(size), math.log1p(len(rows)))
+        return np.append(np.hstack(columns).mean(0, np.float64), math.log1p(len(items)))
 
-    return size + 1, pool
+    return size + 1, lambda values: np.array([pool(items) for items in values])

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.parts.encoders import Encoder
-from asyncrl.agents.parts.masks import Masks
 from asyncrl.agents.parts.own_network import OwnEncoder
 
 Inputs = Sequence[Any]
@@ -23,7 +22,8 @@ Calls = list[tuple[Any, ...]]
 
 class PolicyNetwork(nn.Module):
     encoder: Encoder | OwnEncoder
-    masks: Masks
+    masks: asyncrl.Masks
+    follows_masks: bool
     state_size = 0
     """The length of its memory's state."""
 
@@ -65,15 +65,15 @@ class PolicyNetwork(nn.Module):
         return hooks
 
     def _arguments(self, observation: Any, mask: Any = None, state: Any = None) -> tuple[Any, ...]:
-        if mask is None and self.masks.is_on and isinstance(observation, dict):
+        if mask is None and self.follows_masks and isinstance(observation, dict):
             mask = observation.get("action_mask")
-        return observation, None if mask is None else self.masks.read(mask), state
+        return observation, mask, state
 
     def _checked_mask(self, mask: Any) -> Tensor:
         """The server has stacked it leaf by leaf, so a list of flags is a list of columns."""
         parts = mask if isinstance(mask, tuple | list) else [mask]
         rows = torch.cat([part.reshape(len(part), -1).float() for part in parts], 1)
-        return asyncrl.to_torch(np.array([*map(self.masks.read, rows.cpu().numpy())]), rows.device)
+        return asyncrl.to_torch(self.masks.stack(list(rows.cpu().numpy())), rows.device)
 
     def _check_state(self, state: Any) -> None:
         if not self.state_size:

@@ -1,7 +1,6 @@
-"""How an actor turns an observation into what it sends, for each kind of network. No torch."""
+"""How an actor turns observations into what it sends, for each kind of network. No torch."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.agents.parts.conventions import Conventions
-from asyncrl.agents.parts.observations import Features, Observations, Reader, part_at, parts_of
+from asyncrl.agents.parts.images import rows_of
+from asyncrl.agents.parts.observations import Features, Observations, Path, Reader, parts_of
 
 FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 """The spaces whose values are arrays of one shape."""
@@ -28,8 +28,8 @@ class Leaves(Reader):
                     "static method collate(observations)"
                 )
 
-    def __call__(self, observation: Any) -> Features:
-        return tuple(_as_declared(part_at(observation, path), part) for path, part in self._parts)
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+        return tuple(_as_declared(column_at(path), part) for path, part in self._parts)
 
     def structured(self, leaves: Any) -> Any:
         """The leaves, or batches of them, in the dicts and tuples of the space."""
@@ -42,8 +42,8 @@ class Packed(Reader):
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
 
-    def __call__(self, observation: Any) -> Features:
-        return (packed(observation),)
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+        return (np.array([packed(observation) for observation in column_at(())], object),)
 
 
 def packed(observation: Any) -> bytes:
@@ -59,19 +59,15 @@ def reader_for(space: spaces.Space[Any], conventions: Conventions) -> Reader:
     return Leaves(space) if conventions.reading == "leaves" else Packed(space)
 
 
-def _as_declared(value: Any, space: Any) -> Any:
-    given = np.asarray(value)
-    if given.size != math.prod(space.shape):
-        raise asyncrl.ConfigError(
-            f"the observation has shape {given.shape}, but its space declares {space.shape}"
-        )
-    array = given.astype(space.dtype)
+def _as_declared(values: Any, space: Any) -> Any:
+    given = rows_of(values, space.shape)
+    array = given.astype(space.dtype, copy=False)
     if array.dtype.kind != "f" and array.dtype != given.dtype and (array != given).any():
         raise asyncrl.ConfigError(
             f"the observation holds {given.dtype} values from {given.min():g} to {given.max():g}, "
             f"which its space's {space.dtype} cannot; declare the space as the values are"
         )
-    return array.reshape(space.shape)
+    return array
 
 
 def _structured(space: Any, leaves: Iterator[Any]) -> Any:

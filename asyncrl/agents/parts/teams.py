@@ -1,7 +1,7 @@
 """Which of an environment's agents each key plays. No torch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -29,6 +29,12 @@ def key_of(agent: Any, policies: Policies) -> str:
     raise asyncrl.ConfigError(f"settings.policies gives the agent {agent!r} no key; list it there")
 
 
+def keys_by_agent(config: asyncrl.Config) -> Callable[[Any], str] | None:
+    """The `team_of` for `Seats`, whose one team is otherwise named as the shared key is."""
+    policies: Policies = getattr(config.settings, "policies", {})
+    return (lambda agent: key_of(agent, policies)) if policies else None
+
+
 def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
     """By key. A network of the user's is tried on real observations, so it needs a reset."""
     policies: Policies = getattr(config.settings, "policies", {})
@@ -40,14 +46,18 @@ def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
     for agent, seat in seats.items():
         key = key_of(agent, policies)
         team = teams.setdefault(key, Team([], dataclasses.replace(seat, observations=[])))
-        check_alike(agent, seat, key, team.seat)
+        _check_alike(agent, seat, key, team.seat)
         if agent is None or seat.observations:
             team.agents.append(agent)
         team.seat.observations.extend(seat.observations)
     return teams
 
 
-def check_alike(agent: Any, seat: asyncrl.Seat, key: str, shared: asyncrl.Seat) -> None:
+def agents_per_game(teams: Mapping[str, Team]) -> int:
+    return max(1, sum(len(team.agents) for team in teams.values()))
+
+
+def _check_alike(agent: Any, seat: asyncrl.Seat, key: str, shared: asyncrl.Seat) -> None:
     """Observations may differ in their bounds."""
     if _form_of(seat.observation_space) != _form_of(shared.observation_space):
         fault = f"observes {seat.observation_space}, and the others {shared.observation_space}"

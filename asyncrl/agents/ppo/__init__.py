@@ -3,10 +3,10 @@
 import asyncrl
 from asyncrl.agents.parts.evaluating import evaluate
 from asyncrl.agents.parts.lazy import function_of, setup_and_learn
-from asyncrl.agents.ppo.play import play
+from asyncrl.agents.ppo.play import play_together
 from asyncrl.agents.ppo.settings import Settings
 
-__all__ = ["Settings", "evaluate", "exportable", "learn", "play", "setup"]
+__all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
 
 setup, learn = setup_and_learn(__name__, "serving")
 exportable = function_of(f"{__name__}.serving", "exportable")

@@ -7,7 +7,6 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.parts.masks import choices_of
 
 Bounds = NDArray[np.float64]
 
@@ -21,10 +20,10 @@ class Actions:
 
     def __init__(self, space: spaces.Space[Any], scale_wide: bool = True) -> None:
         self.space: Any = space
-        self.choices = choices_of(space)
+        self.choices = asyncrl.Masks(space).choices
         self.start: Any = 0
         self.is_revised = False
-        """Whether the first release gives the same point another meaning."""
+        """Whether `scale_wide_actions = false` gives the same point another meaning."""
         if isinstance(space, spaces.Discrete):
             self.start = int(space.start)
         elif isinstance(space, spaces.MultiDiscrete):

@@ -1,4 +1,4 @@
-"""A key's unrolls as one batch, with its targets, and the ways to go through it in parts."""
+"""A key's unroll as one batch, with its targets, and the ways to go through it in parts."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from asyncrl.agents.parts.policies import Rows
 from asyncrl.agents.ppo.memory import Sequences
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.unrolls import Unroll, begins_sequence
+from asyncrl.agents.ppo.unrolls import Unroll
 
 _ROWS_AT_ONCE = 2048
 
@@ -26,20 +26,21 @@ Part = tuple[Tensor, Sequences | None]
 class Stretches(NamedTuple):
     """Sequences of rows, each with the memory's state at its start."""
 
-    rows: list[NDArray[Any]]
-    states: NDArray[Any]
+    rows: NDArray[np.intp]
+    """(sequences, longest), with -1 after a sequence's end."""
+    states: NDArray[np.float32]
 
     def parts(self, order: NDArray[Any], size: int, device: torch.device) -> Iterator[Part]:
         """Whole sequences in this order, about `size` rows at a time."""
-        lengths = np.array([len(self.rows[number]) for number in order])
+        lengths = (self.rows[order] >= 0).sum(1)
         count = max(1, lengths.sum() // size)
         shares = (lengths.cumsum() - lengths) * count // lengths.sum()
         for share in np.unique(shares):
-            chosen, own = order[shares == share], lengths[shares == share]
-            places = np.flatnonzero(np.arange(own.max()) < own[:, None])
-            rows = np.concatenate([self.rows[number] for number in chosen])
-            on_device = asyncrl.to_torch((rows, self.states[chosen], places), device)
-            yield on_device[0], Sequences(*on_device[1:], longest=int(own.max()))  # type: ignore[misc]
+            chosen, longest = order[shares == share], int(lengths[shares == share].max())
+            grid = self.rows[chosen, :longest].ravel()
+            places = np.flatnonzero(grid >= 0)
+            rows, *on_device = asyncrl.to_torch((grid[places], self.states[chosen], places), device)
+            yield rows, Sequences(on_device[0], on_device[1], longest)
 
 
 class Batch(NamedTuple):
@@ -52,119 +53,80 @@ class Batch(NamedTuple):
     """Under the version that chose each action."""
     advantages: Tensor
     returns: Tensor
-    real: Tensor
-    """The numbers of the rows to train on."""
     stretches: Stretches | None
     explained_variance: float
 
     def minibatches(self, size: int) -> Iterator[Part]:
         """One pass, in a random order."""
-        device = self.actions.device
+        device, steps = self.actions.device, len(self.actions)
         if self.stretches:
             order = torch.randperm(len(self.stretches.rows)).numpy()
             yield from self.stretches.parts(order, size, device)
         else:
-            shuffled = self.real[torch.randperm(len(self.real), device=device)]
-            for rows in shuffled.tensor_split(max(1, len(shuffled) // size)):
+            count = max(1, round(steps / size))
+            for rows in torch.randperm(steps, device=device).tensor_split(count):
                 yield rows, None
 
 
 @torch.no_grad()
-def prepare(
-    network: Network, unrolls: list[Unroll], settings: Settings, device: torch.device
-) -> Batch:
-    """Bring the normalisers up to date, and work out the targets with today's critic."""
+def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.device) -> Batch:
+    """Bring the normalisers up to date, and work out the targets with today's critic.
 
-    def field(name: str) -> Any:
-        """As one long unroll, which is sound since each ends with a terminated or a cut step."""
-        return np.concatenate([unroll[name] for unroll in unrolls], axis=None)[None]
-
-    steps = {name: field(name) for name in ("real", "terminated", "cut")}
-    real, count = steps["real"], steps["real"].size
-    features = Rows(_joined_features(unrolls), network.encoder, device)
+    A sequence that has not terminated is *cut*. The value of what followed stands for the rest.
+    """
+    steps = unroll.steps
+    lasts = unroll.lengths.cumsum() - 1
+    is_cut = ~unroll.terminated[lasts]
+    pairs = zip(unroll.features, unroll.last_features, strict=True)
+    columns = [np.concatenate([of_steps, last[is_cut]]) for of_steps, last in pairs]
+    features = Rows(columns, network.encoder, device)
     if network.encoder.moments is not None:
-        network.encoder.moments.update(features[:count][0])
-    elif isinstance(network.encoder, OwnEncoder) and count > 1 and [*network.encoder.buffers()]:
-        network.encoder.update_statistics(features[: min(count, _ROWS_AT_ONCE)])
-    stretches = _stretches_of(steps, unrolls) if network.memory else None
-    all_values = _values(network, features, _with_cuts(stretches, steps["cut"][0]), device)
-    values = all_values[None, :count]
-    rewards = field("rewards").astype(np.float32)
-    gains = advantages(
-        rewards.clip(-1, 1) if settings.clip_rewards else rewards,
-        values,
-        steps["terminated"],
-        steps["cut"],
-        all_values[count:],
+        network.encoder.moments.update(features[:steps][0])
+    elif isinstance(network.encoder, OwnEncoder) and steps > 1 and [*network.encoder.buffers()]:
+        network.encoder.update_statistics(features[: min(steps, _ROWS_AT_ONCE)])
+
+    all_values = _values(network, features, _stretches_of(unroll, is_cut), device)
+    values = all_values[:steps]
+    cut = np.zeros(steps, bool)
+    cut[lasts[is_cut]] = True
+    rewards = unroll.rewards.clip(-1, 1) if settings.clip_rewards else unroll.rewards
+    estimates = advantages(
+        rewards[None],
+        values[None],
+        unroll.terminated[None],
+        cut[None],
+        all_values[steps:],
         settings.gamma,
         settings.gae_lambda,
-    )
-    returns = gains + values
-    spread = returns[real].var()
-    explained_variance = 1 - gains[real].var() / spread if spread else np.nan
-    gains = (gains - gains[real].mean()) / (gains[real].std() + 1e-8)
-    arrays = (
-        field("actions").reshape(count, -1),
-        field("log_probabilities")[0],
-        gains[0],
-        returns[0],
-    )
-    actions, log_probabilities, gain, targets = asyncrl.to_torch(arrays, device)
-    masks, rows = asyncrl.to_torch((_joined_masks(unrolls, network), np.flatnonzero(real)), device)
-    network.returns.update(targets[rows])
+    )[0]
+    returns = estimates + values
+    spread, unexplained = returns.var(), estimates.var()
+    normalised = (estimates - estimates.mean()) / (np.sqrt(unexplained) + 1e-8)
+
+    arrays = unroll.masks, unroll.actions, unroll.log_probabilities, normalised, returns
+    masks, actions, log_probabilities, advantage, targets = asyncrl.to_torch(arrays, device)
+    network.returns.update(targets)
     return Batch(
         features,
         masks,
         actions,
         log_probabilities,
-        gain,
+        advantage,
         network.returns(targets),
-        rows,
-        _only_real(stretches, real[0]),
-        float(explained_variance),
+        _stretches_of(unroll, is_cut=np.zeros_like(is_cut)),
+        float(1 - unexplained / spread if spread else np.nan),
     )
 
 
-def _joined_features(unrolls: list[Unroll]) -> list[NDArray[Any]]:
-    """The rows of all the steps, and then those of all the cuts."""
-    sizes = [unroll["real"].size for unroll in unrolls]
-    joined = []
-    for column in zip(*(unroll["features"] for unroll in unrolls), strict=True):
-        of_steps = [rows[:size] for rows, size in zip(column, sizes, strict=True)]
-        of_cuts = [rows[size:] for rows, size in zip(column, sizes, strict=True)]
-        joined.append(np.concatenate(of_steps + of_cuts))
-    return joined
-
-
-def _joined_masks(unrolls: list[Unroll], network: Network) -> NDArray[Any] | None:
-    if not any("masks" in unroll for unroll in unrolls):
+def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool]) -> Stretches | None:
+    """What was seen after a cut is valued with the memory that the sequence left."""
+    if unroll.states is None:
         return None
-    width = network.masks.width
-    masks = [unroll.get("masks", np.ones((unroll["real"].size, width), bool)) for unroll in unrolls]
-    return np.concatenate(masks, axis=None).reshape(-1, width)
-
-
-def _stretches_of(steps: Unroll, unrolls: list[Unroll]) -> Stretches:
-    firsts = np.flatnonzero(begins_sequence(steps))
-    rows = np.split(np.arange(steps["real"].size), firsts[1:])
-    return Stretches(rows, np.concatenate([unroll["states"] for unroll in unrolls]))
-
-
-def _with_cuts(stretches: Stretches | None, cut: NDArray[Any]) -> Stretches | None:
-    """What was seen after a cut is valued with the memory that the cut step left."""
-    if stretches is None:
-        return None
-    row_after = len(cut) + cut.cumsum() - 1
-    rows = [np.append(r, row_after[r[-1]]) if cut[r[-1]] else r for r in stretches.rows]
-    return Stretches(rows, stretches.states)
-
-
-def _only_real(stretches: Stretches | None, real: NDArray[Any]) -> Stretches | None:
-    """A step that is not real is a sequence of its own."""
-    if stretches is None:
-        return None
-    kept = [number for number, rows in enumerate(stretches.rows) if real[rows[0]]]
-    return Stretches([stretches.rows[number] for number in kept], stretches.states[kept])
+    lengths = unroll.lengths
+    rows = np.full((len(lengths), lengths.max() + 1), -1)
+    rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.arange(unroll.steps)
+    rows[is_cut, lengths[is_cut]] = unroll.steps + np.arange(is_cut.sum())
+    return Stretches(rows, unroll.states)
 
 
 def _values(

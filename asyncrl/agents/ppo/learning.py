@@ -1,30 +1,30 @@
 """PPO's learner. Each key has its own network, and learns from its own steps of each batch."""
 
 import asyncio
+import contextlib
 import itertools
 from typing import Any
 
-import numpy as np
 import torch
 
 import asyncrl
 from asyncrl.agents.parts.optimising import adam, anneal, clipped_loss, descend
-from asyncrl.agents.parts.teams import SHARED_KEY, teams_of
+from asyncrl.agents.parts.teams import SHARED_KEY, agents_per_game, teams_of
 from asyncrl.agents.ppo.batches import Batch, prepare
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.supply import Supply, players_per_actor
-from asyncrl.agents.ppo.unrolls import Unroll, key_of_unroll
+from asyncrl.agents.ppo.supply import Supply
+from asyncrl.agents.ppo.unrolls import Unroll
 
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
     teams = teams_of(config)
-    pupils = [
-        Pupil(client.model(key), Network(team.seat, config), config, learner.device)
+    trainers = {
+        key: Trainer(client.model(key), Network(team.seat, config), config, learner.device)
         for key, team in teams.items()
-    ]
+    }
     counters = {"dropped_steps": 0}
-    kept = {name: value for pupil in pupils for name, value in pupil.kept().items()}
+    kept = {name: value for one in trainers.values() for name, value in one.kept().items()}
     keys = sorted(teams)
     await learner.keep(**kept, counters=counters, keys=keys)
     if keys != sorted(teams):
@@ -33,26 +33,22 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
             "to go on with other keys, start a new run with --init-from"
         )
 
-    supply = Supply(client, config, players_per_actor(config, teams))
-    supply.dropped_steps = counters["dropped_steps"]
-    await asyncio.gather(*(pupil.publish() for pupil in pupils))
+    await asyncio.gather(*(trainer.publish() for trainer in trainers.values()))
     await client.call("learner_is_ready")
-    while True:
-        async with supply.batch({pupil.key: pupil.version for pupil in pupils}) as unrolls:
+    async with contextlib.aclosing(Supply(client, config, agents_per_game(teams))) as supply:
+        supply.dropped_steps = counters["dropped_steps"]
+        while True:
+            batch = await supply.next_batch({key: one.version for key, one in trainers.items()})
             figures: dict[str, Any] = {}
-            trained = []
-            for pupil in pupils:
-                own = [unroll for unroll in unrolls if key_of_unroll(unroll) == pupil.key]
-                if any(unroll["real"].any() for unroll in own):
-                    figures |= pupil.train(own, learner.env_steps)
-                    trained.append(pupil)
-            await asyncio.gather(supply.fit_room(), *(pupil.publish() for pupil in trained))
-        counters["dropped_steps"] = supply.dropped_steps
-        learner.gauge(**counters)
-        await learner.report(**figures)
+            for key, unroll in batch.items():
+                figures |= trainers[key].train(unroll, learner.env_steps)
+            await asyncio.gather(*(trainers[key].publish() for key in batch))
+            counters["dropped_steps"] = supply.dropped_steps
+            learner.gauge(**counters)
+            await learner.report(**figures)
 
 
-class Pupil:
+class Trainer:
     """One key's network in training."""
 
     def __init__(
@@ -78,15 +74,14 @@ class Pupil:
     async def publish(self) -> None:
         self.version = await self._policy.publish(self._network.state_dict())
 
-    def train(self, unrolls: list[Unroll], env_steps: int) -> dict[str, Any]:
+    def train(self, unroll: Unroll, env_steps: int) -> dict[str, Any]:
         """`env_steps` is the run's total so far. Returns the metrics."""
         settings: Settings = self._config.settings
         # Without a schedule it sets the first rate, in place of the one that a resume restored.
         anneal(self._optimizer, env_steps if settings.anneal else 0, self._config)
-        batch = prepare(self._network, unrolls, settings, self._device)
+        batch = prepare(self._network, unroll, settings, self._device)
         figures = update(self._network, self._optimizer, batch, settings)
-        versions = np.concatenate([unroll["versions"] for unroll in unrolls], axis=None)
-        figures["lag"] = self.version - versions.mean()
+        figures["lag"] = self.version - unroll.versions.mean()
         suffix = f"_{self.key}" if settings.policies else ""
         return {name + suffix: figure for name, figure in figures.items()}
 

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.parts.encoders import Encoder, RunningMoments, mark, mlp
-from asyncrl.agents.parts.masks import Masks
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.parts.own_network import OwnEncoder
 from asyncrl.agents.parts.policies import Inputs, PolicyNetwork
@@ -23,7 +22,8 @@ class Network(PolicyNetwork):
         super().__init__()
         settings: Settings = config.settings
         self.actions = Actions(seat.action_space, config.env.scale_wide_actions)
-        self.masks = Masks(seat.action_space, settings.masks)
+        self.masks = asyncrl.Masks(seat.action_space)
+        self.follows_masks = settings.masks and bool(self.masks.width)
         self.encoder = _encoder(seat, config, self.masks.width or self.actions.size)
         choices = self.actions.choices
         self.head = Categorical(choices) if choices else Gaussian(self.actions.size)

@@ -1,47 +1,177 @@
-"""PPO's actor: it plays its environment in unrolls, and needs a slot in the queue for each."""
+"""PPO's actors: they play their seats in unrolls, and need a slot in the queue for each."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+import asyncio
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.parts.conventions import servers_conventions
-from asyncrl.agents.parts.evaluating import has_several_agents
-from asyncrl.agents.parts.teams import SHARED_KEY
-from asyncrl.agents.ppo.members import vector_unrolls
-from asyncrl.agents.ppo.player import Player, Role
-from asyncrl.agents.ppo.several import unrolls_of_several
-from asyncrl.agents.ppo.unrolls import Unroll
+from asyncrl.agents.parts.conventions import Conventions, servers_conventions
+from asyncrl.agents.parts.readers import reader_for
+from asyncrl.agents.parts.teams import keys_by_agent
+from asyncrl.agents.ppo.actions import Actions
+from asyncrl.agents.ppo.settings import Settings
+from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
 
 
-async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
+async def play_together(
+    client: asyncrl.Client, config: asyncrl.Config, actors: list[asyncrl.Actor]
+) -> None:
     conventions = await servers_conventions(client)
+    agents = await client.call("agents_per_game")
+    waiting = iter(actors)
+    async with asyncio.TaskGroup() as groups:
+        for size in group_sizes(config, len(actors), config.env.vector or agents):
+            group = list(itertools.islice(waiting, size))
+            groups.create_task(_play(client, config, conventions, group))
 
-    def role_of(key: str, seat: asyncrl.Seat) -> Role:
-        return Role(client.model(key), seat, config.settings, conventions)
 
-    env = actor.env
-    unrolls: AsyncIterator[Any]
-    if config.env.vector:
-        seat = asyncrl.Seat(env.single_observation_space, env.single_action_space)
-        unrolls = vector_unrolls(role_of(SHARED_KEY, seat), actor)
-    elif has_several_agents(env):
-        unrolls = unrolls_of_several(role_of, actor, config.settings)
-    else:
-        seat = asyncrl.Seat(env.observation_space, env.action_space)
-        unrolls = _unrolls(Player(role_of(SHARED_KEY, seat), actor), env)
+async def _play(
+    client: asyncrl.Client,
+    config: asyncrl.Config,
+    conventions: Conventions,
+    actors: list[asyncrl.Actor],
+) -> None:
+    settings: Settings = config.settings
     queue = client.queue("unrolls")
-    await client.call("await_learner")  # Its first weights may not be those that are bound.
-    while True:
-        async with queue.slot() as put:
-            await put(await anext(unrolls))
+    players: dict[str, Player] = {}
+    seats = asyncrl.Seats(
+        actors,
+        team_of=keys_by_agent(config),
+        masks=settings.masks,
+        info=["lives"] if settings.end_on_life_loss else [],
+        stack=conventions.reading != "packed",
+    )
+
+    async def next_player() -> Player:
+        ready = await anext(seats)
+        if ready.team not in players:
+            policy = client.model(ready.team)
+            players[ready.team] = Player(policy, seats.spaces(ready.team), settings, conventions)
+        players[ready.team].see(ready)
+        return players[ready.team]
+
+    def has_enough() -> bool:
+        steps = sum(player.recorder.steps for player in players.values())
+        is_late = any(player.is_late() for player in players.values())
+        length = min(settings.unroll, SHORTEST_UNROLL) if is_late else settings.unroll
+        return steps >= length * seats.count
+
+    async with seats:
+        player = await next_player()
+        await client.call("await_learner")  # Its first weights may not be those that are bound.
+        while True:
+            async with queue.slot() as put:
+                moves = 0
+                while not has_enough():
+                    actions = await player.choose(seats.count)
+                    seats.act(actions)
+                    moves += len(actions)
+                    if not settings.max_lag and moves >= settings.unroll * seats.count:
+                        await seats.wait_for_all()  # or some would be left for the next version
+                    player = await next_player()
+                await put(_item_of(players))
 
 
-async def _unrolls(player: Player, env: Any) -> AsyncIterator[Unroll]:
-    player.begin(*await env.reset())
-    while True:
-        observation, reward, terminated, truncated, info = await env.step(await player.act())
-        player.observe(observation, reward, terminated, truncated, info)
-        if terminated or truncated:
-            player.begin(*await env.reset())
-        if player.has_unroll():
-            yield player.take_unroll()
+def _item_of(players: dict[str, "Player"]) -> Item:
+    begun_at = {key: one.versions[0] for key, one in players.items() if one.versions}
+    unrolls = {key: one.take_unroll() for key, one in players.items() if one.recorder.steps}
+    for player in players.values():
+        player.versions.clear()
+    return Item(unrolls, begun_at)
+
+
+class _Notes(NamedTuple):
+    """With a row for each seat that acted."""
+
+    actions: NDArray[Any]
+    log_probabilities: NDArray[np.float32]
+    versions: NDArray[np.int64]
+    states: NDArray[np.float32] | None
+    lives: NDArray[np.float64] | None
+
+
+class Player:
+    """Acts for the seats of one key, and keeps their steps. `see` and `choose` take turns."""
+
+    def __init__(
+        self,
+        policy: asyncrl.ModelHandle,
+        spaces: asyncrl.Seat,
+        settings: Settings,
+        conventions: Conventions,
+    ) -> None:
+        self.recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
+        self.versions: list[int] = []
+        """Of each call since the last item."""
+        self._policy = policy.stamped
+        self._settings = settings
+        self._actions = Actions(spaces.action_space, conventions.scale_wide_actions)
+        self._states = np.zeros((0, conventions.state_size), np.float32)
+        """The memory of each seat."""
+
+    def see(self, ready: asyncrl.Ready) -> None:
+        self._ready = ready
+        self._features = self.recorder.see(ready)
+
+    async def choose(self, seat_count: int) -> NDArray[Any]:
+        """The actions for the environments."""
+        ready = self._ready
+        # Only the keywords that are needed, since a call of arrays alone is the quickest.
+        keywords: dict[str, Any] = {} if ready.masks is None else {"mask": ready.masks}
+        states = self._states_of(ready, seat_count)
+        if states is not None:
+            keywords["state"] = states
+        outputs, version = await self._policy.many(*self._features, **keywords)
+        actions, log_probabilities, *next_states = outputs
+        if next_states:
+            self._states[ready.seats] = next_states[0]
+        self.versions.append(version)
+        versions = np.full(len(actions), version)
+        self.recorder.note(_Notes(actions, log_probabilities, versions, states, _lives(ready.info)))
+        return self._actions.for_envs(actions)
+
+    def is_late(self) -> bool:
+        """Whether one more version would put the item at `max_lag`."""
+        lag = self.versions[-1] - self.versions[0] if self.versions else 0
+        return lag >= max(2, self._settings.max_lag - 1)
+
+    def take_unroll(self) -> Unroll:
+        steps = self.recorder.take(longest=self._settings.unroll)
+        notes: _Notes = steps.notes
+        terminated = steps.terminated
+        if notes.lives is not None:
+            terminated = terminated | (steps.info["lives"] < notes.lives)
+        firsts = steps.lengths.cumsum() - steps.lengths
+        return Unroll(
+            lengths=steps.lengths,
+            last_features=steps.last_observations,
+            states=None if notes.states is None else notes.states[firsts],
+            features=steps.observations,
+            masks=steps.masks,
+            actions=notes.actions,
+            log_probabilities=notes.log_probabilities,
+            versions=notes.versions,
+            rewards=steps.rewards,
+            terminated=terminated,
+        )
+
+    def _states_of(self, ready: asyncrl.Ready, seat_count: int) -> NDArray[np.float32] | None:
+        rows, size = self._states.shape
+        if not size:
+            return None
+        if rows < seat_count:
+            self._states = np.pad(self._states, [(0, seat_count - rows), (0, 0)])
+        states = self._states[ready.seats]
+        states[ready.first] = 0
+        return states
+
+
+def _lives(info: dict[str, NDArray[np.float64]]) -> NDArray[np.float64] | None:
+    if info and np.isnan(info["lives"]).any():
+        raise asyncrl.ConfigError(
+            'settings.end_on_life_loss needs info["lives"], which this environment does not give'
+        )
+    return info.get("lives")

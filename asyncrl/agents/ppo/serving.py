@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.conventions import FIRST_RELEASE, expose_conventions
+from asyncrl.agents.parts.conventions import expose_conventions
 from asyncrl.agents.parts.exporting import RESETS, Exportable, GreedyPolicy
-from asyncrl.agents.parts.teams import teams_of
+from asyncrl.agents.parts.teams import agents_per_game, teams_of
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.supply import least_room, players_per_actor
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
@@ -30,12 +29,12 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
             collate=network.hooks(),
             split={"greedy": functools.partial(_for_each_caller, network.actions)},
         )
-    server.add_queue("unrolls", capacity=least_room(config, players_per_actor(config, teams)))
+    server.add_queue("unrolls", capacity=1)  # The learner sets it.
     first = next(iter(networks.values()))  # They are all of one kind.
     if first.encoder.has_heads and config.settings.hidden != Settings.hidden:
         logging.getLogger("asyncrl").warning("settings.hidden does nothing: the network has heads")
     expose_conventions(server, config, first.encoder.reading, first.state_size)
-    _expose_turns(server, suits_first_release=_suits_first_release(first))
+    _expose_meeting(server, agents_per_game(teams))
 
 
 def _for_each_caller(actions: Actions, output: Any, calls: list[Any]) -> list[Any]:
@@ -45,35 +44,22 @@ def _for_each_caller(actions: Actions, output: Any, calls: list[Any]) -> list[An
     return list(zip(_for_each_caller(actions, chosen, calls), np.asarray(states), strict=True))
 
 
-def _suits_first_release(network: Network) -> bool:
-    if network.state_size or network.encoder.reading != FIRST_RELEASE.reading:
-        return False
-    return not (network.actions.is_revised or network.encoder.reader.is_revised)  # type: ignore[union-attr]
-
-
-def _expose_turns(server: asyncrl.Server, suits_first_release: bool) -> None:
+def _expose_meeting(server: asyncrl.Server, agents: int) -> None:
+    """What actors need to know before they play."""
     has_learner = asyncio.Event()
 
-    async def learner_is_ready(*_: object) -> None:
+    async def give_agents() -> int:
+        return agents
+
+    async def learner_is_ready() -> None:
         has_learner.set()
 
-    async def await_learner(*_: object) -> None:
+    async def await_learner() -> None:
         await has_learner.wait()
 
-    async def take_turn(*_: object) -> None:
-        if not suits_first_release:
-            raise asyncrl.RequestError(
-                "this worker's release reads the environment's spaces otherwise; upgrade it"
-            )
-        await has_learner.wait()
-
+    server.expose("agents_per_game", give_agents)
     server.expose("learner_is_ready", learner_is_ready)
     server.expose("await_learner", await_learner)
-    # The first release asks for turns. Its workers get them at once, and wait in `put` instead.
-    server.expose("reset_turns", learner_is_ready)
-    server.expose("take_turn", take_turn)
-    server.expose("give_turns", await_learner)
-    server.expose("top_up_turns", lambda wanted: 0)
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:

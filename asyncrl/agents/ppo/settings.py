@@ -32,7 +32,7 @@ class Settings:
     end_on_life_loss: bool = False
     network: str | None = None
     network_kwargs: dict[str, Any] = field(default_factory=dict)
-    masks: bool = field(default=True, metadata={"first_release": False})
+    masks: bool = True
     memory: Literal["none", "lstm", "gru"] = "none"
     memory_size: Size = 64
     policies: dict[str, list[str | int]] = field(default_factory=dict)

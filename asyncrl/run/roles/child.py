@@ -14,7 +14,7 @@ import sys
 
 import uvloop
 
-from asyncrl.concurrency.garbage import collect_rarely
+from asyncrl.concurrency.allocation import tune_process
 from asyncrl.concurrency.lifeline import exit_with_parent
 from asyncrl.concurrency.outlet import Outlet
 from asyncrl.concurrency.streams import unblock_output
@@ -71,7 +71,7 @@ def _adopt(assignment: Assignment) -> None:
     unblock_output()
     log_to_stderr(assignment.role.name)
     explain_unawaited_calls()
-    collect_rarely()
+    tune_process()
 
 
 def _wait_until_heard(parent: socket.socket) -> None:

@@ -22,10 +22,10 @@ from asyncrl.concurrency.stuck import StuckTasks
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
-from asyncrl.errors import SessionLost
+from asyncrl.errors import Error, SessionLost
 from asyncrl.log import log
-from asyncrl.rollout.actor import Actor
-from asyncrl.rollout.environment import EnvironmentFailed, close_all
+from asyncrl.rollout.actor import Actor, environment_of
+from asyncrl.rollout.environment import EnvironmentFailed, close_all, limit_on_inline_calls
 from asyncrl.run.evaluation import work_on_evaluations
 from asyncrl.run.roles.agent_servers import serving_replica
 from asyncrl.run.roles.ending import await_end
@@ -71,7 +71,9 @@ class _Worker:
         self._client = client
         self._config = config
         self._role = role
-        self._play = load_agent(config.agent, config.import_paths).role(role)
+        agent = load_agent(config.agent, config.import_paths)
+        self._play = agent.role(role)
+        self._plays_together = role == "play" and agent.plays_together
         self._emit = emit
         self._tally = Tally()
         self._warned_at = -math.inf
@@ -83,15 +85,16 @@ class _Worker:
         first = await self._client.call(names.JOIN, count)
         seed_worker(self._config.seed, first)
         actors = [Actor(first + offset, self._config, self._tally) for offset in range(count)]
+        casts = [actors] if self._plays_together else actors
         try:
-            with TaskClock() as tasks:
-                async with running(*self._chores(actors), *map(self._act, actors)):
+            with TaskClock() as tasks, limit_on_inline_calls(self._config, or_exit=True):
+                async with running(*self._chores(actors), *map(self._act, casts)):
                     try:
                         await self._keep_reporting(WorkerClocks(tasks, count, replica))
                     finally:
                         self._say_closing()  # Evaluation episodes close theirs as they end.
         finally:
-            await close_all([actor.env for actor in actors], self._say_closing)
+            await close_all(map(environment_of, actors), self._say_closing)
 
     def _say_closing(self) -> None:
         self._emit(Closing(self._config.env.close_timeout))
@@ -106,20 +109,23 @@ class _Worker:
             chores.append(try_one_core(lambda: tally.reported_steps + tally.steps))
         return chores
 
-    async def _act(self, actor: Actor) -> NoReturn:
+    async def _act(self, actor: Actor | list[Actor]) -> NoReturn:
         with self._stuck_actors.watching_this_task():
             await self._play_on(actor)
 
-    async def _play_on(self, actor: Actor) -> NoReturn:
+    async def _play_on(self, actor: Actor | list[Actor]) -> NoReturn:
         while True:
             try:
-                if self._role == "play":
-                    await actor.env.make_ahead()
+                if self._role == "play" and isinstance(actor, Actor):
+                    await environment_of(actor).make_ahead()
                 await self._play(self._client, self._config, actor)
             except* EnvironmentFailed:  # The agent may have run it in a TaskGroup.
                 pass
             except* SessionLost as errors:
                 self._warn_of(errors.exceptions[0])
+            except* Error as errors:  # Out of its group, it is shown as itself.
+                first = errors.exceptions[0]
+                raise first from first.__cause__
             if self._tally.resumed:
                 await self._tally.resumed.wait()
             else:
