@@ -38,16 +38,12 @@ def secure(socket, secret):
 
 
 class WireClient:
-    def __init__(
-        self, address, secret=None, session=None, attempt=1, waiting=(), protocol=2, seconds=20
-    ):
+    def __init__(self, address, secret=None, session=None, attempt=1, waiting=(), seconds=20):
         self._seconds = seconds
         self.session, self._ids, self._arrived = session or uuid.uuid4().hex, itertools.count(1), []
         self._inbox, self._secret, self._sockets, self._layouts = [], secret, [], {}
         self.socket = self.open(zmq.DEALER, address)
-        hello = {"protocol": protocol, "attempt": attempt, "waiting": list(waiting)}
-        if protocol == 2:
-            hello["channel"] = "calls"
+        hello = {"protocol": 3, "channel": "calls", "attempt": attempt, "waiting": list(waiting)}
         self.send("hello", 0, self.session, hello)
         self.welcome = self.receive("welcome")[2]
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from asyncrl.agent import schedules
 from asyncrl.agent.fingerprints import fingerprint
-from asyncrl.agent.hyperparameters import Hyperparameters, change, hyperparameters_in
+from asyncrl.agent.hyperparameters import change, hyperparameters_in
 from asyncrl.errors import CheckpointError, ConfigError, RunError
-from asyncrl.log import log
 from asyncrl.models.model import Weights, misfits, renamed_to_fit
 from asyncrl.nests.nest import Nest, map_leaves, tuple_like
 
@@ -36,15 +35,12 @@ class Kept:
         return fingerprint(_own_state(self._name, self._value))
 
     def restore(self, saved: Nest, device: Callable[[], Any]) -> None:
-        has_changed = dict(saved.get("made_with", self._made_with)) != self._made_with
-        if has_changed and schedules.goes_by_steps(self._value):
+        made_with = dict(saved["made_with"])
+        if made_with != self._made_with and schedules.goes_by_steps(self._value):
             schedules.advance(self._name, self._value, saved["state"]["last_epoch"])
             self._has_new_schedule = True
             return
-        if "made_with" in saved:
-            change(saved["state"], dict(saved["made_with"]), self._made_with)
-        else:
-            self._warn_of_other_rates(hyperparameters_in(saved["state"]))
+        change(saved["state"], made_with, self._made_with)
         restore(self._name, self._value, saved, device)
 
     def settle(self) -> None:
@@ -64,17 +60,6 @@ class Kept:
             if not misfits(own, weights):
                 load_weights(self._value, weights)
                 return
-
-    def _warn_of_other_rates(self, saved: Hyperparameters) -> None:
-        """A checkpoint of the first release cannot tell a schedule from a new setting."""
-        for place, rate in self._made_with.items():
-            if place[-1] == "lr" and saved.get(place, rate) != rate:
-                log.warning(
-                    "the checkpoint's learning rate stays, unless learn sets another after keep",
-                    name=self._name,
-                    saved=saved[place],
-                    made_with=rate,
-                )
 
 
 def state_of(name: str, kept: Any) -> Nest:
@@ -100,8 +85,7 @@ def restore(name: str, kept: Any, saved: Nest, device: Callable[[], Any]) -> Non
         return tensor.to(device()) if on_device and not is_module(kept) else tensor
 
     try:
-        places = saved.get("on_device", map_leaves(lambda _: False, saved["state"]))
-        state = map_leaves(as_it_was, saved["state"], saved["tensors"], places)
+        state = map_leaves(as_it_was, saved["state"], saved["tensors"], saved["on_device"])
         if is_module(kept):
             kept.load_state_dict(state)
         elif hasattr(kept, "load_state_dict"):

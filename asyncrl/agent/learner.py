@@ -104,7 +104,7 @@ class Learner:
         is_wanted = False
         if clock.now() >= self._next_report:
             self._next_report = clock.now() + _REPORT_SECONDS
-            is_wanted = (await self._send_metrics(final=False)).commit
+            is_wanted = (await self._send_metrics()).commit
         began = clock.now()
         if self._pace.allows(began):
             await self._commit()
@@ -131,7 +131,7 @@ class Learner:
             is_due = idle_ticks == _LATE_COMMIT_TICKS and self._committed_updates < updates
             if is_due and self._fingerprint() == self._as_reported:
                 await self._commit()
-                await self._send_metrics(final=True)
+                await self._send_metrics()
 
     def _state(self) -> dict[str, Nest]:
         state = {names.KEPT + name: kept.state() for name, kept in self._kept.items()}
@@ -142,24 +142,24 @@ class Learner:
         await self._client.commit(self._state())
         self._committed_updates = updates
 
-    async def _send_metrics(self, final: bool) -> LearnerOrder:
+    async def _send_metrics(self) -> LearnerOrder:
         news = self._updates - self._sent_updates
         self._sent_updates = self._updates
-        report = LearnerReport(self._token, news, self._metrics.take_totals(), final, self._gauges)
+        report = LearnerReport(self._token, news, self._metrics.take_totals(), self._gauges)
         answer = await self._client.call(names.LEARNER_REPORT, *report)
         order = msgspec.convert(answer, LearnerOrder)
         self.env_steps, self.episodes = order.env_steps, order.episodes
         return order
 
     async def _run(self, learn: Learn, threads: CountingExecutor) -> None:
-        self._token = await self._client.call(names.LEARNER_JOIN, self._client.id, commits=True)
-        self._first_updates = (await self._send_metrics(final=True)).updates
+        self._token = await self._client.call(names.LEARNER_JOIN, self._client.id)
+        self._first_updates = (await self._send_metrics()).updates
         self._updates = self._sent_updates = self._committed_updates = self._first_updates
         chores = self._come_to_rest(threads), self._make_up_for_commits(threads)
         async with running(learn(self), *chores) as tasks:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             has_returned = tasks[0].done()
-        await self._send_metrics(final=True)
+        await self._send_metrics()
         if has_returned or self._at_rest.is_set():
             await self._commit()
         elif not self._updates:  # The whole run has shown no better moment to save it at.

@@ -67,8 +67,6 @@ class Tally:
 
     def __init__(self) -> None:
         self.steps = 0
-        self.reported_steps = 0
-        """Those of all earlier reports."""
         self.returns: list[float] = []
         self.env_errors = 0
         self.blocked_seconds = self.awaited_seconds = 0.0
@@ -94,7 +92,6 @@ class Tally:
             metrics=metrics,
             role=role,
         )
-        self.reported_steps += self.steps
         self.steps, self.returns, self.env_errors = 0, [], 0
         self.blocked_seconds = self.awaited_seconds = 0.0
         return report

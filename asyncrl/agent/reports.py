@@ -1,7 +1,6 @@
 """What workers and the learner tell their run's coordinator, and what it answers.
 
-They travel as the arguments and results of the functions in `names`. Workers and learners of every
-release call those, so a field is only ever added, with a default. The named tuples travel by
+They travel as the arguments and results of the functions in `names`. The named tuples travel by
 position.
 """
 
@@ -70,18 +69,12 @@ class LearnerReport(NamedTuple):
     """What it was given when it joined."""
     updates: int
     metrics: Totals
-    final: bool
-    """It cannot take a checkpoint now."""
-    gauges: Gauges = {}  # noqa: RUF012 (nothing changes it)
+    gauges: Gauges
 
 
 class LearnerOrder(msgspec.Struct, frozen=True, kw_only=True):
     env_steps: int
     episodes: int
     updates: int
-    commit: bool = False
+    commit: bool
     """A checkpoint waits for its state."""
-    checkpoint: bool = False
-    """For a learner of the first release, which cannot commit: take one now."""
-    name: str | None = None
-    """Of that checkpoint."""

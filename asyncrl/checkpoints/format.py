@@ -12,6 +12,7 @@ import msgpack
 import msgspec
 import safetensors
 
+from asyncrl.checkpoints.migrations import FORMAT, is_readable, migrate_store, refusal
 from asyncrl.checkpoints.state_file import read_state, write_state
 from asyncrl.checkpoints.weights_file import read_weights, write_weights
 from asyncrl.errors import CheckpointError, RequestError
@@ -19,7 +20,6 @@ from asyncrl.files import sync
 from asyncrl.models.model import Weights
 from asyncrl.nests.nest import Nest, plain
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 _STATE = "state.msgpack"
 _FILE_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")
@@ -83,11 +83,8 @@ def read_manifest(folder: Path) -> Manifest:
         whole = False
     if not whole:
         raise CheckpointError(f"{folder / MANIFEST} is missing, cut or altered")
-    if fields.get("format") != FORMAT:
-        raise NewerFormat(
-            f"{folder} has format {fields.get('format')!r}, and this asyncrl reads format "
-            f"{FORMAT}; upgrade it"
-        )
+    if not is_readable(fields.get("format")):
+        raise NewerFormat(refusal(folder, fields.get("format")))
     try:
         return msgspec.convert(fields, Manifest, strict=False)
     except msgspec.ValidationError as error:
@@ -107,6 +104,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         keys = manifest.keys.items()
         weights = {key: read_weights(checked(saved.file)) for key, saved in keys}
         state = _read_frames(checked(_STATE))
+        migrate_store(state["store"], manifest.format)
         return Checkpoint(
             weights=weights,
             versions={key: saved.version for key, saved in keys},
@@ -120,6 +118,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         ValueError,
         TypeError,
         KeyError,
+        AttributeError,
         RequestError,
         msgpack.UnpackException,
         safetensors.SafetensorError,

@@ -65,7 +65,5 @@ def _of_tables(config: Config) -> _Rules:
         yield "env", "there is no environment; set env.id or env.factory"
     if env.id and env.mode == "inline":  # A factory's environment may be async.
         yield "env.timeout", 'an inline step cannot be cut short; set env.mode = "process"'
-    if env.mode != "thread":
-        yield "rollout.try_one_core", 'it needs env.mode = "thread"'
     if config.rollout.inference != "local":
         yield "rollout.devices", 'workers run no model; set rollout.inference = "local"'

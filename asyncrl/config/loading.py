@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from asyncrl.config import first_release
+from asyncrl.checkpoints.migrations import is_readable, migrate_config, refusal
 from asyncrl.config.agents import built_in_agents, load_agent
 from asyncrl.config.objects import Given, named, named_agent, names_code
 from asyncrl.config.schema import Config
@@ -39,22 +39,19 @@ def load_config(
     `overrides` has dotted keys, as `--set` does, or nested dicts. In both dicts, `agent`,
     `env.factory` and a setting that names a class or a function may be the object itself.
     """
-    folders, is_runs = [Path.cwd()], False
+    folders = [Path.cwd()]
     if isinstance(source, Mapping):
         table = _copy_of({key: value for key, value in source.items() if "." not in str(key)})
         _override(table, {key: value for key, value in source.items() if key not in table})
     else:
         path = _path_of(source)
-        table, is_runs = _read(path)
+        table = read_table(path)
         if path.parent != _SHIPPED:
             folders.insert(0, path.absolute().parent)
     _override(table, overrides or {})
     _name_objects(table)
     _resolve_imports(table, folders)
-    config = config_from(table)
-    if is_runs:
-        first_release.fill_in(config, table)
-    return config
+    return config_from(table)
 
 
 def config_with(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -64,14 +61,21 @@ def config_with(config: Config, overrides: Mapping[str, Any]) -> Config:
     return config_from(table)
 
 
-def keep_meaning(config: Config, recorded: Path) -> None:
-    """For a resume with a config of the caller's: leave a first release's run as it was read.
-
-    `recorded` is the run's own config file.
-    """
-    table, is_runs = _read(recorded)
-    if is_runs:
-        first_release.carry_over(config, table)
+def read_table(path: Path) -> dict[str, Any]:
+    """A TOML file's contents. A run's own config is migrated to the present format."""
+    try:
+        text = decode_text(path.read_bytes())
+        stored_format = _format_of(path, text)
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"cannot read {path}: {error}; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    if stored_format is not None:
+        migrate_config(table, stored_format)
+    return table
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
@@ -145,10 +149,6 @@ def table_of(config: Config) -> dict[str, Any]:
     return table | {"settings": to_table(config.settings) if config.settings else {}}
 
 
-def table_for_first_release(config: Config) -> dict[str, Any]:
-    return first_release.for_its_processes(config, table_of(config))
-
-
 def text_of(config: Config) -> str:
     try:
         return tomli_w.dumps(table_of(config))
@@ -215,18 +215,16 @@ def _name_objects(table: dict[str, Any]) -> None:
         table["settings"] = {key: named(value) for key, value in settings.items()}
 
 
-def _read(path: Path) -> tuple[dict[str, Any], bool]:
-    """The file's table, and whether it is that of a run's folder."""
-    try:
-        text = decode_text(path.read_bytes())
-        table = tomllib.loads(text)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"cannot read {path}: {error}; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    return table, text.startswith(RUN_HEADING)
+def _format_of(path: Path, text: str) -> int | None:
+    """The format in the first line of a run's own config. A user's config has none."""
+    if not text.startswith(RUN_HEADING):
+        return None
+    written = text.partition("\n")[0].removeprefix(RUN_HEADING).strip()
+    if not written.isdecimal():
+        raise ConfigError(f"the first line of {path} must end in a number, not {written!r}")
+    if not is_readable(int(written)):
+        raise ConfigError(refusal(path, int(written)))
+    return int(written)
 
 
 def _override(table: dict[str, Any], overrides: Mapping[str, Any]) -> None:

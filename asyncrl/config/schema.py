@@ -64,7 +64,6 @@ class RolloutTable:
     inference: Literal["server", "local"] = "server"
     devices: list[str] = field(default_factory=list)
     roles: dict[str, Count] = field(default_factory=dict)
-    try_one_core: bool = True
 
 
 @dataclass

@@ -110,7 +110,7 @@ def plain_keys(*keys: Any) -> tuple[str | int, ...]:
 def shared_layout(one: Layout, other: Layout) -> Layout:
     """The layout in which rows of these two can be stacked, or None if there is none.
 
-    A plain tuple takes the names of a named one, since older clients and checkpoints have no names.
+    A plain tuple takes the names of a named one, since a stored nest may have no names.
     """
     if one == other:
         return one

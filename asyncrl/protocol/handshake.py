@@ -19,7 +19,7 @@ from asyncrl.protocol.messages import PROTOCOL_VERSION, Channel
 
 class Hello(msgspec.Struct, frozen=True, kw_only=True):
     protocol: int
-    channel: Channel = Channel.CALLS
+    channel: Channel
     waiting: list[int]
     """The ids of requests that were sent and have no reply. The server forgets all others."""
     attempt: int
@@ -61,7 +61,7 @@ class Welcome(msgspec.Struct, frozen=True, kw_only=True):
     catalog: Catalog
     door: str | None
     """The Unix socket that takes shared memory, if there is one; see `transport.door`."""
-    identity: str = ""
+    identity: str
     """What the server's owner calls it, the same across restarts."""
 
     def as_nest(self) -> Nest:
@@ -83,9 +83,9 @@ class Introduction(TypedDict):
 def read_hello(nest: Nest) -> Hello:
     # The version comes first, since the hello of another protocol may have other fields.
     match nest:
-        case {"protocol": int(theirs)} if theirs not in (1, PROTOCOL_VERSION):
+        case {"protocol": int(theirs)} if theirs != PROTOCOL_VERSION:
             raise RequestError(
-                f"the server speaks protocols 1 and {PROTOCOL_VERSION}, and the client {theirs}; "
+                f"the server speaks protocol {PROTOCOL_VERSION}, and the client protocol {theirs}; "
                 "install the same asyncrl on both"
             )
     return read(Hello, nest, "the hello")

@@ -12,7 +12,7 @@ from asyncrl.nests.nest import Nest
 from asyncrl.nests.pieces import Encoded
 from asyncrl.protocol.limits import Limits
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 EVERY_METHOD = "*"
 LONGEST_NAME = 1000
 ENVELOPE_DEPTH = 4
@@ -58,6 +58,7 @@ class Op(StrEnum):
     CHECKPOINT = "server.checkpoint"
     COMMIT = "server.commit"
     INFER = "model.infer"
+    """The kind under which model calls take credit. They travel as `frames`, without a header."""
     WITHDRAW = "model.withdraw"
     PUBLISH = "model.publish"
     WEIGHTS = "model.weights"

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from asyncrl.errors import RequestError, to_failure
 from asyncrl.nests.codec import Frame, Frames, decode, frame_bytes
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol import version1
 from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, SHARED
 from asyncrl.protocol.handshake import Hello, Introduction, Welcome, read_hello
 from asyncrl.protocol.limits import Limits
@@ -188,8 +187,7 @@ class Reception:
         elif header.kind == Op.LEAVE:
             self.end_client(session.client)
         else:
-            kind = Call if header.kind == Op.INFER and peer.protocol == 1 else Record
-            record = kind(session, header.id, (header.kind, header.name), frame_bytes(body))
+            record = Record(session, header.id, (header.kind, header.name), frame_bytes(body))
             if self._admit(peer, record):
                 session.start(functools.partial(self._run, session, body), record)
 
@@ -232,13 +230,9 @@ class Reception:
         self._host.sender(link)(message(Notice.CLOSING, str(cause)))
 
     def _run(self, session: Session, body: Frames, record: Record) -> None:
-        op, name = record.lane
+        op, _ = record.lane
         check_size(op, record.size, self._limits)
         nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
-        if isinstance(record, Call):
-            version1.fill_call(record, name, nest, self._limits.rows)
-            self._host.infer(record)
-            return
         session.check_unheld(record.id)
         request = Request(session, record.id, op, nest)
         if op == Op.CANCEL or op == Op.CONFIRM:
@@ -276,7 +270,7 @@ class Reception:
         waiting = set(hello.waiting)
         session.forget([number for number in session.records if number not in waiting])
 
-        peer = self._attach(link, session, hello.protocol)
+        peer = self._attach(link, session)
         welcome = Welcome(
             epoch=self.epoch,
             resumed=session.known,
@@ -287,7 +281,7 @@ class Reception:
         )
         peer.stream.send(message(Notice.WELCOME, welcome.as_nest()))
 
-    def _attach(self, link: Hashable, session: Session, protocol: int) -> Peer:
+    def _attach(self, link: Hashable, session: Session) -> Peer:
         send = self._host.sender(link)
 
         def transmit(frames: Frames) -> None:
@@ -306,7 +300,7 @@ class Reception:
         largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)
         stream = Stream(transmit, self._host.defer, largest)
         routes = Table(functools.partial(read_route, depth=limits.nest_depth))
-        peer = Peer(link, session, protocol, stream, routes, Slots())
+        peer = Peer(link, session, stream, routes, Slots())
         session.peer = self._peers[link] = peer
         return peer
 

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, overload
 from asyncrl.errors import Error, RequestError, raised_by, to_failure
 from asyncrl.nests.codec import frame_bytes
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol import bodies, version1
+from asyncrl.protocol import bodies
 from asyncrl.protocol.credit import Credit
 from asyncrl.protocol.frames import Part, answer_chunks
 from asyncrl.protocol.limits import Limits
@@ -38,7 +38,6 @@ class Peer:
 
     link: Any
     session: "Session"
-    protocol: int
     stream: Stream
     routes: Table[Route]
     layouts: Slots
@@ -225,11 +224,7 @@ class Session:
         if not (isinstance(record, Call) and record.parts):
             return
         try:
-            if peer.protocol == 1:
-                record.reply = version1.reply(record.id, record.parts)
-                record.parts = None
-                peer.stream.send(record.reply)
-            elif size > PIECE_BYTES:
+            if size > PIECE_BYTES:
                 peer.stream.send_chunks(answer_chunks(record.id, record.parts, peer.layouts))
             else:
                 peer.stream.send_frame(

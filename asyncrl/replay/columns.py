@@ -45,7 +45,7 @@ def in_order_of(layout: Layout, nest: Nest) -> Nest:
         return nest
     kind, children = layout[:2]
     nest = plain(nest)
-    # A plain tuple fits a named one, since older clients and checkpoints have no names.
+    # A plain tuple fits a named one, since a checkpoint of format 1 may have no names.
     are_tuples = isinstance(nest, tuple) and issubclass(kind, tuple)
     is_alike = type(nest) is kind or (are_tuples and tuple in (kind, type(nest)))
     if not is_alike or len(nest) != len(children):

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import time
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ import msgspec
 
 from asyncrl.checkpoints.folder import BEST, load_checkpoint
 from asyncrl.checkpoints.format import Checkpoint
-from asyncrl.config.loading import RUN_HEADING, checked, keep_meaning, load_config, text_of
+from asyncrl.checkpoints.migrations import FORMAT
+from asyncrl.config.loading import RUN_HEADING, checked, load_config, read_table, text_of
 from asyncrl.config.objects import short_name
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
@@ -25,7 +25,6 @@ from asyncrl.monitoring.records import Line, Summary
 from asyncrl.nests.nest import map_leaves
 from asyncrl.transport.secret import keys_for
 
-FORMAT = 1
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 LOCK = ".run.lock"
 _SERVER = "server.json"
@@ -51,19 +50,16 @@ def run_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Conf
     """The config of an existing run."""
     if not (folder / CONFIG).is_file():
         raise ConfigError(f"{folder} is not a run: it has no {CONFIG}")
-    heading = (folder / CONFIG).read_bytes().partition(b"\n")[0].decode(errors="replace")
-    if heading.startswith(RUN_HEADING) and heading[len(RUN_HEADING) :].strip() != str(FORMAT):
-        raise ConfigError(f"{folder} was written by a newer asyncrl ({heading[2:]}); upgrade it")
     config = load_config(folder / CONFIG, overrides)
     config.run_dir = folder.absolute()
     return config
 
 
 def stored_table(folder: Path) -> dict[str, Any] | None:
-    """A run's config as it is written, without importing its agent. None if it cannot be read."""
+    """A run's config as a table, without importing its agent. None if it cannot be read."""
     try:
-        return tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+        return read_table(folder / CONFIG)
+    except ConfigError:
         return None
 
 
@@ -76,8 +72,6 @@ def trained(
     above = path.absolute().parents[1:3] if inside else ()
     run = next((folder for folder in above if (folder / CONFIG).is_file()), path)
     config = checked(given) if given else run_config(run, overrides)
-    if given and (run / CONFIG).is_file():
-        keep_meaning(config, run / CONFIG)
     return config, load_checkpoint(path, name=BEST if best else None)
 
 

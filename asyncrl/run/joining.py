@@ -14,7 +14,7 @@ async def servers_config(address: str, timeout: float, only_plays: bool = False)
     async with connect(address, timeout=timeout) as client:
         if not client.serves(names.CONFIG):
             raise ConfigError(f"{address} is not serving a run; start one with `asyncrl serve`")
-        table = await client.call(names.CONFIG, whole=True)
+        table = await client.call(names.CONFIG)
     if only_plays and table["rollout"]["inference"] == "server":
         settings = table["settings"].items()  # The server alone runs the network.
         table["settings"] = {key: value for key, value in settings if key not in _OF_THE_NETWORK}

@@ -1,6 +1,3 @@
-import tomllib
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -14,7 +11,6 @@ from asyncrl.agents.dqn.network import Network, seat_of
 from asyncrl.agents.dqn.play import Sight, epsilon_of, unroll_of
 from asyncrl.agents.parts.encoders import Encoder
 from asyncrl.agents.parts.masks import Masks
-from asyncrl.config.loading import table_for_first_release
 
 SETTINGS = Settings(gamma=0.5, n_step=2)
 MASKS = Masks(Discrete(2))
@@ -88,15 +84,6 @@ def test_each_actor_of_the_run_has_its_own_epsilon(workers, concurrency):
 def test_a_config_without_the_setting_spreads_epsilon_over_each_worker():
     assert Settings().epsilon_over == "worker"
     np.testing.assert_allclose(epsilons("worker", 2, 8), np.tile(0.4 ** np.arange(1, 9), 2))
-
-
-def test_a_worker_of_the_first_release_is_not_told_of_settings_that_it_lacks():
-    released = tomllib.loads(
-        (Path(__file__).parents[1] / "fixtures/format-1/config.toml").read_text()
-    )
-    told = table_for_first_release(asyncrl.load_config("catch-dqn"))["settings"]
-    assert told["gamma"] == 0.95
-    assert told.keys() <= released["settings"].keys()
 
 
 def test_catch_is_a_gymnasium_environment_that_following_the_ball_wins():

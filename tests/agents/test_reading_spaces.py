@@ -1,8 +1,5 @@
 """How the agents read spaces and vector environments, and what that means for older runs."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import test_ppo
@@ -11,13 +8,10 @@ from simulators import config_of, env_of
 
 import asyncrl
 from asyncrl.agents import dqn, efficientzero, ppo
-from asyncrl.agents.parts.conventions import FIRST_RELEASE, servers_conventions
+from asyncrl.agents.parts.conventions import servers_conventions
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
-from asyncrl.config.loading import keep_meaning, table_for_first_release, text_of
-from asyncrl.run.folder import run_config
 
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1-agents/ppo-continuous"
 CUBE = spaces.Box(0, 1, (10, 10, 10), bool)
 BYTES = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 
@@ -86,18 +80,6 @@ def test_floats_that_fit_a_byte_space_are_kept():
     assert Observations(small)({"a": [0.25, 0.5]})[0].tolist() == [0.25, 0.5]
 
 
-def test_a_released_run_keeps_its_meaning_and_a_new_one_records_its_own(tmp_path):
-    released = run_config(RELEASED)
-    assert (released.env.channel_axis, released.env.scale_wide_actions) == FIRST_RELEASE[:2]
-    assert not table_for_first_release(released)["env"].keys() & set(FIRST_RELEASE._fields)
-    fresh = asyncrl.load_config("pendulum")
-    folder = shutil.copytree(RELEASED, tmp_path / "run")
-    (folder / "config.toml").write_text(f"# asyncrl run, format 1\n{text_of(fresh)}")
-    assert run_config(folder).env == fresh.env
-    keep_meaning(fresh, RELEASED / "config.toml")
-    assert (fresh.env.channel_axis, fresh.env.scale_wide_actions) == FIRST_RELEASE[:2]
-
-
 @pytest.mark.parametrize("agent", [ppo, dqn, efficientzero])
 async def test_weights_for_another_channel_axis_are_refused(agent):
     def set_up(server, channel_axis):
@@ -115,17 +97,3 @@ async def test_weights_for_another_channel_axis_are_refused(agent):
         weights, _ = await old.model("policy").weights()
         with pytest.raises(asyncrl.RequestError, match="env_channel_axis is missing"):
             await new.model("policy").publish(weights)
-
-
-async def test_a_server_that_names_no_conventions_has_the_first_releases(client):
-    assert await servers_conventions(client) == FIRST_RELEASE
-
-
-def test_a_released_run_goes_on_without_masks_unless_they_are_asked_for():
-    assert not run_config(RELEASED).settings.masks
-    assert "masks" not in table_for_first_release(run_config(RELEASED))["settings"]
-    assert run_config(RELEASED, {"settings.masks": True}).settings.masks
-    fresh = asyncrl.load_config("pendulum")
-    assert fresh.settings.masks
-    keep_meaning(fresh, RELEASED / "config.toml")
-    assert not fresh.settings.masks

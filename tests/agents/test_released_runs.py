@@ -1,25 +1,65 @@
-"""The run folders that earlier releases wrote, one for each of the agents' networks."""
+"""The run folders that earlier releases wrote. `fixtures/make_runs.py` makes them."""
 
+import json
 import shutil
 from pathlib import Path
 from unittest import mock
 
-import lifecycle
 import numpy as np
 import pytest
-from commands import summary
+from commands import checkpoints, sets, summary
+from in_process import invoke
+from stored_runs import ANSWERS, answers_of
 
 import asyncrl
 from asyncrl.agent.kept import state_of
 from asyncrl.nests.nest import leaves, snapshot
-from asyncrl.run.folder import run_config
 
-TESTS = Path(__file__).parents[1]
-FOLDERS = sorted((TESTS / "fixtures/format-1-agents").iterdir())
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOLDERS = [FIXTURES / "format-1", *sorted(FIXTURES.glob("format-1-*/*"))]
+each_folder = pytest.mark.parametrize(
+    "fixture", FOLDERS, ids=lambda folder: str(folder.relative_to(FIXTURES))
+)
 
 
-@pytest.mark.parametrize("fixture", FOLDERS, ids=lambda folder: folder.name)
-def test_a_format_1_run_restores_all_that_it_kept_and_goes_on(tmp_path, fixture):
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def check_answers(folder):
+    recorded = asyncrl.from_bytes((folder / ANSWERS).read_bytes())
+    answers = answers_of(folder, recorded["questions"])
+    for got, wanted in zip(leaves(answers), leaves(recorded["answers"]), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
+
+
+@each_folder
+def test_a_stored_run_gives_its_recorded_answers_and_is_left_as_it_was(tmp_path, fixture):
+    folder = shutil.copytree(fixture, tmp_path / "run")
+    before = files_in(folder)
+    check_answers(folder)
+    assert files_in(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "line"),
+    [
+        ("ppo-cube", "[env]", 'channel_axis = "auto"'),
+        ("ppo-cube", "[env]", "scale_wide_actions = true"),
+        ("ppo-ignored-masks", "[settings]", "masks = true"),
+        ("dqn-ignored-masks", "[settings]", "masks = true"),
+    ],
+)
+def test_the_answers_depend_on_each_key_that_the_migration_fills_in(tmp_path, name, table, line):
+    folder = shutil.copytree(FIXTURES / "format-1-agents" / name, tmp_path / "run")
+    config = folder / "config.toml"
+    config.write_text(config.read_text().replace(table, f"{table}\n{line}"))
+    with pytest.raises((AssertionError, asyncrl.CheckpointError), match=r"Not equal|do not fit"):
+        check_answers(folder)
+
+
+@each_folder
+def test_a_stored_run_restores_all_that_it_kept_and_goes_on_in_the_new_format(tmp_path, fixture):
     folder = shutil.copytree(fixture, tmp_path / "run")
     before, stored, restored = summary(folder), asyncrl.load_checkpoint(folder).store, {}
     keep = asyncrl.Learner.keep
@@ -29,11 +69,23 @@ def test_a_format_1_run_restores_all_that_it_kept_and_goes_on(tmp_path, fixture)
         for name, kept in objects.items():
             restored[f"run/kept/{name}"] = snapshot(state_of(name, kept)["state"])
 
-    overrides = {"stop.env_steps": before["env_steps"] + 60, "import_paths": [str(TESTS)]}
+    more = sets(stop__env_steps=before["env_steps"] + 100)
     with mock.patch.object(asyncrl.Learner, "keep", keep_and_look):
-        after = lifecycle.train(run_config(folder, overrides), folder)
+        invoke("train", "--serial", "--resume", folder, *more)
+
     assert restored.keys() >= {key for key in stored if key.startswith("run/kept/")} != set()
     for key in restored.keys() & stored.keys():
         for got, wanted in zip(leaves(restored[key]), leaves(stored[key]["state"]), strict=True):
             np.testing.assert_array_equal(got, wanted)
-    assert after["updates"] > before["updates"]
+    for counter in ("updates", "episodes", "version"):
+        assert summary(folder)[counter] > before[counter]
+    assert (folder / "config.toml").read_text().startswith("# asyncrl run, format 2\n")
+    assert json.loads((checkpoints(folder)[-1] / "manifest.json").read_text())["format"] == 2
+
+
+def test_a_stored_league_is_rated():
+    folder = FIXTURES / "format-1-e73920b/selfplay-league"
+    champions = sorted(int(path.stem) for path in (folder / "champions").iterdir())
+    assert len(champions) > 1
+    rated = json.loads(invoke("rate", folder, "--json", "--games", 2))["ratings"]
+    assert [champion["version"] for champion in rated] == champions

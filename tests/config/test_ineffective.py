@@ -38,7 +38,6 @@ def test_a_shipped_config_gets_none_even_with_every_default_written_out(named, n
         ("cartpole", "eval.pause", True, {}, {"eval.every_steps": 5}),
         ("cartpole", "env.timeout", 5, {}, {"env.mode": "thread"}),
         ("cartpole", "rollout.devices", ["cpu"], {}, {"rollout.inference": "local"}),
-        ("cartpole", "rollout.try_one_core", False, {}, {"env.mode": "thread"}),
         ("cartpole", "settings.hidden", [8], {"env.id": "MinAtar/Breakout-v1"}, {}),
         ("catch-dqn", "settings.beta", 1, {"settings.alpha": 0}, {}),
         ("catch-dqn", "settings.epsilon_spread", 1, {"rollout.concurrency": 1}, {}),

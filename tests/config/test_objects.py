@@ -130,7 +130,7 @@ async def test_an_object_that_cannot_be_pickled_is_named_before_anything_starts(
 async def test_a_network_is_never_imported_because_a_server_names_it():
     table = table_of(asyncrl.load_config("cartpole", {"settings.network": "os:abort"}))
     async with asyncrl.Server("tcp://127.0.0.1:0") as server:
-        server.expose(names.CONFIG, lambda whole: table)
+        server.expose(names.CONFIG, lambda: table)
         with pytest.raises(asyncrl.ConfigError, match="imports 'os:abort'"):
             await servers_config(server.address, 10)
         assert (await servers_config(server.address, 10, only_plays=True)).settings.network is None

@@ -16,7 +16,6 @@ from asyncrl.monitoring.bottleneck import Observed, bottleneck, busy_shares
 from asyncrl.monitoring.records import KeyRates, Load, Reading, RunStatus
 from asyncrl.protocol.stats import QueueStats, StoreStats
 from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.workers import read_seconds
 
 
 def observed(model=0.1, batch=8, server=0.1, learner=0.1, mode="inline", queue=None, **worker):
@@ -151,13 +150,6 @@ def test_a_queue_is_the_limit_only_if_both_of_its_ends_wait():
 
 def status_after(env_mode="inline", **roles):
     return status.compare(reading(0), reading(2, env_mode=env_mode, roles=roles))
-
-
-@pytest.mark.parametrize(("mode", "actors"), [("inline", 0.125), ("thread", 0.625)])
-def test_a_released_workers_report_counts_beside_a_new_one(mode, actors):
-    released = read_seconds({"wall": 2.0, "cpu": 1.5, "env": 2.0}, mode)
-    new = read_seconds({"wall": 2.0, "cpu": 0.5, "env": 0.0, "loop": 1.0}, mode)
-    assert status_after(mode, play=released + new).busy["workers"] == actors
 
 
 @pytest.mark.parametrize(

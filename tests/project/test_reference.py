@@ -193,7 +193,7 @@ def gaps_in_the_tables(pages):
     wanted = [
         ("config.md", config["Keys"], config_keys()),
         ("config.md", config["Shipped configs"], shipped_configs()),
-        ("protocol.md", protocol["Requests"] + protocol["Protocol 1"], Op),
+        ("protocol.md", protocol["Requests"], [op for op in Op if op != Op.INFER]),
         (
             "protocol.md",
             protocol["Sessions"] + protocol["Bundles and pieces"] + protocol["Requests"],

@@ -109,13 +109,12 @@ def _require(condition):
 
 
 class Fuzzer:
-    def __init__(self, address, protocol, memory):
+    def __init__(self, address, memory):
         """`memory` is the descriptor that each session shares."""
         self.outcomes = collections.Counter()
         """Of the mutated requests, by kind and outcome."""
         self.alone = 0
         self._address = address
-        self._protocol = protocol
         self._memory = memory
         self._ids = itertools.count(_OWN_IDS)
 
@@ -140,8 +139,7 @@ class Fuzzer:
         """The kind of each request that has no reply, by its id."""
         self._mutated = set()
         with self._connect() as wire:
-            if self._protocol == 2:
-                wire.share(self._memory)
+            wire.share(self._memory)
             self._check_nothing_is_held(wire)
             self._start_afresh(wire)
             for trial, requests in group:
@@ -232,9 +230,7 @@ class Fuzzer:
             self._leave(wire)
 
     def _connect(self, **hello):
-        return WireClient(
-            self._address, protocol=self._protocol, seconds=_PATIENCE_SECONDS, **hello
-        )
+        return WireClient(self._address, seconds=_PATIENCE_SECONDS, **hello)
 
     def _leave(self, wire):
         """Returns "closing" if the server had refused the connection, whose session then lives."""

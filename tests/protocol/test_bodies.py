@@ -55,17 +55,18 @@ def test_a_record_travels_as_a_tuple_and_leaves_the_nest_in_it_untouched():
     assert read(QueueFill, (7, task), "it").item is task
 
 
-def test_a_hello_may_lack_its_channel_and_have_unknown_fields():
-    hello = read_hello({"protocol": 1, "attempt": 2, "waiting": [5], "colour": "red"})
-    assert hello == Hello(protocol=1, attempt=2, waiting=[5])
-    assert hello.as_nest() == {"protocol": 1, "channel": "calls", "waiting": [5], "attempt": 2}
+def test_a_hello_may_have_unknown_fields():
+    fields = {"protocol": 3, "channel": "bulk", "waiting": [5], "attempt": 2}
+    hello = read_hello(fields | {"colour": "red"})
+    assert hello == Hello(protocol=3, channel="bulk", attempt=2, waiting=[5])
+    assert hello.as_nest() == fields
 
 
 def test_the_hello_of_another_protocol_is_told_so_whatever_its_fields():
-    with pytest.raises(asyncrl.RequestError, match="and the client 3"):
-        read_hello({"protocol": 3})
+    with pytest.raises(asyncrl.RequestError, match="and the client protocol 1"):
+        read_hello({"protocol": 1})
     with pytest.raises(asyncrl.RequestError, match=r"the hello is malformed.*channel"):
-        read_hello({"protocol": 2, "attempt": 1, "waiting": [], "channel": "fourth"})
+        read_hello({"protocol": 3, "attempt": 1, "waiting": [], "channel": "fourth"})
 
 
 async def test_numpy_values_that_a_server_is_given_pass_the_handshake_and_the_manifest(tmp_path):

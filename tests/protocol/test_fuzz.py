@@ -126,13 +126,11 @@ async def be_honest(client, turn):
     assert (await client.replay("honest").sample(1)).items.tolist() == [[turn, turn]]
 
 
-@pytest.mark.parametrize("protocol", EXAMPLES)
-def test_each_kind_of_message_has_an_example_that_is_served(address, memory, protocol):
-    examples = EXAMPLES[protocol]
-    assert {*Op, *Notice} <= examples.keys()
-    for name, make in examples.items():
+def test_each_kind_of_message_has_an_example_that_is_served(address, memory):
+    assert {*Op, *Notice} <= EXAMPLES.keys()
+    for name, make in EXAMPLES.items():
         if name.partition(",")[0] in {*Op, "bundle", "start"} - {Op.LEAVE}:
-            fuzzer = Fuzzer(address, protocol, memory)
+            fuzzer = Fuzzer(address, memory)
             fuzzer.run([trial := Trial.of(name, make(9))])
             kinds = [request.kind for request in requests_in(trial.messages)]
             if not name.endswith("again"):
@@ -140,14 +138,13 @@ def test_each_kind_of_message_has_an_example_that_is_served(address, memory, pro
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("protocol", EXAMPLES)
-async def test_no_mutation_stops_the_server_or_goes_unanswered(address, memory, protocol, request):
+async def test_no_mutation_stops_the_server_or_goes_unanswered(address, memory, request):
     is_long = request.config.option.long
-    examples, dice, ids = EXAMPLES[protocol], random.Random(protocol), itertools.count(1000, 8)
-    in_turn = list(each_field_in_turn(examples, dice, ids, len(JUNK) if is_long else 1))
-    total = 500_000 if is_long else len(in_turn) + 4000
-    trials = itertools.islice(itertools.chain(in_turn, combinations(examples, dice, ids)), total)
-    fuzzer = Fuzzer(address, protocol, memory)
+    dice, ids = random.Random(2), itertools.count(1000, 8)
+    in_turn = list(each_field_in_turn(EXAMPLES, dice, ids, len(JUNK) if is_long else 1))
+    total = 1_000_000 if is_long else len(in_turn) + 4000
+    trials = itertools.islice(itertools.chain(in_turn, combinations(EXAMPLES, dice, ids)), total)
+    fuzzer = Fuzzer(address, memory)
 
     async with asyncrl.connect(address) as client:
         for turn in itertools.count(1):

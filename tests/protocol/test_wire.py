@@ -6,6 +6,7 @@ import contextlib
 import random
 import struct
 import tracemalloc
+from unittest import mock
 
 import msgpack
 import numpy as np
@@ -18,20 +19,7 @@ import asyncrl
 from asyncrl.protocol.messages import Op
 
 
-def infer(size, data, shape=None):
-    rows = [TUPLE, [TUPLE, array("<f8", shape or [size], data)], {}]
-    return [TUPLE, "forward", b"", None, 0, False, False, "stacked", size, rows]
-
-
-def call_by_protocol_1(wire):
-    answer = array("<f8", [2], struct.pack("<2d", 3, 6))
-    parts = wire.ask("model.infer", "f", infer(2, struct.pack("<2d", 1, 2)))
-    assert parts == [[TUPLE, 2, 1, "stacked", answer]]
-    wire.ask("model.infer", "f", infer(1, None, [1, 4000]), struct.pack("<d", 1) * 4000)
-    assert wire.arrays == [struct.pack("<d", 3) * 4000]
-
-
-def call_by_protocol_2(wire):
+def call_the_model(wire):
     number = ["array", "<f8", []]
     for definition in (route("f", number), b""):
         parts = wire.call(7, definition, 2, struct.pack("<2d", 1, 2))
@@ -42,10 +30,10 @@ def call_by_protocol_2(wire):
         wire.call(7, b"", 1, bytes(9))
 
 
-@pytest.mark.parametrize(("protocol", "secret"), [(1, None), (2, None), (2, "open sesame")])
-async def test_a_client_written_from_the_protocol_page_works(protocol, secret):
+@pytest.mark.parametrize("secret", [None, "open sesame"])
+async def test_a_client_written_from_the_protocol_page_works(secret):
     def talk(address):
-        with WireClient(address, secret, protocol=protocol) as wire:
+        with WireClient(address, secret) as wire:
             assert wire.welcome["catalog"]["f"]["max_batch"] == 256
             news = wire.open(zmq.SUB, wire.welcome["broadcast"])
             news.subscribe(msgpack.packb("model/f"))
@@ -53,7 +41,7 @@ async def test_a_client_written_from_the_protocol_page_works(protocol, secret):
             weights = {"factor": array("<f8", [1], struct.pack("<d", 3))}
             assert wire.ask("model.publish", "f", weights) == 1
             assert msgpack.unpackb(news.recv_multipart()[1])[1] == 1
-            (call_by_protocol_1 if protocol == 1 else call_by_protocol_2)(wire)
+            call_the_model(wire)
             wire.ask("queue.put", "q", "item")
             assert wire.ask("queue.get", "q", 1) == ["item"]
             wire.ask("session.cancel", "", wire.last_id)
@@ -62,7 +50,7 @@ async def test_a_client_written_from_the_protocol_page_works(protocol, secret):
             with pytest.raises(RuntimeError, match=r"RequestError.*no model 'g'"):
                 wire.ask("model.versions", "g", None)
             assert wire.ask("store.increment", "", [TUPLE, "n", 5]) == 5
-        with WireClient(address, secret, wire.session, 2, [wire.last_id], protocol) as again:
+        with WireClient(address, secret, wire.session, 2, [wire.last_id]) as again:
             assert again.welcome["resumed"]
             again.send("store.increment", wire.last_id, "", [TUPLE, "n", 5])
             assert again.receive("result")[2] == 5
@@ -121,29 +109,26 @@ async def test_a_queue_holds_room_as_the_page_says(server):
     await asyncio.to_thread(talk)
 
 
-async def test_an_answer_too_deep_for_protocol_1_fails_its_call(server):
-    def deep(x):
-        for _ in range(199):
-            x = [x]
-        return x
+@pytest.mark.parametrize("protocol", [1, 2, 4])
+async def test_a_client_of_another_protocol_is_refused_by_name(server, protocol):
+    with (
+        mock.patch("asyncrl.protocol.client_session.PROTOCOL_VERSION", protocol),
+        pytest.raises(
+            asyncrl.Disconnected, match=f"protocol 3, and the client protocol {protocol}"
+        ),
+    ):
+        async with asyncrl.connect(server.address):
+            pass
+    assert server.stats()["clients"] == 0
 
+
+async def test_a_model_call_that_is_sent_as_a_request_is_refused(server):
     def talk():
-        with WireClient(server.address, protocol=1) as wire:
-            wire.ask("model.infer", "f", infer(1, bytes(8)))
+        with WireClient(server.address) as wire:
+            wire.ask("model.infer", "f", None)
 
-    server.bind("f", deep)
-    with pytest.raises(RuntimeError, match="cannot send the answer"):
-        await asyncio.to_thread(talk)
-
-
-async def test_rows_of_no_text_are_refused_before_they_are_written_out(server):
-    def talk():
-        body = infer(2**23, b"")
-        body[-1][1][1] = [msgpack.ExtType(4, b""), [2**23, 0], []]
-        with WireClient(server.address, protocol=1) as wire:
-            wire.ask("model.infer", "f", body)
-
-    with pytest.raises(RuntimeError, match="hold nothing"):
+    server.bind("f", Scale(1))
+    with pytest.raises(RuntimeError, match=r"unknown request \W+model\.infer"):
         await asyncio.to_thread(talk)
 
 
@@ -185,13 +170,14 @@ async def test_no_input_crashes_the_server_or_makes_it_allocate_much(server, cli
     def fuzz():
         dice = random.Random(0)
         for _ in range(60):
-            with WireClient(server.address, protocol=1) as wire:
+            with WireClient(server.address) as wire:
                 for number in range(1, 50):
-                    body = junk(dice)
-                    if (kind := dice.choice([*asked, *["model.infer"] * 5])) == "model.infer":
-                        body = infer(dice.choice([1, 2**23]), b"", [2**23, 0])
-                        body[dice.randrange(len(body))] = junk(dice)
-                    wire.send(kind, number, "f", body)
+                    if dice.random() < 0.15:
+                        definition = route("f", ["array", "<f8", dice.choice([[], [0], [2**23]])])
+                        count = dice.choice([1, 2**23])
+                        wire.socket.send(call_frame(number, 1, definition, count, b""))
+                    else:
+                        wire.send(dice.choice(asked), number, "f", junk(dice))
                 wire.send("ping", 0, "", None)
                 wire.receive("pong")
                 kind = dice.choice(["start", "piece", "bundle", "hello", dice.randbytes(5)])
@@ -231,11 +217,11 @@ def mutate(dice, value):
     return dice.choice([junk(dice, 1), dice.choice(near)])
 
 
-def mutated_message(dice, protocol, number):
+def mutated_message(dice, number):
     def request(kind, name, body):
         return [msgpack.packb([kind, number, name, [number - 1]]), msgpack.packb(body)]
 
-    if protocol == 2 and dice.random() < 0.7:
+    if dice.random() < 0.7:
         options = dice.choice([b"", msgpack.packb({"a": 1})])
         nest = [
             "dict",
@@ -257,12 +243,8 @@ def mutated_message(dice, protocol, number):
             flags = dice.choice([0, 0, 1, 2, 4])
             frame = call_frame(number, 1, definition, count, rows * count, flags, acks=[number - 1])
             return [mutate_bytes(dice, frame[:48]) + frame[48:] if place == 2 else frame]
-    row = [TUPLE, [TUPLE, array("|u1", [2], b"ab"), "text"], {}]
     small = request("store.increment", "", [TUPLE, "n", 1])
-    calls = [
-        request("model.infer", "f", infer(2, bytes(16))),
-        request("model.infer", "each", [*infer(2, b"")[:-3], "listed", 2, [row, row]]),
-    ]
+    call = [call_frame(number, 1, route("f", ["array", "<f8", []]), 2, bytes(16))]
     others = [
         small,
         request("model.withdraw", "f", [TUPLE, number - 1, [0]]),
@@ -275,20 +257,19 @@ def mutated_message(dice, protocol, number):
         request("queue.fill", "q", [TUPLE, number - 1, "item"]),
         request("queue.take", "q", 1),
         request("queue.resize", "q", 4),
-        [msgpack.packb(["bundle", 0, "", []]), msgpack.packb([small, calls[0]])],
+        [msgpack.packb(["bundle", 0, "", []]), msgpack.packb([small, call])],
         [msgpack.packb(["start", 0, "", []]), msgpack.packb([len(frame) for frame in small])],
         [msgpack.packb(["piece", 0, "", []]), *small],
     ]
-    frames = dice.choice(calls if protocol == 1 and dice.random() < 0.6 else others)
+    frames = dice.choice(others)
     place = dice.choice([0, -1, -1, -1, -1, -1])
     changed = mutate(dice, frames[place])
     frames[place] = changed if type(changed) is bytes else msgpack.packb(changed)
     return frames
 
 
-@pytest.mark.parametrize("protocol", [1, 2])
 async def test_no_mutation_of_a_valid_message_stops_the_server_or_wedges_a_key(
-    server, client, protocol, request
+    server, client, request
 ):
     raised, replies = [], collections.Counter()
     asyncio.get_running_loop().set_exception_handler(lambda _, context: raised.append(context))
@@ -297,11 +278,11 @@ async def test_no_mutation_of_a_valid_message_stops_the_server_or_wedges_a_key(
     bind_echoes(server)
 
     def fuzz():
-        dice = random.Random(protocol)
+        dice = random.Random(2)
         for _ in range(3000 if request.config.option.long else 200):
-            with WireClient(server.address, protocol=protocol) as wire:
+            with WireClient(server.address) as wire:
                 for number in range(1, 16):
-                    wire.socket.send_multipart(mutated_message(dice, protocol, number))
+                    wire.socket.send_multipart(mutated_message(dice, number))
                     wire.send("ping", 0, "", None)
                     kinds = "pong", "closing", "stranger", "result", "answer", "failure"
                     while (kind := wire.receive(*kinds)[0]) in kinds[3:]:
@@ -313,7 +294,7 @@ async def test_no_mutation_of_a_valid_message_stops_the_server_or_wedges_a_key(
     assert await client.call("f", 1.0) == 2
     assert await client.call("echo", 1) == await client.call("each", 1) == (1,)
     assert raised == []
-    assert min(replies["failure"], replies["result" if protocol == 1 else "answer"]) > 50
+    assert min(replies["failure"], replies["answer"]) > 50
 
 
 async def test_a_client_that_floods_and_never_reads_is_held_to_its_credit():

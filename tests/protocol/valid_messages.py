@@ -37,11 +37,6 @@ def call(number, key, arguments, rows, *, stacks=True, flags=0, options=b"", slo
     return [Call([header, Number(4, 0), Number(4, 0), Joined([Number(8, 0)]), definition, rows])]
 
 
-def infer(number, key, form, rows, *arrays, options=b""):
-    body = [TUPLE, "forward", options, None, 0, False, False, form, 2, rows]
-    return request(number, "model.infer", key, body, *arrays)
-
-
 ITEM = {"x": floats(1, 2), 3: [NAMED, "text", None]}
 EVERY_LEAF = [
     [SCALAR, "<f4", bytes(4)],
@@ -96,7 +91,7 @@ _PUT = "queue.put", "q", "item"
 _ADD = "replay.add", "r", [TUPLE, "episode", ROWS, None]
 _LEASED = [("jobs.submit", "j", [TUPLE, "task", 2, None]), ("jobs.lease", "j", None)]
 
-_OF_BOTH = {
+_BESIDES_CALLS = {
     "session.cancel": _simple(
         "session.cancel", "", lambda n: n - 1, after=[("model.pin", "f", None)]
     ),
@@ -175,50 +170,35 @@ _OF_BOTH = {
 }
 
 
-def _of_one(protocol, model_call):
-    hello = {"protocol": protocol, "attempt": 1, "waiting": [1]}
-    if protocol == 2:
-        hello["channel"] = "bulk"
-    return _OF_BOTH | {
-        "hello": lambda n: Example([notice("hello", Packed([hello]), name=f"client {n}")]),
-        "model.infer": lambda n: Example([model_call(n)]),
-        "model.withdraw": lambda n: Example(
-            [request(n, "model.withdraw", "f", [TUPLE, n - 1, [0]])], [model_call(n - 1)]
-        ),
-        "bundle": lambda n: Example(
-            [notice("bundle", Packed([[request(n, "store.get", "", ["n"]), model_call(n + 1)]]))]
-        ),
-    }
+def _plain_call(n):
+    return call(n, "f", NUMBER, bytes(16))
 
 
 def _only(make):
     return lambda n: Example([make(n)])
 
 
-_PAIR = [TUPLE, [TUPLE, array("|u1", [2], b"ab"), "text"], {}]
-_STACKED = [TUPLE, [TUPLE, array("<f8", [2], None)], {"b": [TEXTS, [2], ["a", "b"]]}]
+_HELLO = {"protocol": 3, "channel": "bulk", "attempt": 1, "waiting": [1]}
 
-EXAMPLES = {
-    1: _of_one(1, lambda n: infer(n, "f", "stacked", [TUPLE, [TUPLE, floats(1, 2)], {}]))
-    | {
-        "model.infer, with a frame": _only(
-            lambda n: infer(n, "echo", "stacked", _STACKED, bytes(16), options=OPTIONS)
-        ),
-        "model.infer, listed": _only(lambda n: infer(n, "each", "listed", [_PAIR, _PAIR])),
-    },
-    2: _of_one(2, lambda n: call(n, "f", NUMBER, bytes(16)))
-    | {
-        "model.infer, nested": _only(
-            lambda n: call(n, "echo", NESTED, bytes(16), flags=WHOLE, options=OPTIONS, pin=0)
-        ),
-        "model.infer, text": _only(lambda n: call(n, "echo", TEXT, Packed([TEXT_ROW] * 2))),
-        "model.infer, ragged": _only(
-            lambda n: call(n, "each", RAGGED, Packed([RAGGED_ROW] * 2), stacks=False)
-        ),
-        "model.infer, shared": _only(lambda n: call(n, "echo", NUMBER, RUNS, flags=SHARED)),
-        "model.infer, by slot": lambda n: Example(
-            [call(n, "f", None, bytes(16), slot=2)], [call(n - 1, "f", NUMBER, bytes(16), slot=2)]
-        ),
-    },
+EXAMPLES = _BESIDES_CALLS | {
+    "hello": lambda n: Example([notice("hello", Packed([_HELLO]), name=f"client {n}")]),
+    "model.infer": _only(_plain_call),
+    "model.withdraw": lambda n: Example(
+        [request(n, "model.withdraw", "f", [TUPLE, n - 1, [0]])], [_plain_call(n - 1)]
+    ),
+    "bundle": lambda n: Example(
+        [notice("bundle", Packed([[request(n, "store.get", "", ["n"]), _plain_call(n + 1)]]))]
+    ),
+    "model.infer, nested": _only(
+        lambda n: call(n, "echo", NESTED, bytes(16), flags=WHOLE, options=OPTIONS, pin=0)
+    ),
+    "model.infer, text": _only(lambda n: call(n, "echo", TEXT, Packed([TEXT_ROW] * 2))),
+    "model.infer, ragged": _only(
+        lambda n: call(n, "each", RAGGED, Packed([RAGGED_ROW] * 2), stacks=False)
+    ),
+    "model.infer, shared": _only(lambda n: call(n, "echo", NUMBER, RUNS, flags=SHARED)),
+    "model.infer, by slot": lambda n: Example(
+        [call(n, "f", None, bytes(16), slot=2)], [call(n - 1, "f", NUMBER, bytes(16), slot=2)]
+    ),
 }
-"""By protocol and name: a function of an id, which may also use the three on either side of it."""
+"""By name: a function of an id, which may also use the three on either side of it."""

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 import pytest
 from fakes import Scale, running, served, stat_is, until
-from wire_client import TUPLE, WireClient, array, call_frame, route
+from wire_client import WireClient, call_frame, route
 
 import asyncrl
 
@@ -72,21 +72,6 @@ async def test_model_outputs_are_not_made_for_a_client_that_does_not_read(three,
             await other.call("f", 0)
         assert server.stats()["keys"]["f"]["rows"] < 22 + 2 * FITTING
     assert_all_came(await calls)
-
-
-async def test_nor_for_one_of_protocol_1(three):
-    server, _, other = three
-    server.bind("f", render, max_batch=4)
-    rows = [TUPLE, [TUPLE, array("<i8", [1], bytes(8))], {}]
-    body = [TUPLE, "forward", b"", None, 0, False, False, "stacked", 1, rows]
-    with await asyncio.to_thread(WireClient, server.address, protocol=1) as wire:
-        server.configure("f", max_batch=COUNT + 1, min_batch=COUNT + 1, max_wait=float("inf"))
-        for number in range(1, COUNT + 1):
-            wire.send("model.infer", number, "f", body)
-        await stat_is(other, "keys.f.waiting_rows", COUNT)
-        server.configure("f", max_batch=4, min_batch=1)
-        await stat_is(other, "keys.f.waiting_rows", 0)
-        assert server.stats()["keys"]["f"]["rows"] < 2 * FITTING
 
 
 async def test_many_unfinished_answers_do_not_grow_side_by_side(three):

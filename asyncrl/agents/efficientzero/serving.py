@@ -5,8 +5,7 @@ from asyncrl.agents.efficientzero.planning import Planner
 from asyncrl.agents.efficientzero.settings import END_OF_PLAY, Settings
 from asyncrl.agents.parts.conventions import expose_conventions
 
-# The first release's workers search by themselves, with the last two.
-_METHODS = "play", "refresh", "initial", "recurrent"
+_METHODS = "play", "refresh"
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:

@@ -50,17 +50,10 @@ class Checkpoints:
     def start(self) -> None:
         self._schedule.start(time.monotonic())
 
-    def is_due(self) -> bool:
-        return self._schedule.seconds_left(time.monotonic()) <= 0
-
-    def begin(self) -> str | None:
-        """Return the name of the one to take."""
-        return self._schedule.begin(time.monotonic())
-
     async def take(self) -> None:
         updates = self._progress.updates
         try:
-            await self._server.checkpoint(self.begin())
+            await self._server.checkpoint(self._schedule.begin(time.monotonic()))
         except CheckpointError:
             self._schedule.fail()
             raise
@@ -77,11 +70,8 @@ class Checkpoints:
             await self._until_due()
             # Asking after the learner sends messages, which would change a serial run's order.
             if not is_serial() and learners.has_one():
-                if not learners.commits:
-                    continue
                 await self._wait_for_commit()
-            if learners.commits:
-                self._warn_if_it_never_reports()
+            self._warn_if_it_never_reports()
             try:
                 await self.take()
             except CheckpointError as error:
@@ -90,8 +80,7 @@ class Checkpoints:
     async def _until_due(self) -> None:
         # In a serial run, the timers must be the same whenever checkpoints come.
         await asyncio.sleep(_SERIAL_TICK if is_serial() else _LEAST_SECONDS)
-        while not self.is_due():
-            left = self._schedule.seconds_left(time.monotonic())
+        while (left := self._schedule.seconds_left(time.monotonic())) > 0:
             await asyncio.sleep(_SERIAL_TICK if is_serial() else left)
 
     async def _wait_for_commit(self) -> None:

@@ -13,11 +13,17 @@ from typing import Any
 import msgspec
 
 from asyncrl.agent import names
-from asyncrl.agent.reports import LearnerOrder, LearnerReport, WorkerOrder, WorkerReport
+from asyncrl.agent.reports import (
+    LearnerOrder,
+    LearnerReport,
+    WorkerOrder,
+    WorkerReport,
+    WorkerSeconds,
+)
 from asyncrl.client.client import Client
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.agents import load_agent
-from asyncrl.config.loading import table_for_first_release, table_of
+from asyncrl.config.loading import table_of
 from asyncrl.config.schema import Config
 from asyncrl.log import log
 from asyncrl.monitoring.records import LearnerState, Line, RunStatus, Summary
@@ -33,7 +39,7 @@ from asyncrl.run.coordinator.progress import Progress
 from asyncrl.run.coordinator.sampling import Sampler
 from asyncrl.run.coordinator.stopping import Stopping
 from asyncrl.run.coordinator.watch import Watch
-from asyncrl.run.coordinator.workers import Workers, read_seconds
+from asyncrl.run.coordinator.workers import Workers
 from asyncrl.run.folder import write_summary
 from asyncrl.server.server import Server
 
@@ -164,7 +170,7 @@ class Coordinator:
 
     async def _on_report(self, session: str, seconds: Nest, **fields: Nest) -> WorkerOrder:
         report = msgspec.convert(fields, WorkerReport)
-        spent = read_seconds(seconds, self._config.env.mode)
+        spent = msgspec.convert(seconds, WorkerSeconds)
         self._workers.add_report(session, report, spent)
         if self.stopping.cause:
             return WorkerOrder(pause=False, report_seconds=0.0)
@@ -176,13 +182,11 @@ class Coordinator:
         pause = not self._evaluations.unpaused.is_set()
         return WorkerOrder(pause, self._workers.report_seconds())
 
-    async def _on_learner_join(self, session: str, commits: bool = False) -> int:
+    async def _on_learner_join(self, session: str) -> int:
         """It goes on from the last commit, so the updates after that no longer count."""
         store = self._client.store
         self._progress.updates = await store.get(names.COMMITTED, self._progress.updates)
-        if not commits:
-            await store.delete(names.COMMITTED)
-        return self._learners.join(session, commits)
+        return self._learners.join(session)
 
     async def _on_learner_report(self, *fields: Nest) -> Nest:
         report = msgspec.convert(fields, LearnerReport)
@@ -191,20 +195,16 @@ class Coordinator:
         self._metrics.add(report.metrics)
         self._metrics.set_gauges(report.gauges)
         await self._evaluations.unpaused.wait()
-        can_take_one = not (self._learners.commits or report.final) and self._first_step.is_set()
-        takes_one = can_take_one and self._checkpoints.is_due()
         order = LearnerOrder(
             env_steps=self._progress.env_steps,
             episodes=self._progress.episodes,
             updates=self._progress.updates,
             commit=self._checkpoints.is_waiting,
-            checkpoint=takes_one,
-            name=self._checkpoints.begin() if takes_one else None,
         )
         return msgspec.to_builtins(order)
 
-    async def _give_config(self, whole: bool = False) -> Nest:
-        return table_of(self._config) if whole else table_for_first_release(self._config)
+    async def _give_config(self) -> Nest:
+        return table_of(self._config)
 
     async def _give_status(self) -> Nest:
         figures = self._progress.figures(self._metrics.version())

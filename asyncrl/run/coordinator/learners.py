@@ -15,8 +15,6 @@ from asyncrl.server.session_handle import SessionHandle
 
 class Learners:
     def __init__(self, server: Server, stopping: Stopping) -> None:
-        self.commits = True
-        """False if the last to join is of the first release, which takes its own checkpoints."""
         self._server = server
         self._stopping = stopping
         self._session: SessionHandle | None = None
@@ -24,8 +22,7 @@ class Learners:
         self._changed = asyncio.Event()
         """Set, and replaced, when a learner joins or leaves."""
 
-    def join(self, session: str, commits: bool) -> int:
-        self.commits = commits
+    def join(self, session: str) -> int:
         if self._session and self._session.id != session:
             log.warning("a new learner replaces the last one")
             if not self._session.is_connected():  # Free its reserved items without the usual wait.

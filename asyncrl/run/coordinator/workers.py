@@ -5,8 +5,6 @@ import contextlib
 from collections import defaultdict
 from pathlib import Path
 
-import msgspec
-
 from asyncrl.agent.reports import WorkerReport, WorkerSeconds
 from asyncrl.checkpoints.counter import DurableCounter
 from asyncrl.run.coordinator.stall_rules import WorkerSigns
@@ -63,10 +61,8 @@ class Workers:
     def seconds_by_role(self) -> dict[str, WorkerSeconds]:
         return dict(self._seconds)
 
-    async def await_end(self, session: str | None = None) -> None:
-        """The workers of the first release give no session, and are known by their reports."""
-        if session:
-            self._listeners.add(session)
+    async def await_end(self, session: str) -> None:
+        self._listeners.add(session)
         await self._ended.wait()
 
     async def end(self) -> None:
@@ -80,10 +76,3 @@ class Workers:
             async with asyncio.timeout(_LEAVE_SECONDS):
                 for handle in handles:
                     await handle.wait_disconnected()
-
-
-def read_seconds(reported: dict[str, float], env_mode: str) -> WorkerSeconds:
-    """With estimates where a worker of the first release gives only wall, cpu and env."""
-    in_environments = "blocked" if env_mode == "inline" else "awaited"
-    estimates = {"loop": reported.get("cpu", 0.0), in_environments: reported.get("env", 0.0)}
-    return msgspec.convert(estimates | reported, WorkerSeconds)

@@ -71,5 +71,5 @@ def _for_one_thread(config: Config) -> Config:
         config,
         server=dataclasses.replace(config.server, threads=1),
         learner=dataclasses.replace(config.learner, threads=1),
-        rollout=dataclasses.replace(config.rollout, inference="server", try_one_core=False),
+        rollout=dataclasses.replace(config.rollout, inference="server"),
     )

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 from asyncrl.config.agents import load_agent
-from asyncrl.config.loading import check_environment, checked, keep_meaning
+from asyncrl.config.loading import check_environment, checked
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.prometheus import check_free
 from asyncrl.run.claim import claimed
-from asyncrl.run.folder import CONFIG, new_folder
+from asyncrl.run.folder import new_folder
 from asyncrl.run.launch.launcher import Watcher
 from asyncrl.run.roles.records import Listening, ServerRole
 
@@ -60,8 +60,6 @@ async def prepared(start: Start) -> AsyncIterator[Config]:
     """
     given = start.config.run_dir if start.out is None else Path(start.out).expanduser()
     config = checked(start.config)
-    if start.resume and given and (given / CONFIG).is_file():
-        keep_meaning(config, given / CONFIG)
     check_environment(config)
     if start.metrics:
         check_free(start.metrics)

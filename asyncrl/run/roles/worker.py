@@ -29,7 +29,6 @@ from asyncrl.rollout.environment import EnvironmentFailed, close_all
 from asyncrl.run.evaluation import work_on_evaluations
 from asyncrl.run.roles.agent_servers import serving_replica
 from asyncrl.run.roles.ending import await_end
-from asyncrl.run.roles.one_core import can_move_threads, try_one_core
 from asyncrl.run.roles.process_setup import seed_worker, set_seeds_and_threads
 from asyncrl.run.roles.records import Closing, Emit, Healthy, Joined, WorkerRole
 from asyncrl.run.roles.worker_clocks import WorkerClocks
@@ -97,13 +96,11 @@ class _Worker:
         self._emit(Closing(self._config.env.close_timeout))
 
     def _chores(self, actors: list[Actor]) -> list[Coroutine[Any, Any, None]]:
-        config, tally = self._config, self._tally
+        config = self._config
         chores: list[Coroutine[Any, Any, None]] = [self._stuck_actors.keep_looking()]
         if self._role == "play":
             chores.append(work_on_evaluations(self._client, config, self._stuck_evaluation, actors))
             chores.append(self._stuck_evaluation.keep_looking())
-        if config.rollout.try_one_core and config.env.mode == "thread" and can_move_threads():
-            chores.append(try_one_core(lambda: tally.reported_steps + tally.steps))
         return chores
 
     async def _act(self, actor: Actor) -> NoReturn:
