@@ -63,7 +63,5 @@ def _of_tables(config: Config) -> _Rules:
         yield "eval", "there are no evaluations; set eval.every_steps"
     if not env.id and not env.factory:
         yield "env", "there is no environment; set env.id or env.factory"
-    if env.mode != "thread":
-        yield "rollout.try_one_core", 'it needs env.mode = "thread"'
     if config.rollout.inference != "local":
         yield "rollout.devices", 'workers run no model; set rollout.inference = "local"'

@@ -65,7 +65,7 @@ class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     workers: int
     load: Load
     totals: dict[str, float]
-    """`load.totals()`, which Prometheus and the `status` of the first release read."""
+    """`load.totals()`, which Prometheus reads."""
     lag: float | None
     """The agent's metric of that name."""
     learner: LearnerState

@@ -1,5 +1,6 @@
 """Checking each member of a `SyncVectorEnv`, whose own errors say only that NumPy cannot stack."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,8 @@ class _Member:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if type(reward) not in NUMBERS:
             reward = one_reward(reward)
+        if terminated or truncated:  # With same-step autoreset, a reset may overwrite them.
+            observation, info = copy.deepcopy(observation), _copied(info)
         return self._fitted(observation), reward, bool(terminated), bool(truncated), info
 
     def _fitted(self, observation: Any) -> Any:
@@ -50,6 +53,12 @@ class _Member:
         if misfit := next(misfits(observation, self._shapes), None):
             raise ValueError(misfit)
         return _stackable(observation, self._space)
+
+
+def _copied(info: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.copy() if type(value) is np.ndarray else value for key, value in info.items()
+    }
 
 
 def _stackable(value: Any, space: Any) -> Any:

@@ -43,7 +43,9 @@ class Seats:
         self._least_count = len(actors) * (members or 1)
         self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
         self._playing = 0
-        self._hand_out: Callable[[Any], None] | None = None
+        self._waiting = 0
+        """How many seats of this turn have had no action yet."""
+        self._hand_out: Callable[[Any], None]
         self._exit = contextlib.AsyncExitStack()
 
     @property
@@ -69,7 +71,7 @@ class Seats:
         return self
 
     async def __anext__(self) -> Ready:
-        if self._hand_out:
+        if self._waiting:
             raise RuntimeError("the seats that were ready still wait: call seats.act(actions)")
         if self._tally.resumed:
             await self._tally.resumed.wait()
@@ -78,17 +80,17 @@ class Seats:
             await self._woken()
         teams = self._seating.teams
         teams[team.name] = teams.pop(team.name)  # The others come first next time.
-        ready, hand_out = team.take()
-        self._hand_out = hand_out if len(ready.seats) else None
+        ready, self._hand_out = team.take()
+        self._waiting = len(ready.seats)
         return ready
 
     def act(self, actions: Any) -> None:
         """One action for each seat that was ready, as its environment takes it."""
-        hand_out, self._hand_out = self._hand_out, None
-        if hand_out:
-            hand_out(actions)
-        elif len(actions):
-            raise RuntimeError("no seat waits for an action: call act once in each turn")
+        if len(actions) != self._waiting:
+            raise ValueError(f"{self._waiting} seats are ready, and got {len(actions)} actions")
+        if self._waiting:
+            self._waiting = 0
+            self._hand_out(actions)
 
     async def wait_for_all(self) -> None:
         """Until no step is under way, so that the next turns have the outcome of every action."""

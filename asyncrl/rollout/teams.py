@@ -182,10 +182,6 @@ class Team:
         sizes, self._block_sizes = self._block_sizes, []
 
         def hand_out(actions: Any) -> None:
-            if len(actions) != len(ready.seats):
-                raise ValueError(
-                    f"{len(ready.seats)} seats are ready, and got {len(actions)} actions"
-                )
             shares = _blocks_of(actions, sizes) if sizes else self._rows_of(actions)
             for receiver, share in zip(receivers, shares, strict=True):
                 receiver(share)

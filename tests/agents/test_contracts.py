@@ -13,7 +13,6 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.agents import dqn, ppo
-from asyncrl.agents.parts.masks import Masks
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.heads import Categorical
 from asyncrl.agents.ppo.learning import update
@@ -123,16 +122,16 @@ async def test_a_network_with_its_own_heads_is_all_that_learns(server, client, e
 
 
 def test_masks_of_several_choices_come_in_any_of_their_usual_forms():
-    masks, wanted = Masks(spaces.MultiDiscrete([2, 3])), [True, False, False, True, True]
+    masks, wanted = asyncrl.Masks(spaces.MultiDiscrete([2, 3])), [True, False, False, True, True]
     for given in (wanted, np.float32(wanted), (np.int8([1, 0]), np.int8([0, 1, 1]))):
-        assert masks.read(given).tolist() == wanted
+        assert masks.stack([given, None]).tolist() == [wanted, [True] * 5]
     for given, words in [
         ([1, 1, 1], r"shape \(3,\), and MultiDiscrete\(\[2 3\]\) needs \(5,\)"),
         ([0, 0, 1, 1, 1], "leaves no action legal"),
         ([0, 0, -np.inf, 0, 0], "1 for a legal action and 0 for others"),
     ]:
         with pytest.raises(asyncrl.ConfigError, match=words):
-            masks.read(given)
+            masks.stack([wanted, given])
 
 
 def test_the_masked_distribution_is_torchs_over_the_legal_actions():

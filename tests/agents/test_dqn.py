@@ -1,6 +1,3 @@
-import tomllib
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,20 +8,31 @@ import asyncrl
 from asyncrl.agents.dqn import Settings
 from asyncrl.agents.dqn.learning import loss_of
 from asyncrl.agents.dqn.network import Network, seat_of
-from asyncrl.agents.dqn.play import Sight, epsilon_of, unroll_of
+from asyncrl.agents.dqn.play import epsilon_of, unrolls_of
 from asyncrl.agents.parts.encoders import Encoder
-from asyncrl.agents.parts.masks import Masks
-from asyncrl.config.loading import table_for_first_release
 
 SETTINGS = Settings(gamma=0.5, n_step=2)
-MASKS = Masks(Discrete(2))
+MASKS = asyncrl.Masks(Discrete(2))
 
 
 def unroll(terminated, mask=None):
     """Step t sees t, has the values (t, 10 t), takes action 0 and is paid t + 1."""
-    sights = [Sight((np.float32([t]),), mask, np.float32([t, 10 * t])) for t in range(4)]
-    steps = [(sight, 0, t + 1.0, True) for t, sight in enumerate(sights[:3])]
-    return unroll_of([*steps, (sights[3], 0, 0, not terminated)], SETTINGS, MASKS)
+    seen = np.tile(np.float32([0, 1, 2]), 2)[:, None]
+    steps = asyncrl.Steps(
+        lengths=np.array([3, 3]),
+        observations=(seen,),
+        masks=None if mask is None else np.tile(mask, (6, 1)),
+        notes=(np.zeros(6, int), seen * [1, 10]),
+        rewards=seen[:, 0] + 1,
+        terminated=np.array([0, 0, terminated] * 2, bool),
+        truncated=np.zeros(6, bool),
+        info={},
+        last_observations=(np.float32([[3], [3]]),),
+        last_masks=None if mask is None else np.tile(mask, (2, 1)),
+    )
+    first, second = unrolls_of(steps, np.float32([30, 30]), SETTINGS)
+    np.testing.assert_equal(first, second)
+    return first
 
 
 class Scaling:
@@ -88,15 +96,6 @@ def test_each_actor_of_the_run_has_its_own_epsilon(workers, concurrency):
 def test_a_config_without_the_setting_spreads_epsilon_over_each_worker():
     assert Settings().epsilon_over == "worker"
     np.testing.assert_allclose(epsilons("worker", 2, 8), np.tile(0.4 ** np.arange(1, 9), 2))
-
-
-def test_a_worker_of_the_first_release_is_not_told_of_settings_that_it_lacks():
-    released = tomllib.loads(
-        (Path(__file__).parents[1] / "fixtures/format-1/config.toml").read_text()
-    )
-    told = table_for_first_release(asyncrl.load_config("catch-dqn"))["settings"]
-    assert told["gamma"] == 0.95
-    assert told.keys() <= released["settings"].keys()
 
 
 def test_catch_is_a_gymnasium_environment_that_following_the_ball_wins():

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import copy
 import time
 
@@ -12,11 +13,13 @@ import asyncrl
 from asyncrl.agent.metrics import Tally
 from asyncrl.agents import ppo
 from asyncrl.agents.parts.advantages import advantages
-from asyncrl.agents.parts.teams import teams_of
+from asyncrl.agents.parts.teams import agents_per_game, teams_of
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
 from asyncrl.agents.ppo.network import Network
-from asyncrl.agents.ppo.supply import Supply, players_per_actor
+from asyncrl.agents.ppo.supply import Supply
+from asyncrl.agents.ppo.unrolls import Unroll, joined
+from asyncrl.concurrency.tasks import running
 
 UNIT = spaces.Box(-1, 1, (2,))
 OBSERVATIONS = [
@@ -80,8 +83,8 @@ class Clock(gymnasium.Env):
 
 class Slow(Clock):
     def step(self, action):
-        time.sleep(0.005)
-        return super().step(action)
+        time.sleep(self.np_random.uniform(0, 0.01))
+        return self._buffer, 1.0, False, False, {}
 
 
 def config_for(factory, **kwargs):
@@ -91,30 +94,52 @@ def config_for(factory, **kwargs):
     return config
 
 
+def unroll_of(lengths, first=0):
+    """Its rewards count up from `first`."""
+    steps = sum(lengths)
+    return Unroll(
+        lengths=np.array(lengths),
+        last_features=(np.zeros((len(lengths), 1), np.float32),),
+        states=None,
+        features=(np.zeros((steps, 1), np.float32),),
+        masks=None,
+        actions=np.zeros((steps, 1), int),
+        log_probabilities=np.zeros(steps, np.float32),
+        versions=np.zeros(steps, int),
+        rewards=np.arange(first, first + steps, dtype=np.float32),
+        terminated=np.zeros(steps, bool),
+    )
+
+
 def network_of(config):
     return Network(asyncrl.survey(config, resets=1)[None], config)
 
 
-async def one_batch(supply, version):
-    async with supply.batch({"policy": version}) as unrolls:
-        return unrolls
-
-
-async def played(server, client, config, before=None):
+@contextlib.asynccontextmanager
+async def playing(server, client, config, actors=1, before=None):
+    """Gives the learner's supply, while so many actors play."""
+    config.rollout.concurrency = actors
     ppo.setup(server, config)
     if before:
         await before(client)
-    tally, supply = Tally(), Supply(client, config, players_per_actor(config, teams_of(config)))
-    playing = asyncio.create_task(ppo.play(client, config, asyncrl.Actor(0, config, tally)))
+    tally = Tally()
+    cast = [asyncrl.Actor(number, config, tally) for number in range(actors)]
+    supply = Supply(client, config, agents_per_game(teams_of(config)))
     await client.call("learner_is_ready")
-    batch = asyncio.create_task(one_batch(supply, 0))
     try:
-        await next(asyncio.as_completed([batch, playing]))
+        async with contextlib.aclosing(supply), running(ppo.play_together(client, config, cast)):
+            yield supply
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
     finally:
-        playing.cancel()
-        batch.cancel()
+        await asyncio.gather(*(actor.env.close() for actor in cast))
     assert not tally.env_errors
-    return await batch
+
+
+async def played(server, client, config, before=None):
+    """The first batch."""
+    async with playing(server, client, config, before=before) as supply:
+        return (await supply.next_batch({"policy": 0}))["policy"]
 
 
 @pytest.mark.parametrize(
@@ -125,11 +150,11 @@ async def test_every_space_is_played_learned_from_and_answered_greedily(
 ):
     config, env = config_for("Strict", case=case), Strict(case)
     config.env.vector = vector
-    unrolls = await played(server, client, config)
+    unroll = await played(server, client, config)
     network = network_of(config)
     assert len(network.encoder.cnns) == (case in (2, 3, 4, 9))
     before = network.actor[-1].weight.clone()
-    batch = prepare(network, unrolls, config.settings, torch.device("cpu"))
+    batch = prepare(network, unroll, config.settings, torch.device("cpu"))
     figures = update(network, torch.optim.SGD(network.parameters(), 0.1), batch, config.settings)
     assert figures["loss"].isfinite()
     assert not torch.equal(before, network.actor[-1].weight)
@@ -140,20 +165,22 @@ async def test_every_space_is_played_learned_from_and_answered_greedily(
 async def test_truncation_bootstraps_from_the_last_observation_and_termination_never(
     server, client
 ):
-    unroll = (await played(server, client, config_for("Clock")))[0]
-    assert unroll["features"][0].ravel().tolist() == [0, 1, 0, 1, 0, 2, 1]
-    assert unroll["terminated"].tolist() == [[False, False, False, True, False]]
-    assert unroll["cut"].tolist() == [[False, True, False, False, True]]
+    config = config_for("Clock")
+    config.settings.batch_size = 5
+    unroll = await played(server, client, config)
+    assert unroll.features[0].ravel().tolist() == [0, 1, 0, 1, 0]
+    assert unroll.lengths.tolist() == [2, 2, 1]
+    assert unroll.last_features[0].ravel().tolist() == [2, 2, 1]
+    assert unroll.terminated.tolist() == [False, False, False, True, False]
 
 
 async def test_a_vector_environments_reset_step_is_no_transition(server, client):
     config = config_for("Clock")
     config.env.vector = 2
-    (unroll,) = await played(server, client, config)
-    assert unroll["features"][0].ravel().tolist() == [0, 1, 2, 0, 1] * 2 + [2, 2]
-    assert unroll["real"].tolist() == [[True, True, False, True, True]] * 2
-    assert unroll["terminated"].tolist() == [[False, False, False, False, True]] * 2
-    assert unroll["cut"].tolist() == [[False, True, False, False, False]] * 2
+    unroll = await played(server, client, config)
+    assert unroll.features[0].ravel().tolist() == [0, 1, 0, 1, 0] * 2
+    assert unroll.last_features[0].ravel().tolist() == [2, 2, 1] * 2
+    assert unroll.terminated.tolist() == [False, False, False, True, False] * 2
     actor = asyncrl.Actor(0, config, tally := Tally())
     await actor.env.reset()
     for _ in range(6):
@@ -175,45 +202,44 @@ def test_advantages_match_worked_numbers():
     assert got.tolist() == [[1 + 32 / 4, 32, -7 - 36 / 4, -36, 55]]
 
 
-async def test_unrolls_beyond_the_lag_bound_are_dropped_and_counted(server, client):
-    config = config_for("Clock")
-    ppo.setup(server, config)
-    await client.queue("unrolls").resize(3)
-    for oldest in (5, 6, 10):
-        await client.queue("unrolls").put({"versions": np.array([oldest, 10]), "real": np.ones(5)})
-    supply = Supply(client, config)
-    assert [unroll["versions"][0] for unroll in await one_batch(supply, 10)] == [6, 10]
-    assert supply.dropped_steps == 5
-
-
 @pytest.mark.parametrize("vector", [None, 2])
 async def test_many_actors_all_play_at_once_and_stay_within_the_lag_bound(server, client, vector):
     """Eight batches' worth of actors, whose steps wait, and a learner that takes no time."""
     config = config_for("Slow")
     config.settings = ppo.Settings(unroll=32, batch_size=64 * (vector or 1))
     config.env.vector, config.env.mode = vector, "thread"
-    ppo.setup(server, config)
-    policy, supply = client.model("policy"), Supply(client, config, vector or 1)
-    weights, version = await policy.weights()
-    await client.call("learner_is_ready")
-    actors = [asyncrl.Actor(number, config, Tally()) for number in range(16)]
-    playing = asyncio.gather(*(ppo.play(client, config, actor) for actor in actors))
-    lengths, most_room = set(), 0
-    for updates in range(200):
-        if updates >= 40 and most_room >= len(actors) and len(lengths) > 1:
-            break
-        async with supply.batch({"policy": version}) as unrolls:
-            assert sum(unroll["real"].size for unroll in unrolls) >= config.settings.batch_size
-            assert all(version - unroll["versions"].min() <= 4 for unroll in unrolls)
-            assert all((u["cut"] | u["terminated"])[:, -1].all() for u in unrolls)
-            lengths |= {unroll["real"].shape[1] for unroll in unrolls}
-            await supply.fit_room()
+    groups, lengths, most_room = 4, set(), 0
+    async with playing(server, client, config, actors=16) as supply:
+        policy = client.model("policy")
+        weights, version = await policy.weights()
+        for updates in range(200):
+            if updates >= 40 and most_room >= groups and min(lengths) < 24:
+                break
+            (unroll,) = (await supply.next_batch({"policy": version})).values()
+            assert unroll.steps >= config.settings.batch_size - 32
+            # A move that was under way when its item began may be older.
+            assert (version - unroll.versions > 4).sum() <= len(unroll.lengths)
+            lengths |= set(unroll.lengths.tolist())
             version = await policy.publish(weights)
-        most_room = max(most_room, (await client.stats())["queues"]["unrolls"]["capacity"])
-    playing.cancel()
-    await asyncio.gather(playing, *(actor.env.close() for actor in actors), return_exceptions=True)
-    assert most_room >= len(actors)
-    assert 8 <= min(lengths) < max(lengths) == 32
+            most_room = max(most_room, (await client.stats())["queues"]["unrolls"]["capacity"])
+    assert most_room >= groups
+    assert min(lengths) < 24
+    assert max(lengths) == 32
+
+
+@pytest.mark.parametrize("mode", ["inline", "thread"])
+async def test_without_lag_every_step_is_of_the_version_that_trains_on_it(server, client, mode):
+    config = config_for("Slow")
+    config.settings = ppo.Settings(unroll=4, batch_size=16, max_lag=0)
+    config.env.mode = mode
+    async with playing(server, client, config, actors=4) as supply:
+        policy = client.model("policy")
+        weights, version = await policy.weights()
+        for _ in range(8):
+            (unroll,) = (await supply.next_batch({"policy": version})).values()
+            assert set(unroll.versions) == {version}
+            version = await policy.publish(weights)
+    assert not supply.dropped_steps
 
 
 def test_unrolls_of_different_lengths_get_the_targets_that_each_would_alone():
@@ -222,20 +248,15 @@ def test_unrolls_of_different_lengths_get_the_targets_that_each_would_alone():
     network = network_of(config)
 
     def unroll(steps):
-        ends = np.arange(steps)[None] == steps - 1
-        return {
-            "features": (rng.random((steps + 1, 1), np.float32),),
-            "actions": np.zeros((1, steps, 1), int),
-            "log_probabilities": np.zeros((1, steps), np.float32),
-            "rewards": rng.random((1, steps)),
-            "terminated": np.zeros_like(ends),
-            "cut": ends,
-            "real": np.ones_like(ends),
-        }
+        return unroll_of([steps])._replace(
+            features=(rng.random((steps, 1), np.float32),),
+            last_features=(rng.random((1, 1), np.float32),),
+            rewards=rng.random(steps, np.float32),
+        )
 
     def targets(unrolls):
         twin = copy.deepcopy(network)
-        returns = prepare(twin, unrolls, config.settings, torch.device("cpu")).returns
+        returns = prepare(twin, joined(unrolls), config.settings, torch.device("cpu")).returns
         return returns * twin.returns.deviation + twin.returns.mean
 
     unrolls = [unroll(steps) for steps in (9, 32, 12)]

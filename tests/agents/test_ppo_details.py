@@ -1,6 +1,5 @@
 """PPO's learner sees what its actors did, with masks, memory and several agents. Its options."""
 
-import asyncio
 import copy
 import functools
 
@@ -15,8 +14,6 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from test_contracts import CPU, config_of
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
-from asyncrl.agents import ppo
 from asyncrl.agents.parts.encoders import RunningMoments
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
@@ -52,15 +49,15 @@ async def served_network(client, config, seat=None):
     return network
 
 
-def assert_sees_what_the_actors_did(network, unrolls, settings):
-    batch = prepare(network, unrolls, settings, CPU)
+def assert_sees_what_the_actors_did(network, unroll, settings):
+    batch = prepare(network, unroll, settings, CPU)
     seen = []
     for rows, sequences in batch.minibatches(7):
         outputs = network.outputs(network.encode(batch.features[rows], sequences))
         log_p, _ = network.head.judge(outputs, batch.masks[rows], batch.actions[rows])
         torch.testing.assert_close(log_p, batch.log_probabilities[rows], atol=1e-5, rtol=0)
         seen += rows.tolist()
-    assert sorted(seen) == batch.real.tolist()
+    assert sorted(seen) == list(range(unroll.steps))
 
 
 async def louder(client):
@@ -77,16 +74,16 @@ async def test_the_learner_repeats_the_actors_probabilities(server, client, make
     config = config_of(make, memory="lstm", batch_size=48, **RAW)
     if mode:
         in_vector(config, make, mode)
-    unrolls = await test_ppo.played(server, client, config, before=louder)
-    assert_sees_what_the_actors_did(await served_network(client, config), unrolls, config.settings)
+    unroll = await test_ppo.played(server, client, config, before=louder)
+    assert_sees_what_the_actors_did(await served_network(client, config), unroll, config.settings)
 
 
 async def test_so_it_does_in_a_turn_based_game_where_each_move_gets_its_outcome(server, client):
     config = config_of(tasks.tictactoe, memory="gru", batch_size=120, **RAW)
-    unrolls = await test_ppo.played(server, client, config, before=louder)
+    unroll = await test_ppo.played(server, client, config, before=louder)
     network = await served_network(client, config, asyncrl.survey(config)["player_1"])
-    assert_sees_what_the_actors_did(network, unrolls, config.settings)
-    rewards, ended = (np.concatenate([u[n] for u in unrolls], 1) for n in ("rewards", "terminated"))
+    assert_sees_what_the_actors_did(network, unroll, config.settings)
+    rewards, ended = unroll.rewards, unroll.terminated
     assert not rewards[~ended].any()
     assert rewards.sum() == 0 < rewards.max()
 
@@ -107,12 +104,12 @@ def test_a_memorys_steps_are_those_of_torchs_layer(kind):
 
 async def test_a_cut_is_valued_with_the_memory_that_its_step_left(server, client):
     config = config_of(Lives, memory="gru", unroll=3, batch_size=3, gamma=0.5, gae_lambda=0, **RAW)
-    unrolls, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
+    unroll, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
     state = None
     for seen in range(4):
         encoded, state = network.memory.step(torch.tensor([[float(seen)]]), state)
     wanted = 50 + 0.5 * network.values(encoded)[0]
-    returns = prepare(network, unrolls, config.settings, CPU).returns
+    returns = prepare(network, unroll, config.settings, CPU).returns
     torch.testing.assert_close(
         returns[2] * network.returns.deviation + network.returns.mean, wanted
     )
@@ -123,10 +120,9 @@ async def test_a_lost_life_ends_the_return_and_not_the_game(server, client, mode
     config = config_of(Lives, end_on_life_loss=True, unroll=8, batch_size=8)
     if mode:
         in_vector(config, Lives, mode)
-    (unroll,) = await test_ppo.played(server, client, config)
-    real = unroll["real"][0]
-    assert unroll["terminated"][0, real][:6].tolist() == [False, True] * 3
-    assert unroll["features"][0][:8, 0][real][:6].tolist() == [0, 1, 2, 3, 0, 1]
+    unroll = await test_ppo.played(server, client, config)
+    assert unroll.terminated[:6].tolist() == [False, True] * 3
+    assert unroll.features[0][:6, 0].tolist() == [0, 1, 2, 3, 0, 1]
 
 
 async def test_an_environment_without_lives_is_named(server, client):
@@ -137,20 +133,20 @@ async def test_an_environment_without_lives_is_named(server, client):
 @pytest.mark.parametrize(("clip_rewards", "wanted"), [(False, 50), (True, 1)])
 async def test_rewards_are_clipped_for_learning_alone(server, client, clip_rewards, wanted):
     config = config_of(Lives, clip_rewards=clip_rewards, gamma=0)
-    unrolls, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
-    prepare(network, unrolls, config.settings, CPU)
-    assert (unrolls[0]["rewards"] == 50).all()
+    unroll, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
+    prepare(network, unroll, config.settings, CPU)
+    assert (unroll.rewards == 50).all()
     assert network.returns.mean == pytest.approx(wanted)
 
 
 async def test_the_kl_limit_ends_an_update_early_and_the_metrics_are_as_defined(server, client):
     config = config_of("CartPole-v1", epochs=20, batch_size=60, minibatch_size=60, **RAW)
-    unrolls = await test_ppo.played(server, client, config)
+    unroll = await test_ppo.played(server, client, config)
     first = await served_network(client, config)
 
     def updated(max_kl):
         network, config.settings.max_kl = copy.deepcopy(first), max_kl
-        batch = prepare(network, unrolls, config.settings, CPU)
+        batch = prepare(network, unroll, config.settings, CPU)
         optimizer = torch.optim.Adam(network.parameters(), 0.01)
         return network, batch, update(network, optimizer, batch, config.settings)
 
@@ -172,21 +168,49 @@ def test_normalised_observations_stay_within_ten_deviations():
     assert moments(torch.tensor([[-1e6], [2.0], [1e6]])).ravel().tolist() == [-10, 2, 10]
 
 
-async def test_a_move_that_waited_for_its_turn_is_sent_apart_from_fresher_ones(server, client):
-    """With `max_lag = 0`, it would otherwise have each later unroll of its agent dropped."""
-    config = config_of(tasks.tictactoe, max_lag=0, unroll=2, batch_size=4)
-    ppo.setup(server, config)
-    await client.call("learner_is_ready")
-    policy, queue = client.model("policy"), client.queue("unrolls")
-    weights, _ = await policy.weights()
-    playing = asyncio.create_task(ppo.play(client, config, asyncrl.Actor(0, config, Tally())))
-    stale = []
-    for version in range(12):
-        async with queue.taken(1) as (unrolls,):
-            stale += [u["real"].size for u in unrolls if u["versions"].min() < version]
-            await policy.publish(weights)
-    playing.cancel()
-    assert set(stale) == {1}
+class RareMover(tasks.Opposites):
+    """ "same" moves once, at the start of 30 turns, and is paid 1 at their end."""
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self._left = ["same", "other"], "same", 30
+
+    def observe(self, agent):
+        return int(agent == "same")
+
+    infos = property(lambda self: self._infos())
+
+    def last(self):
+        agent = self.agent_selection
+        return (
+            self.observe(agent),
+            float(agent == "same" and not self._left),
+            not self._left,
+            False,
+            {},
+        )
+
+    def step(self, action):
+        if action is None:
+            self.agents.remove(self.agent_selection)
+        else:
+            self._left -= 1
+        self.agent_selection = "other" if self._left else next(iter(self.agents), None)
+
+
+@pytest.mark.parametrize("max_lag", [0, 4])
+async def test_a_move_that_waited_long_for_its_outcome_is_trained_on(server, client, max_lag):
+    config = config_of(RareMover, max_lag=max_lag, unroll=2, batch_size=4)
+    paid = 0
+    async with test_ppo.playing(server, client, config) as supply:
+        policy = client.model("policy")
+        weights, version = await policy.weights()
+        while paid < 2:
+            (unroll,) = (await supply.next_batch({"policy": version})).values()
+            paid += unroll.rewards.sum()
+            assert (version - unroll.versions[unroll.rewards > 0] > max_lag).all()
+            version = await policy.publish(weights)
+            assert version < 30
+    assert not supply.dropped_steps
 
 
 class Noisy(torch.nn.Sequential):
@@ -197,14 +221,14 @@ class Noisy(torch.nn.Sequential):
 
 async def test_dropout_and_batch_norms_do_not_pass_for_a_change_of_policy(server, client):
     config = config_of("CartPole-v1", network=Noisy, minibatch_size=1, epochs=1)
-    unrolls = await test_ppo.played(server, client, config, before=louder)
+    unroll = await test_ppo.played(server, client, config, before=louder)
     network = await served_network(client, config)
     norm = network.encoder.network[1]
     norm.momentum = 0
-    batch = prepare(network, unrolls, config.settings, CPU)
+    batch = prepare(network, unroll, config.settings, CPU)
     figures = update(network, torch.optim.SGD(network.parameters(), 0), batch, config.settings)
     assert figures["kl"] < 1e-9
     norm.momentum = 1
-    prepare(network, unrolls, config.settings, CPU)
+    prepare(network, unroll, config.settings, CPU)
     wanted = network.encoder.network[0](batch.features[:12][0]).mean(0)
     torch.testing.assert_close(norm.running_mean, wanted)

@@ -1,8 +1,5 @@
 """How the agents read spaces and vector environments, and what that means for older runs."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import test_ppo
@@ -11,13 +8,10 @@ from simulators import config_of, env_of
 
 import asyncrl
 from asyncrl.agents import dqn, efficientzero, ppo
-from asyncrl.agents.parts.conventions import FIRST_RELEASE, servers_conventions
+from asyncrl.agents.parts.conventions import servers_conventions
 from asyncrl.agents.parts.observations import Observations
 from asyncrl.agents.ppo.actions import Actions
-from asyncrl.config.loading import keep_meaning, table_for_first_release, text_of
-from asyncrl.run.folder import run_config
 
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1-agents/ppo-continuous"
 CUBE = spaces.Box(0, 1, (10, 10, 10), bool)
 BYTES = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 
@@ -28,10 +22,10 @@ async def test_ppo_keeps_the_first_step_of_an_episode_in_every_autoreset_mode(
 ):
     config = config_of("Native-v0", vector=2, resets=resets)
     config.settings = ppo.Settings(unroll=5, batch_size=10)
-    (unroll,) = await test_ppo.played(server, client, config)
-    assert unroll["real"].all()
-    assert unroll["cut"].tolist() == [[False, True, False, True, True]] * 2
-    assert unroll["features"][0][:, 0].tolist() == [0, 1, 0, 1, 0] * 2 + [2, 2, 1] * 2
+    unroll = await test_ppo.played(server, client, config)
+    assert unroll.lengths.tolist() == [2, 2, 1] * 2
+    assert unroll.features[0][:, 0].tolist() == [0, 1, 0, 1, 0] * 2
+    assert unroll.last_features[0][:, 0].tolist() == [2, 2, 1] * 2
 
 
 async def test_a_reset_of_some_members_leaves_the_others_returns():
@@ -70,32 +64,20 @@ def test_wide_and_one_sided_actions_are_explored_over_their_range():
 def test_the_channel_axis_is_found(shape, channel_axis, moved):
     space = spaces.Box(0, 255, shape, np.uint8)
     image = space.sample()
-    _, read = Observations(space, channel_axis)(image)
+    _, (read,) = Observations(space, channel_axis).stack([image])
     np.testing.assert_array_equal(read, image.transpose(2, 0, 1) if moved else image)
 
 
 @pytest.mark.parametrize("value", [0.9, -3.0, 300])
 def test_a_frame_that_its_byte_space_cannot_hold_is_refused(value):
     with pytest.raises(asyncrl.ConfigError, match="which its space's uint8 cannot"):
-        Observations(BYTES)(np.full(BYTES.shape, value))
+        Observations(BYTES).stack([np.full(BYTES.shape, value)])
 
 
 def test_floats_that_fit_a_byte_space_are_kept():
-    assert Observations(BYTES)(np.full(BYTES.shape, 230.0))[1].max() == 230
+    assert Observations(BYTES).stack([np.full(BYTES.shape, 230.0)])[1].max() == 230
     small = spaces.Dict(a=spaces.Box(0, 255, (2,), np.uint8))
-    assert Observations(small)({"a": [0.25, 0.5]})[0].tolist() == [0.25, 0.5]
-
-
-def test_a_released_run_keeps_its_meaning_and_a_new_one_records_its_own(tmp_path):
-    released = run_config(RELEASED)
-    assert (released.env.channel_axis, released.env.scale_wide_actions) == FIRST_RELEASE[:2]
-    assert not table_for_first_release(released)["env"].keys() & set(FIRST_RELEASE._fields)
-    fresh = asyncrl.load_config("pendulum")
-    folder = shutil.copytree(RELEASED, tmp_path / "run")
-    (folder / "config.toml").write_text(f"# asyncrl run, format 1\n{text_of(fresh)}")
-    assert run_config(folder).env == fresh.env
-    keep_meaning(fresh, RELEASED / "config.toml")
-    assert (fresh.env.channel_axis, fresh.env.scale_wide_actions) == FIRST_RELEASE[:2]
+    assert Observations(small).stack([{"a": [0.25, 0.5]}])[0].tolist() == [[0.25, 0.5]]
 
 
 @pytest.mark.parametrize("agent", [ppo, dqn, efficientzero])
@@ -117,15 +99,16 @@ async def test_weights_for_another_channel_axis_are_refused(agent):
             await new.model("policy").publish(weights)
 
 
-async def test_a_server_that_names_no_conventions_has_the_first_releases(client):
-    assert await servers_conventions(client) == FIRST_RELEASE
+@pytest.mark.parametrize("case", [0, 1, 5, 6, 7, 8, 11])
+def test_vectors_are_read_as_gymnasium_flattens_them(case):
+    space = test_ppo.OBSERVATIONS[case]
+    observations = [space.sample() for _ in range(5)]
+    wanted = np.float32([spaces.flatten(space, observation) for observation in observations])
+    np.testing.assert_array_equal(Observations(space).stack(observations)[0], wanted)
 
 
-def test_a_released_run_goes_on_without_masks_unless_they_are_asked_for():
-    assert not run_config(RELEASED).settings.masks
-    assert "masks" not in table_for_first_release(run_config(RELEASED))["settings"]
-    assert run_config(RELEASED, {"settings.masks": True}).settings.masks
-    fresh = asyncrl.load_config("pendulum")
-    assert fresh.settings.masks
-    keep_meaning(fresh, RELEASED / "config.toml")
-    assert not fresh.settings.masks
+def test_a_set_is_read_as_its_mean_and_its_count():
+    space = spaces.Sequence(spaces.Dict(kind=spaces.Discrete(2), size=spaces.Box(0, 9, (1,))))
+    sets = [(), ({"kind": 0, "size": [1.0]}, {"kind": 1, "size": [4.0]})]
+    wanted = [[0, 0, 0, 0], [0.5, 0.5, 2.5, np.log(3)]]
+    np.testing.assert_allclose(Observations(space).stack(sets)[0], wanted, rtol=1e-6)

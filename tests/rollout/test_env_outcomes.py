@@ -112,7 +112,7 @@ class Greedy:
         return self
 
     async def call(self, name):
-        raise asyncrl.RequestError(f"no function {name!r}")
+        return "auto", True
 
     def method(self, name):
         return self.act

@@ -41,7 +41,7 @@ async def test_a_slow_close_finishes_although_the_actor_is_cancelled(mode, notes
     env, _ = env_of(config_of("Heavy", mode, notes=notes, closing=0.4))
     await env.reset()
     began = asyncio.Event()
-    closing = asyncio.create_task(close_all([env], began.set))
+    closing = asyncio.create_task(close_all([env._environment], began.set))
     await began.wait()
     closing.cancel()
     await asyncio.wait([closing])
@@ -88,7 +88,7 @@ async def test_a_simulator_that_never_starts_ends_the_worker(notes):
     with pytest.raises(asyncrl.EnvironmentFailed, match="the port is taken"):
         _ = env.action_space
     with pytest.raises(RuntimeError, match=r"failed 5 times in a row: .* the port is taken"):
-        await env.make_ahead()
+        await env.reset()
     assert notes.read_text().split() == ["made"] * 5
 
 
@@ -101,9 +101,9 @@ def test_reading_the_spaces_has_a_time_limit_and_more_tries(notes, caplog):
 
 async def test_a_child_seeds_its_global_generators_by_its_actor(notes):
     envs = [env_of(config_of("Heavy", "process", notes=notes), number)[0] for number in (0, 0, 1)]
-    await asyncio.gather(*(env.make_ahead() for env in envs))
+    await asyncio.gather(*(env.reset() for env in envs))
     first, again, other = (env.draws for env in envs)
-    await close_all(envs)
+    await asyncio.gather(*(env.close() for env in envs))
     assert first == again
     assert not set(first) & set(other)
 

@@ -16,7 +16,7 @@ def adam(network: nn.Module, learning_rate: float, weight_decay: float = 0.0) ->
 
 
 def reset_settings(optimizer: torch.optim.Optimizer) -> None:
-    """Call it after `keep`, which restores those that a checkpoint of the first release has."""
+    """Call it after `keep`, which restores a checkpoint's own if it lacks `made_with`."""
     for group in optimizer.param_groups:
         group.update(optimizer.defaults)
 
