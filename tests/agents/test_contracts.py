@@ -143,7 +143,7 @@ def test_the_masked_distribution_is_torchs_over_the_legal_actions():
     assert (set(actions[:, 0].tolist()), set(actions[:, 1].tolist())) == ({1}, {0, 1})
     wanted = torch.distributions.Categorical(logits=logits[:, 2:4])
     torch.testing.assert_close(log_p, wanted.log_prob(actions[:, 1]))
-    _, entropy = head.judge(head.from_own(logits), mask, actions)
+    entropy = head.mean_entropy(head.from_own(logits), mask)
     torch.testing.assert_close(entropy, wanted.entropy().mean())
 
 

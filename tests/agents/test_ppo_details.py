@@ -54,7 +54,7 @@ def assert_sees_what_the_actors_did(network, unroll, settings):
     seen = []
     for rows, sequences in batch.minibatches(7):
         outputs = network.outputs(network.encode(batch.features[rows], sequences))
-        log_p, _ = network.head.judge(outputs, batch.masks[rows], batch.actions[rows])
+        log_p = network.head.log_prob(outputs, batch.masks[rows], batch.actions[rows])
         torch.testing.assert_close(log_p, batch.log_probabilities[rows], atol=1e-5, rtol=0)
         seen += rows.tolist()
     assert sorted(seen) == list(range(unroll.steps))
@@ -153,7 +153,7 @@ async def test_the_kl_limit_ends_an_update_early_and_the_metrics_are_as_defined(
     assert updated(None)[2]["minibatches"] == 20
     network, batch, figures = updated(1e-4)
     assert 0 < figures["minibatches"] < 20
-    log_p, _ = network.head.judge(network.outputs(batch.features[:60][0]), None, batch.actions)
+    log_p = network.head.log_prob(network.outputs(batch.features[:60][0]), None, batch.actions)
     ratios = (log_p - batch.log_probabilities).exp()
     assert figures["kl"].item() == pytest.approx((ratios - 1 - ratios.log()).mean().item(), 0.01)
     returns = batch.returns * network.returns.deviation + network.returns.mean

@@ -20,6 +20,8 @@ class Categorical(nn.Module):
     def __init__(self, choices: list[int]) -> None:
         super().__init__()
         self.inputs = len(choices) * max(choices)
+        self._shape = -1, len(choices), max(choices)
+        self._is_padded = min(choices) < max(choices)
         used = torch.arange(max(choices)) < torch.tensor(choices)[:, None]
         self.register_buffer("padding", ~used * _NEVER, persistent=False)
         self.register_buffer("places", used.flatten().cumsum(0) - 1, persistent=False)
@@ -39,20 +41,23 @@ class Categorical(nn.Module):
     def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).argmax(2)
 
-    def judge(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the mean entropy."""
+    def log_prob(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> Tensor:
+        return self._log_probabilities(outputs, mask).gather(2, actions.unsqueeze(2)).sum((1, 2))
+
+    def mean_entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         log_p = self._log_probabilities(outputs, mask)
-        entropy = -(log_p.exp() * log_p).sum() / len(outputs)
-        return log_p.gather(2, actions.unsqueeze(2)).sum((1, 2)), entropy
+        return -(log_p.exp() * log_p).sum() / len(outputs)
 
     def _log_probabilities(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).log_softmax(2)
 
     def _logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        logits = outputs.view(-1, *self.padding.shape) + self.padding
+        logits = outputs.float().view(self._shape)
+        if self._is_padded:
+            logits = logits + self.padding
         if mask is None:
             return logits
-        return logits.where(mask[:, self.places].view(-1, *self.padding.shape), _NEVER)
+        return logits.where(mask[:, self.places].view(self._shape), _NEVER)
 
 
 class Gaussian(nn.Module):
@@ -66,13 +71,17 @@ class Gaussian(nn.Module):
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         actions = outputs + torch.randn_like(outputs) * self.log_deviation.exp()
-        return actions, self.judge(outputs, mask, actions)[0]
+        return actions, self.log_prob(outputs, mask, actions)
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return outputs.float()  # It goes through NumPy, which has no bfloat16.
 
-    def judge(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the mean entropy."""
+    def log_prob(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> Tensor:
         noise = (actions - outputs) / self.log_deviation.exp()
-        log_scale = self.log_deviation.sum() + self.inputs * math.log(2 * math.pi) / 2
-        return -noise.square().sum(1) / 2 - log_scale, log_scale + self.inputs / 2
+        return -noise.square().sum(1) / 2 - self._log_scale()
+
+    def mean_entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return self._log_scale() + self.inputs / 2
+
+    def _log_scale(self) -> Tensor:
+        return self.log_deviation.sum() + self.inputs * math.log(2 * math.pi) / 2

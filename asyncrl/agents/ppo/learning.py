@@ -97,24 +97,27 @@ def update(
     steps = 0
     for rows, sequences in itertools.chain.from_iterable(passes):
         encoded = network.encode(batch.features[rows], sequences)
-        masks = None if batch.masks is None else batch.masks[rows]
-        log_probabilities, entropy = network.head.judge(
-            network.outputs(encoded), masks, batch.actions[rows]
+        outputs, masks = (
+            network.outputs(encoded),
+            None if batch.masks is None else batch.masks[rows],
         )
+        log_probabilities = network.head.log_prob(outputs, masks, batch.actions[rows])
         log_ratio = log_probabilities - batch.log_probabilities[rows]
         # The first step is always taken: a batch that lags may start beyond the limit.
         if settings.max_kl and steps and _kl(log_ratio) > settings.max_kl:
             break
         policy_loss = clipped_loss(log_ratio, batch.advantages[rows], settings.clip)
-        value_loss = (network.values(encoded) - batch.returns[rows]).square().mean()
-        loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
+        value_loss = torch.nn.functional.mse_loss(network.values(encoded), batch.returns[rows])
+        loss = policy_loss + settings.value_weight * value_loss
+        if entropy_weight:
+            loss = loss - entropy_weight * network.head.mean_entropy(outputs, masks)
         descend(optimizer, loss, settings.max_gradient_norm)
         steps += 1
     return {
         "loss": loss,
         "policy_loss": policy_loss,
         "value_loss": value_loss,
-        "entropy": entropy,
+        "entropy": network.head.mean_entropy(outputs, masks),
         "kl": _kl(log_ratio),
         "clipped": ((log_ratio.exp() - 1).abs() > settings.clip).float().mean(),
         "explained_variance": batch.explained_variance,
