@@ -14,6 +14,8 @@ class KeyStats(msgspec.Struct, frozen=True, kw_only=True):
     """Lower than it was bound with, for a while after a batch has run out of memory."""
     min_batch: int
     max_wait: float | None
+    inline: bool = False
+    """Its batches run on the server's loop, so `loop_seconds` includes `forward_seconds`."""
     paths: dict[str, int]
     """How many batches ran eager, compiled or captured."""
     rows: int

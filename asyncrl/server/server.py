@@ -127,19 +127,23 @@ class Server:
         max_wait: float | None = None,
         collate: Collate | Mapping[str, Collate] | None = None,
         split: Split | Mapping[str, Split] | None = None,
+        inline: bool = False,
     ) -> None:
         """Serve a `Model`, or a plain or async function, of nests with a leading row axis.
 
         A batch starts as soon as the model is free, unless `min_batch` holds it back until that
         many rows wait or `max_wait` seconds pass. `collate(calls)` turns a list of argument
         tuples into one batched tuple, and `split(output, calls)` gives each call its result.
+
+        With `inline`, batches run on the server's loop, which saves two changes of thread for each.
+        It is for quick passes on a CPU: while one runs, or hangs, the server does nothing else.
         """
         self._check_new(key, self._services.catalog())
         served = _as_model(key, model)
         settings = (
             key,
             served,
-            Batching(max_batch, min_batch, max_wait),
+            Batching(max_batch, min_batch, max_wait, inline),
             Hooks(_by_method(collate), _by_method(split)),
             self._limits,
             functools.partial(self._services.frontend.announce, "model", key),

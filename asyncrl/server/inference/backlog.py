@@ -27,8 +27,12 @@ class Batching:
     max_batch: int = 256
     min_batch: int = 1
     max_wait: float | None = None
+    inline: bool = False
+    """Batches run on the server's loop, and not in a thread."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.inline, bool):
+            raise ConfigError(f"inline must be True or False, not {self.inline!r}")
         for name in ("max_batch", "min_batch"):
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise ConfigError(f"{name} must be a positive integer, not {value!r}")

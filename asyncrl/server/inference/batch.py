@@ -1,8 +1,9 @@
 """One batch: from the rows of several messages, through the model, to each message's answer.
 
-`run` is called on the key's thread. It copies the rows into arrays with a leading row axis, or
-passes them to `collate`, and runs the model. `finish` then cuts the output into one `Part` for each
-span, which is already the bytes that will travel. So the server's loop touches no row.
+`run` copies the rows into arrays with a leading row axis, or passes them to `collate`, and runs the
+model. `finish` then cuts the output into one `Part` for each span, which is already the bytes that
+will travel. Both run on the key's thread, so the server's loop touches no row unless the key is
+inline.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """The batching of one key.
 
 A call waits in the backlog until the model is free. `start_batches` then hands a batch to the key's
-thread, and `_on_done` answers it. That is the whole way of a call that goes well.
+thread, and `_on_done` answers it. That is the whole way of a call that goes well. An *inline* key
+has no thread: `start_batches` runs one batch itself, and the loop gets a turn before the next.
 
 A batch that raises is halved and run again until the bad row is alone. A batch that hangs is given
 up once one of its callers has left, and its other rows run again on a new thread. The calls
@@ -19,7 +20,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from asyncrl.concurrency.clock import this_clock
-from asyncrl.concurrency.tasks import awaited
+from asyncrl.concurrency.tasks import as_ordinary, awaited
 from asyncrl.concurrency.threads import Threads
 from asyncrl.errors import DeviceError, RequestError, raised_by
 from asyncrl.log import log
@@ -53,8 +54,8 @@ class Batcher:
         self._running: dict[Batch, asyncio.Task[None] | None] = {}
         """Oldest first. An async model's batch has the task that awaits it."""
         traits = versions.newest.traits
-        self._overlap = traits.overlap
-        self._most_running = traits.overlap + 1 if traits.computes_only else traits.overlap
+        self._overlap = 1 if rules.inline else traits.overlap
+        self._most_running = self._overlap + 1 if traits.computes_only else self._overlap
         self._threads = Threads(key, self._overlap)
         self._hung: list[Threads] = []
         self._stuck: set[Batch] = set()
@@ -109,15 +110,14 @@ class Batcher:
         self._backlog.add(call)
         # At the end of this turn, so that the messages that came together share a batch.
         if not self._start_is_due and (not self._running or self._has_room()):
-            self._start_is_due = True
-            self._loop.call_soon(self.start_batches)
+            self._start_soon()
 
     def start_batches(self) -> None:
         self._start_is_due = False
-        while self._retries and len(self._running) < self._overlap:
+        while self._retries and len(self._running) < self._overlap and not self._start_is_due:
             spans, version = self._retries.popleft()
             self._start(self._without_withdrawn(spans), version)
-        while self._backlog and not self._retries and self._has_room():
+        while self._backlog and not (self._retries or self._start_is_due) and self._has_room():
             now = self._now()
             rules = self._rules_at(now) if self._is_capped else self.rules
             spans = self._backlog.take(rules, now)
@@ -149,6 +149,7 @@ class Batcher:
             max_batch=rules.max_batch,
             min_batch=rules.min_batch,
             max_wait=rules.max_wait,
+            inline=rules.inline,
             paths=dict(paths),
             rows=self._rows,
             batches=self._batches,
@@ -197,16 +198,24 @@ class Batcher:
 
     def _start(self, spans: list[Span], version: Version[Model]) -> None:
         """The batch takes over a hold on `version`."""
-        if spans and not self._fault.done():
-            batch = Batch(spans, version, self.hooks)
-            self._running[batch] = None
-            done = functools.partial(self._on_done, batch)
-            try:
-                self._threads.start(batch.run, done)
-            except (RuntimeError, MemoryError) as error:  # There is no memory for a thread.
-                self._loop.call_soon(done, None, error)
-        else:
+        if not spans or self._fault.done():
             self._versions.release(version)
+            return
+        batch = Batch(spans, version, self.hooks)
+        self._running[batch] = None
+        if self.rules.inline:
+            self._on_done(batch, *_run_here(batch))
+            return
+        done = functools.partial(self._on_done, batch)
+        try:
+            self._threads.start(batch.run, done)
+        except (RuntimeError, MemoryError) as error:  # There is no memory for a thread.
+            self._loop.call_soon(done, None, error)
+
+    def _start_soon(self) -> None:
+        if not self._start_is_due:
+            self._start_is_due = True
+            self._loop.call_soon(self.start_batches)
 
     # Answering it
 
@@ -238,7 +247,10 @@ class Batcher:
                 self._postpone_calls()
         self._versions.release(batch.version)
         if self._backlog or self._retries:
-            self.start_batches()
+            if self.rules.inline:
+                self._start_soon()
+            else:
+                self.start_batches()
 
     def _answer(self, call: Call, start: int, part: Part) -> None:
         """Keep the part that begins at row `start`, and reply once the call has all its parts."""
@@ -268,9 +280,7 @@ class Batcher:
 
     def _resume(self, call: Call) -> None:
         self._backlog.add(call)
-        if not self._start_is_due:
-            self._start_is_due = True
-            self._loop.call_soon(self.start_batches)
+        self._start_soon()
 
     def _await(self, batch: Batch, output: Awaitable[Nest]) -> None:
         async def wait() -> None:
@@ -412,3 +422,13 @@ class Batcher:
             timer.cancel()
         if seconds < math.inf and not self._fault.done():
             self._timers[name] = self._loop.call_later(max(seconds, 0.001), ring)
+
+
+def _run_here(batch: Batch) -> tuple[Any, Exception | None]:
+    """Its result or its error. Ctrl-C is meant for the program, and not for the batch's callers."""
+    try:
+        return batch.run(), None
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        return None, as_ordinary(error)
