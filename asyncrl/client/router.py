@@ -9,7 +9,6 @@ answer, because it has lost its primary, goes to the home if this client can sti
 
 import asyncio
 import contextlib
-import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -176,7 +175,7 @@ class Router:
                 deliver(result, error)
 
         # A copy, since a server that is passed over keeps its own until it has answered.
-        attempt = copy.copy(message)
+        attempt = message.copy()
         attempt.done = done
         attempt.tied = message.tied and connection is self.home(key)
         self._attempts[message] = connection, attempt

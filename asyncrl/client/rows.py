@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncrl.client.sharing import Sharing
 from asyncrl.errors import RequestError
-from asyncrl.nests.nest import Nest
+from asyncrl.nests.nest import Array, Nest
 from asyncrl.nests.plans import (
     LARGE_ROW_BYTES,
     NO_KEYWORDS,
@@ -22,7 +22,7 @@ from asyncrl.nests.plans import (
     ragged_row,
     stacked_plan,
 )
-from asyncrl.nests.rows import Layout, as_batch, capture, count_rows, layout_of
+from asyncrl.nests.rows import Layout, capture, capture_columns, shared_length
 from asyncrl.protocol.frames import WHOLE
 from asyncrl.protocol.pending import PendingRows, Place
 from asyncrl.protocol.routes import Route, route_for
@@ -94,20 +94,26 @@ class RowWriter:
     def whole(self, args: Nest, kwargs: Nest, depth: int) -> PendingRows:
         """The message of a `many`."""
         target = self._target
+        columns: list[Array] = []
         try:
-            batch = as_batch((args, kwargs), depth=depth + 2)
-            count = count_rows(batch)
+            layout = (
+                capture_columns(args, columns, None, depth + 1),
+                capture_columns(kwargs, columns, None, depth + 1) if kwargs else NO_KEYWORDS,
+            )
+            count = shared_length(columns)
         except RequestError as error:
             raise RequestError(f"cannot run many rows on {target.key!r}: {error}") from None
-        plan = stacked_plan(layout_of(batch))
-        route = route_for(target.key, target.method, target.options, plan)
+        if self._ragged or layout != self._layout:
+            self._use(layout, ragged=False)
+        route = self._route
+        plan: Any = route.plan
         size = count * plan.row_bytes
         arena = self._sharing.arena() if size >= LARGE_ROW_BYTES else None
         if arena and isinstance(plan, Packed) and (place := arena.reserve(size)):
             _, offset, _ = place
-            plan.write_into(arena.memory[offset : offset + size], batch, count)
+            plan.write_into(arena.memory[offset : offset + size], columns, count)
             return PendingRows(route, target.pin, count, WHOLE, place)
-        (payload,) = plan.write(batch, [count])
+        (payload,) = plan.write_columns(columns, [count])
         return PendingRows(route, target.pin, count, WHOLE, payload)
 
     def _use(self, layout: Layout, ragged: bool) -> None:

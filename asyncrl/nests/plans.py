@@ -89,6 +89,10 @@ class Stacked(Plan):
 
     def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
         """A batch's rows as one payload for each of `counts`."""
+        return self.write_columns([leaf for leaf in leaves(batch) if leaf is not None], counts)
+
+    def write_columns(self, columns: list[Array], counts: Sequence[int]) -> list[Any]:
+        """`write`, for a batch that `capture_columns` has taken apart."""
         raise NotImplementedError
 
     def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
@@ -118,12 +122,12 @@ class Packed(Stacked):
     def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
         return rebuild_rows(self.layout, map(own_rows, self._views(chunk, count)), count)
 
-    def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
-        if type(batch) is np.ndarray:
-            data: Any = batch.tobytes()
+    def write_columns(self, columns: list[Array], counts: Sequence[int]) -> list[Any]:
+        if len(columns) == 1:
+            data: Any = columns[0].tobytes()
         else:
             data = bytearray(sum(counts) * self.row_bytes)
-            self.write_into(data, batch, sum(counts))
+            self.write_into(data, columns, sum(counts))
         if len(counts) == 1:
             return [data]
         payloads = []
@@ -134,14 +138,15 @@ class Packed(Stacked):
             start = stop
         return payloads
 
-    def write_into(self, memory: Any, batch: Nest, count: int) -> None:
-        columns = [leaf for leaf in leaves(batch) if leaf is not None]
+    def write_into(self, memory: Any, columns: list[Array], count: int) -> None:
         for view, column in zip(self._views(memory, count), columns, strict=True):
             view[...] = column
 
     def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
         if self.row_bytes < LARGE_ROW_BYTES and len(chunks) > 1:
             chunks = [b"".join(chunks)]  # One more copy of few bytes saves NumPy a call for each.
+        if len(chunks) == 1 and allocate is np.empty:
+            return rebuild(self.layout, map(np.ndarray.copy, self._views(chunks[0], count)))
         columns = []
         for shape, dtype in self.leaves:
             columns.append(allocate((count, *shape), dtype))
@@ -201,9 +206,9 @@ class WithText(Stacked):
     def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
         return unstack(assemble(self.layout, chunk), count)
 
-    def write(self, batch: Nest, counts: Sequence[int]) -> list[Any]:
+    def write_columns(self, columns: list[Array], counts: Sequence[int]) -> list[Any]:
         rows = []
-        for row in unstack(batch, sum(counts)):
+        for row in rebuild_rows(self.layout, map(own_rows, columns), sum(counts)):
             cells: list[Any] = []
             capture(row, cells)
             rows.append(self.row(cells))

@@ -235,9 +235,34 @@ def as_batch(nest: Nest, count: int | None = None, depth: int = MAX_DEPTH) -> Ne
     raise RequestError(f"every leaf needs a leading axis of {wanted}, but one has {found}")
 
 
+def capture_columns(
+    nest: Nest, columns: list[Array], count: int | None = None, depth: int = MAX_DEPTH
+) -> Layout:
+    """Append the arrays of `as_batch(nest, count)` to `columns`, and return the layout of a row.
+
+    Every batch and every `many` comes here, so the usual kinds of nest take a single walk.
+    """
+    if type(nest) is tuple and depth:
+        return tuple, tuple([capture_columns(item, columns, count, depth - 1) for item in nest])
+    if type(nest) is dict and depth:
+        children = [capture_columns(item, columns, count, depth - 1) for item in nest.values()]
+        return dict, tuple(children), plain_keys(*nest)
+    nest = plain(nest)
+    if type(nest) is np.ndarray and nest.ndim and count in (None, len(nest)):
+        columns.append(nest)
+        return nest.shape[1:], nest.dtype
+    batch = as_batch(nest, count, depth)
+    columns += [leaf for leaf in leaves(batch) if leaf is not None]
+    return layout_of(batch)
+
+
 def count_rows(batch: Nest) -> int:
     """The length of the leading axis that all the arrays of a batch share."""
-    counts = {len(leaf) for leaf in leaves(batch) if leaf is not None}
+    return shared_length([leaf for leaf in leaves(batch) if leaf is not None])
+
+
+def shared_length(columns: list[Array]) -> int:
+    counts = set(map(len, columns))
     if len(counts) != 1:
         found = f"lengths {sorted(counts)}" if counts else "no array"
         raise RequestError(f"the arrays need leading axes of one length, but there is {found}")

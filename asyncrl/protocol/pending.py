@@ -1,7 +1,7 @@
 """What a client keeps of one request, from the call until its reply."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from asyncrl.errors import Error
 from asyncrl.nests.codec import Frames, frame_bytes
@@ -54,6 +54,12 @@ class PendingRows(Pending):
         self.shared = type(rows) is tuple
         """Whether `body` has each row's `Place`, and not its bytes."""
         self.size = len(route.options) + (rows[2] if type(rows) is tuple else len(rows))
+
+    def copy(self) -> Self:
+        """As `copy.copy` does, which would show in the cost of a call."""
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__.update(self.__dict__)
+        return duplicate
 
     def pack(self, routes: Slots, acks: list[int], server_shares: bool) -> bytes:
         """Its frame, for the connection that has these routes."""

@@ -17,9 +17,9 @@ from asyncrl.errors import RemoteError, RequestError
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version
 from asyncrl.nests.codec import decode
-from asyncrl.nests.nest import Nest, leaves
+from asyncrl.nests.nest import Array, Nest, leaves
 from asyncrl.nests.plans import Chunk, Stacked, stacked_plan, write_ragged
-from asyncrl.nests.rows import as_batch, layout_of, stack
+from asyncrl.nests.rows import capture_columns, stack
 from asyncrl.protocol.frames import SHARED, WHOLE, Part
 from asyncrl.protocol.messages import EVERY_METHOD
 from asyncrl.server.inference.backlog import Span
@@ -112,9 +112,9 @@ class Batch:
                     parts.append(Part(count, number, *write_ragged(output[start : start + count])))
                     start += count
             else:
-                output = as_batch(output, self.rows)
-                plan = stacked_plan(layout_of(output))
-                payloads = plan.write(output, self.counts)
+                columns: list[Array] = []
+                plan = stacked_plan(capture_columns(output, columns, self.rows))
+                payloads = plan.write_columns(columns, self.counts)
                 for count, payload in zip(self.counts, payloads, strict=True):
                     parts.append(Part(count, number, plan, payload))
         except RequestError as error:
