@@ -31,9 +31,9 @@ class Pass(NamedTuple):
 class Model(Protocol):
     """A function of batches with weights that can be replaced.
 
-    The server calls `run` from one thread, and the rest from another. It only ever loads into a
-    clone that no batch is using, so `load` need not be atomic. A model may also have any of the
-    attributes of `Traits`.
+    The server calls `run` from one thread and the rest from another, or for an inline key all from
+    its loop. It only ever loads into a clone that no batch is using, so `load` need not be atomic.
+    A model may also have any of the attributes of `Traits`.
     """
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:

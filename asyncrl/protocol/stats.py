@@ -16,6 +16,8 @@ class KeyStats(msgspec.Struct, frozen=True, kw_only=True):
     max_wait: float | None
     inline: bool = False
     """Its batches run on the server's loop, so `loop_seconds` includes `forward_seconds`."""
+    device: str = ""
+    """Where its batches run. Empty before the first, and for a model without `passes`."""
     paths: dict[str, int]
     """How many batches ran eager, compiled or captured."""
     rows: int

@@ -16,7 +16,7 @@ import math
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asyncrl.concurrency.clock import this_clock
@@ -140,8 +140,10 @@ class Batcher:
 
     def stats(self) -> KeyStats:
         paths: Counter[str] = Counter()
+        device = ""
         for a_pass, count in list(self._passes.items()):
             paths[a_pass.path] += count
+            device = a_pass.device
         rules = self._rules_at(self._now()) if self._is_capped else self.rules
         return KeyStats(
             version=self._versions.newest.number,
@@ -150,6 +152,7 @@ class Batcher:
             min_batch=rules.min_batch,
             max_wait=rules.max_wait,
             inline=rules.inline,
+            device=device,
             paths=dict(paths),
             rows=self._rows,
             batches=self._batches,
@@ -204,7 +207,7 @@ class Batcher:
         batch = Batch(spans, version, self.hooks)
         self._running[batch] = None
         if self.rules.inline:
-            self._on_done(batch, *_run_here(batch))
+            self._on_done(batch, *run_here(batch.run))
             return
         done = functools.partial(self._on_done, batch)
         try:
@@ -424,10 +427,10 @@ class Batcher:
             self._timers[name] = self._loop.call_later(max(seconds, 0.001), ring)
 
 
-def _run_here(batch: Batch) -> tuple[Any, Exception | None]:
-    """Its result or its error. Ctrl-C is meant for the program, and not for the batch's callers."""
+def run_here(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """The result or the error of an inline key's work. Ctrl-C is for the program, not a caller."""
     try:
-        return batch.run(), None
+        return work(), None
     except KeyboardInterrupt:
         raise
     except BaseException as error:

@@ -4,6 +4,9 @@ Calls are checked here, and go on to the key's `Batcher`. A publish never touche
 serving. A thread loads the weights into a clone, or into a model that was freed, and only then does
 that become the newest version. Older versions live on while a pin or a batch holds them,
 and so does the one that checkpoints take, until its publisher commits a newer one.
+
+An inline key has no thread for its weights either. A pass reads all of them, so where passes are
+quick a load is too, and a thread would only compete with the loop for the interpreter.
 """
 
 import asyncio
@@ -13,6 +16,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from asyncrl.checkpoints.counter import DurableCounter
+from asyncrl.concurrency.tasks import resolve
 from asyncrl.concurrency.threads import Threads
 from asyncrl.errors import RequestError, unknown_name
 from asyncrl.models.model import (
@@ -34,7 +38,7 @@ from asyncrl.protocol.records import Call
 from asyncrl.protocol.server_session import Request
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Hooks
-from asyncrl.server.inference.batcher import Batcher
+from asyncrl.server.inference.batcher import Batcher, run_here
 
 T = TypeVar("T")
 _Check = Callable[[Weights, Mapping[str, Any]], None]
@@ -162,16 +166,16 @@ class Key:
 
     def copy_weights(self, version: Version[Model]) -> asyncio.Future[Weights]:
         """Holds the version from now until it is copied."""
-        return self._off_loop(version, "read the weights of", weights_of)
+        return self._work_on(version, "read the weights of", weights_of)
 
     async def _load_spare(self, weights: Any, check: _Check | None = None) -> Model:
         """Load into a model that no batch is using, so that calls go on and see all or nothing."""
         load = functools.partial(
             _loaded, spare=self.live.take_spare(), weights=weights, check=check
         )
-        return await self._off_loop(self.live.newest, "publish to", load)
+        return await self._work_on(self.live.newest, "publish to", load)
 
-    def _off_loop(
+    def _work_on(
         self, version: Version[Model], action: str, function: Callable[[Model], T]
     ) -> asyncio.Future[T]:
         def work() -> T:
@@ -181,6 +185,10 @@ class Key:
                 cause = error if isinstance(error, RequestError) else repr(error)
                 raise RequestError(f"cannot {action} {self.name!r}: {cause}") from error
 
+        if self.batcher.rules.inline:
+            future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+            resolve(future, *run_here(work))
+            return future
         future = self._loader.run(work)
         self.live.hold(version)
         future.add_done_callback(lambda _: self.live.release(version))

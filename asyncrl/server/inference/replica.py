@@ -161,9 +161,15 @@ class ReplicaKey(Key):
 
     async def _sync(self) -> None:
         newest, *_ = await ask(self._upstream, Op.VERSIONS, self.name)
-        if (self._upstream.terms.epoch, newest) == (self._epoch, self.live.newest.number):
+        await self._sync_to(newest)
+
+    async def _sync_to(self, newest: int) -> None:
+        """Load the primary's newest weights, unless that version or a later one is here."""
+        if self._has(None, newest):
             return
         fetched = await self._fetch(None)
+        if self._has(None, fetched.version):  # `newest` was of a primary that has since restarted.
+            return
         epoch = self._upstream.terms.epoch
         model = await self._load_spare(fetched.weights)
         if epoch != self._epoch:
@@ -181,9 +187,9 @@ class ReplicaKey(Key):
         while True:
             try:
                 async with contextlib.aclosing(on_primary.versions()) as versions:
-                    async for _ in versions:
+                    async for newest in versions:
                         async with self._loading:
-                            await self._sync()
+                            await self._sync_to(newest)
                         last_error = None
             except Error as error:
                 if last_error is None:

@@ -122,3 +122,26 @@ def test_ctrl_c_during_a_pass_reaches_the_program():
 def test_inline_must_be_true_or_false():
     with pytest.raises(asyncrl.ConfigError, match="True or False, not 'no'"):
         asyncrl.Server().bind("f", abs, inline="no")
+
+
+async def test_an_inline_key_loads_on_the_loop_and_keeps_its_version_if_that_fails(server, client):
+    threads = []
+
+    class Watched(Scale):
+        def clone(self):
+            return Watched(1)
+
+        def load(self, weights):
+            threads.append(threading.get_ident())
+            super().load(weights)
+            if weights["factor"] < 0:
+                raise ValueError("negative")
+
+    server.bind("f", Watched(1), inline=True)
+    model = client.model("f")
+    await model.publish(factor(2))
+    with pytest.raises(asyncrl.RequestError, match="negative"):
+        await model.publish(factor(-3))
+    assert await model.stamped(1.0) == (2, 1)
+    assert await model.weights() == (factor(2), 1)
+    assert threads == [threading.get_ident()] * 2
