@@ -33,6 +33,8 @@ class WorkerSeconds(msgspec.Struct, frozen=True, kw_only=True):
     """Its mean actor awaited an environment, and then its turn on the loop."""
     model: float = 0.0
     """The busiest model of its local replica ran."""
+    inline: float = 0.0
+    """Its loop ran the inline models of its local replica."""
 
     def __add__(self, other: "WorkerSeconds") -> "WorkerSeconds":
         names = self.__struct_fields__

@@ -1,10 +1,10 @@
 """Which part holds a run back, from the share of the time that each part is busy.
 
 A part is the bottleneck when it hardly ever waits. The parts are those that can work side by side:
-each role's workers, the server's loop, each model, and the learner. A worker's own code and its
-environments share one interpreter, so they compete with the other parts as their sum, and only
-then with each other. If every part waits most of the time, what joins them is the limit: the room
-of a queue, or round trips.
+each role's workers, the server's loop, each model, and the learner. A worker's own code, its
+environments and its inline models share one interpreter, so they compete with the other parts as
+their sum, and only then with each other. If every part waits most of the time, what joins them is
+the limit: the room of a queue, or round trips.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ _ALWAYS_BUSY = 0.9
 _NO_TIME_TO_SPARE = 0.8
 _BUSY = 0.5  # below which no part counts as the bottleneck
 _QUIET_THREADS = 0.2  # below which they seldom keep the loop from the interpreter's lock
+
+_QUICK_PASS_MS = 2.0  # below which the trip to the server is a large part of a call
 
 _ROLE = "role "  # and its name, as a part
 
@@ -43,6 +45,7 @@ class Observed:
 class _WorkerShares:
     actors: float
     environment: float
+    inline_models: float
     together: float
 
 
@@ -52,7 +55,7 @@ def busy_shares(seen: Observed) -> dict[str, float]:
     busy["model"] = max((key.busy for key in seen.keys.values()), default=0.0)
     if seen.worker:
         worker = _split(seen.worker, seen.env_mode)
-        busy["model"] = max(busy["model"], seen.worker.model)
+        busy["model"] = max(busy["model"], seen.worker.model, worker.inline_models)
         busy["learner"] = seen.learner
         busy["environment"] = worker.environment
         busy["workers"] = worker.actors
@@ -64,6 +67,13 @@ def busy_shares(seen: Observed) -> dict[str, float]:
 def bottleneck(seen: Observed) -> str:
     """What holds the run back and what to do about it, for the user."""
     part, share = _busiest(seen)
+    verdict = _verdict(part, share, seen)
+    if _suits_local_inference(seen) and _waits_for_the_server(part, share, seen):
+        return f'{verdict} The forward passes are quick, so try rollout.inference = "local".'
+    return verdict
+
+
+def _verdict(part: str, share: float, seen: Observed) -> str:
     if share < _BUSY:
         return _when_nothing_is_busy(seen)
     name, advice = _name_and_advice(part, seen)
@@ -73,19 +83,38 @@ def bottleneck(seen: Observed) -> str:
     return verdict
 
 
+def _suits_local_inference(seen: Observed) -> bool:
+    """Whether the workers call the server's models, and all of those are quick on a CPU."""
+    if seen.worker is None or seen.worker.model:
+        return False
+    called = [key for key in seen.keys.values() if key.calls_per_second]
+    quick = [key.device == "cpu" and key.forward_ms < _QUICK_PASS_MS for key in called]
+    return bool(quick) and all(quick)
+
+
+def _waits_for_the_server(part: str, share: float, seen: Observed) -> bool:
+    """Any other part gains from quicker calls only if it has time to spare."""
+    if part in ("server", "model"):
+        return True
+    awaits_environments = part == "environment" and seen.env_mode != "inline"
+    return share < _NO_TIME_TO_SPARE and not awaits_environments
+
+
 def _split(time: WorkerSeconds, env_mode: str) -> _WorkerShares:
-    env_threads = 0.0 if env_mode == "inline" else max(0.0, time.threads - time.model)
-    loop = max(time.loop, time.blocked)
+    model_thread = max(0.0, time.model - time.inline)
+    env_threads = 0.0 if env_mode == "inline" else max(0.0, time.threads - model_thread)
+    loop = max(time.loop, time.blocked + time.inline)
     if env_threads < _QUIET_THREADS:  # Otherwise a task may be waiting for them to let it run.
         loop = max(loop, time.tasks)
     # Outside inline mode, the loop only hands steps over, and that is the worker's own cost.
-    actors = loop - time.blocked if env_mode == "inline" else loop
+    actors = loop - time.inline - (time.blocked if env_mode == "inline" else 0.0)
 
     # Threads that use more than one core are working outside the interpreter.
     interpreter = loop if env_threads > 1 else loop + env_threads
     if interpreter < _NO_TIME_TO_SPARE and time.awaited > interpreter:
-        return _WorkerShares(actors, environment=time.awaited, together=time.awaited)
-    return _WorkerShares(actors, environment=interpreter - actors, together=interpreter)
+        return _WorkerShares(actors, time.awaited, time.inline, together=time.awaited)
+    environment = interpreter - actors - time.inline
+    return _WorkerShares(actors, environment, time.inline, together=interpreter)
 
 
 def _busiest(seen: Observed) -> tuple[str, float]:
@@ -93,8 +122,12 @@ def _busiest(seen: Observed) -> tuple[str, float]:
     loops = {"server": busy["server"]}
     if seen.worker:
         worker = _split(seen.worker, seen.env_mode)
-        larger = "environment" if worker.environment > worker.actors else "workers"
-        loops[larger] = min(worker.together, 1.0)
+        inside = {
+            "workers": worker.actors,
+            "environment": worker.environment,
+            "local model": worker.inline_models,
+        }
+        loops[max(inside, key=inside.__getitem__)] = min(worker.together, 1.0)
 
     # A loop that never rests makes the others look busy: a model waits for the interpreter's lock,
     # and the learner's requests lie unread.
@@ -111,8 +144,8 @@ def _name_and_advice(part: str, seen: Observed) -> tuple[str, str]:
         return "The server's loop", "send more rows in each call, or add a replica"
     if part == "learner":
         return "The learner", "set learner.device to a GPU, or raise learner.threads"
-    if part == "model":
-        return _model_and_advice(seen)
+    if part in ("model", "local model"):
+        return _model_and_advice(part, seen)
     if part.startswith(_ROLE):
         role = part.removeprefix(_ROLE)
         return f"The role {role!r}", f"raise rollout.roles.{role}"
@@ -125,9 +158,9 @@ def _name_and_advice(part: str, seen: Observed) -> tuple[str, str]:
     return "The environment", "raise rollout.concurrency, or rollout.workers if it computes"
 
 
-def _model_and_advice(seen: Observed) -> tuple[str, str]:
+def _model_and_advice(part: str, seen: Observed) -> tuple[str, str]:
     local = seen.worker.model if seen.worker else 0.0
-    if all(key.busy < local for key in seen.keys.values()):
+    if part == "local model" or all(key.busy < local for key in seen.keys.values()):
         return "The workers' local model", "raise rollout.workers, or set rollout.devices to GPUs"
     name, key = max(seen.keys.items(), key=lambda item: item[1].busy)
     is_full = key.mean_batch > 0.8 * key.max_batch

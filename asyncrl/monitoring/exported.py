@@ -56,6 +56,7 @@ DECLARED: dict[str, list[Metric]] = {
     "keys.max_batch": [_gauge("key_max_batch", "Most rows that a batch may have.")],
     "keys.min_batch": [_gauge("key_min_batch", "Rows that a batch waits for.")],
     "keys.max_wait": [_gauge("key_max_wait", "Most seconds that a batch waits for rows.")],
+    "keys.inline": [_gauge("key_inline", "1 if its batches run on the server's loop.")],
     "queues.size": [_gauge("queue_size", "Items in the queue.")],
     "queues.reserved": [_gauge("queue_reserved", "Items handed out, and not yet confirmed.")],
     "queues.held": [_gauge("queue_held", "Room held by open slots and by taken items.")],
@@ -102,6 +103,9 @@ DECLARED: dict[str, list[Metric]] = {
     ],
     "run.totals.worker_model": [
         _counter("worker_model_seconds", "Time in forward passes of the workers' own replicas.")
+    ],
+    "run.totals.worker_inline": [
+        _counter("worker_inline_seconds", "Time in forward passes on the workers' loops.")
     ],
     "run.totals.server_tasks": [_counter("task_seconds", "The server's time inside tasks.")],
     "run.totals.learner_samples": [_counter("learner_checks", "Checks of what the learner does.")],

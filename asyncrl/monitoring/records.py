@@ -88,6 +88,7 @@ class KeyRates(msgspec.Struct, frozen=True, kw_only=True):
     forward_ms: float
     busy: float
     """The share of the time in forward passes."""
+    device: str = ""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

@@ -137,4 +137,5 @@ def _key_rates(before: KeyStats | None, after: KeyStats, seconds: float) -> KeyR
         queue_wait_ms=1000 * waited / (rows or 1),
         forward_ms=1000 * forward / (batches or 1),
         busy=forward / seconds,
+        device=after.device,
     )

@@ -1,12 +1,14 @@
 """Which part `status` names, from worked numbers, and the clocks that give such numbers."""
 
 import asyncio
+import dataclasses
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from asyncrl.agent.reports import WorkerSeconds
@@ -31,6 +33,10 @@ def observed(model=0.1, batch=8, server=0.1, learner=0.1, mode="inline", queue=N
     )
     rest = {"learner": learner, "cramped_queue": queue, "env_mode": mode}
     return Observed(server, {"policy": key}, WorkerSeconds(**worker), **rest)
+
+
+def with_local_model(**worker):
+    return dataclasses.replace(observed(model=0.0), worker=WorkerSeconds(**worker))
 
 
 CASES = {
@@ -99,6 +105,14 @@ CASES = {
         observed(loop=0.6, learner=0.4, queue="unrolls"),
         "raise rollout.workers. It also waits for the room of the queue 'unrolls'",
     ),
+    "an inline model's time is not the actors'": (
+        with_local_model(loop=0.95, blocked=0.2, model=0.6, inline=0.6),
+        "The workers' local model is the bottleneck, busy 95%",
+    ),
+    "an inline model counts with the rest of its worker": (
+        with_local_model(loop=0.95, blocked=0.45, model=0.3, inline=0.3),
+        "The environment is the bottleneck, busy 95%",
+    ),
     "an idle server": (Observed(), "Nothing is busy, and no calls are coming."),
 }
 
@@ -107,6 +121,28 @@ CASES = {
 def test_the_part_that_hardly_waits_is_named(case):
     seen, expected = CASES[case]
     assert expected in bottleneck(seen)
+
+
+@pytest.mark.parametrize(
+    ("seen", "device", "forward_ms", "is_advised"),
+    [
+        (observed(loop=0.4), "cpu", 0.2, True),
+        (observed(server=0.95), "cpu", 0.2, True),
+        (observed(loop=0.5, learner=0.6), "cpu", 0.2, True),
+        (observed(loop=0.4), "cuda:0", 0.2, False),
+        (observed(loop=0.4), "", 0.2, False),
+        (observed(model=0.95), "cpu", 20, False),
+        (observed(learner=0.95), "cpu", 0.2, False),
+        (observed(loop=0.95), "cpu", 0.2, False),
+        (observed(mode="thread", loop=0.1, awaited=0.7), "cpu", 0.2, False),
+        (with_local_model(loop=0.4, model=0.1, inline=0.1), "cpu", 0.2, False),
+        (dataclasses.replace(observed(server=0.95), worker=None), "cpu", 0.2, False),
+    ],
+)
+def test_local_inference_is_advised_where_it_would_help(seen, device, forward_ms, is_advised):
+    key = msgspec.structs.replace(seen.keys["policy"], device=device, forward_ms=forward_ms)
+    verdict = bottleneck(dataclasses.replace(seen, keys={"policy": key}))
+    assert ('rollout.inference = "local"' in verdict) == is_advised
 
 
 def test_each_part_has_its_share():

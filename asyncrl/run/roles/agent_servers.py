@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -20,8 +21,22 @@ from asyncrl.server.server import Server
 _IN_PROCESS = Listening()
 
 
-def make_server(config: Config, listening: Listening, **options: Any) -> Server:
-    return Server(
+class WorkersReplica(Server):
+    """Binds each `TorchModel` on the CPU inline. In a thread, it would slow the worker's actors."""
+
+    def bind(self, key: str, model: Any, **options: Any) -> None:
+        # A TorchModel can only exist once the agent has imported it. Some agents have no torch.
+        torch_models = sys.modules.get("asyncrl.models.torch.model")
+        is_torch = torch_models is not None and isinstance(model, torch_models.TorchModel)
+        if is_torch and model.device.type == "cpu":
+            options.setdefault("inline", True)
+        super().bind(key, model, **options)
+
+
+def make_server(
+    config: Config, listening: Listening, kind: type[Server] = Server, **options: Any
+) -> Server:
+    return kind(
         listening.address,
         broadcast=listening.broadcast,
         insecure=listening.insecure,
@@ -66,7 +81,9 @@ async def serving_trained(
 async def serving_replica(
     config: Config, primary: str, listening: Listening = _IN_PROCESS
 ) -> AsyncIterator[Server]:
-    server = make_server(config, listening, follow=primary)
+    """One that listens on no address is inside a worker."""
+    kind = WorkersReplica if listening.address is None else Server
+    server = make_server(config, listening, kind, follow=primary)
     await set_up(server, config)
     if not server.stats()["keys"]:
         raise ConfigError(f"the agent {config.agent!r} binds no model for a replica to serve")

@@ -43,4 +43,5 @@ class WorkerClocks:
             loop=runnable_seconds(),
             tasks=self._tasks.seconds,
             model=max((key["forward_seconds"] for key in keys), default=0.0),
+            inline=sum(key["forward_seconds"] for key in keys if key["inline"]),
         )
