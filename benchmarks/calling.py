@@ -55,10 +55,10 @@ async def drive(call, row, callers, seconds):
 
 
 @contextlib.asynccontextmanager
-async def serving(name, address, max_batch=256, device="cpu", **options):
+async def serving(name, address, max_batch=256, device="cpu", inline=False, **options):
     async with asyncrl.Server(address) as server:
         model = asyncrl.TorchModel(network(name), device=device, **options)
-        server.bind("policy", model, max_batch=max_batch)
+        server.bind("policy", model, max_batch=max_batch, inline=inline)
         yield server
 
 
@@ -73,8 +73,8 @@ async def call_from(pipe, address, row, callers, seconds):
         pipe.send(await drive(client.model("policy"), row, callers, seconds))
 
 
-def ours(name, callers, seconds):
-    with in_another_process(serve, name, "tcp://127.0.0.1:0", {}) as address:
+def ours(name, callers, seconds, inline=False):
+    with in_another_process(serve, name, "tcp://127.0.0.1:0", {"inline": inline}) as address:
         return from_another_process(call_from, address, ROWS[name], callers, seconds)
 
 

@@ -5,32 +5,35 @@ Each caller makes one-row calls, one after another. TorchRL is left out if it is
 
 import functools
 import importlib.util
-import os
 import statistics
-from unittest import mock
 
 import inference_peers as peers
 from calling import Load, our_crowd, ours
 from floor import floor, floor_crowd
-from measuring import alternate, arguments, from_another_process, print_table, spread
+from measuring import (
+    alternate,
+    arguments,
+    from_another_process,
+    keeping_memory,
+    print_table,
+    spread,
+)
 from workloads import bare_forward
-
-_KEEP_MEMORY = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 32))
 
 
 def bare(name, callers, seconds):
-    """glibc gives memory back between large passes, which would cost a CNN a third of its time."""
-    with mock.patch.dict(os.environ, _KEEP_MEMORY):
+    with keeping_memory():
         return Load.of(from_another_process(bare_forward, name, seconds), [])
 
 
 OURS, FLOOR, BARE = {"asyncrl": ours}, {"The floor": floor}, {"Bare forward pass": bare}
+INLINE = {"asyncrl, inline": functools.partial(ours, inline=True)}
 TORCHRL = {"TorchRL, in-process": peers.torchrl}
 CROWDS = {"asyncrl": our_crowd, "The floor": floor_crowd, "TorchRL, slots": peers.torchrl_slots}
 TABLES = {  # the title, the network, the callers, and the sides
     "crowd": ("4→64→64→2, 16 processes of one caller", "small", 16, CROWDS),
-    "one": ("4→64→64→2, one caller", "small", 1, OURS | FLOOR | TORCHRL),
-    "small": ("4→64→64→2, 256 callers", "small", 256, OURS | FLOOR | TORCHRL),
+    "one": ("4→64→64→2, one caller", "small", 1, OURS | INLINE | FLOOR | TORCHRL),
+    "small": ("4→64→64→2, 256 callers", "small", 256, OURS | INLINE | FLOOR | TORCHRL),
     "frames": ("Frames into no model, 256 callers", "nothing", 256, OURS | FLOOR | TORCHRL),
     "wide": ("128→512→512→512→8, 256 callers", "wide", 256, OURS | BARE | FLOOR),
     "cnn": ("Nature CNN, 256 callers", "cnn", 256, OURS | BARE),

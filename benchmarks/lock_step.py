@@ -1,22 +1,15 @@
 """PPO as it is written by hand: one process, and one forward pass for all environments a step.
 
-`python lock_step.py TASK SEED` prints JSON. TASK is `uneven`, whose environments step in threads,
-or `plain`: CartPole until the last 100 episodes average 475.
+It plays CartPole. The uneven simulators step in threads, and each step waits for the slowest.
 """
 
-import json
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import gymnasium
 import numpy as np
 import torch
 from torch import nn
-from training_peers import Watch
-from uneven import ENVIRONMENTS, SECONDS, SETTINGS, Uneven
+from training_tasks import Uneven
 
-GAMMA, LAMBDA, BATCH = SETTINGS["gamma"], SETTINGS["gae_lambda"], SETTINGS["batch_size"]
 REWARD_SCALE = 0.1
 
 
@@ -41,9 +34,10 @@ class Player:
 
 
 @torch.no_grad()
-def collect(players, for_each, actor, critic):
+def collect(players, for_each, actor, critic, settings):
+    gamma, gae_lambda = settings["gamma"], settings["gae_lambda"]
     steps = []
-    for _ in range(BATCH // ENVIRONMENTS):
+    for _ in range(settings["batch_size"] // len(players)):
         seen = torch.from_numpy(np.array([player.observation for player in players]))
         log_p = actor(seen).log_softmax(1)
         actions = log_p.exp().multinomial(1)
@@ -54,16 +48,16 @@ def collect(players, for_each, actor, critic):
         torch.stack, zip(*steps, strict=True)
     )
     values = critic(seen).squeeze(2)
-    gains = REWARD_SCALE * rewards.float() + GAMMA * ~terminated * critic(after).squeeze(2) - values
+    gains = REWARD_SCALE * rewards.float() + gamma * ~terminated * critic(after).squeeze(2) - values
     for step in range(len(gains) - 2, -1, -1):
-        gains[step] += GAMMA * LAMBDA * ~over[step] * gains[step + 1]
+        gains[step] += gamma * gae_lambda * ~over[step] * gains[step + 1]
     scaled = (gains - gains.mean()) / (gains.std() + 1e-8)
     return [column.flatten(0, 1) for column in (seen, actions, log_p, scaled, gains + values)]
 
 
-def update(batch, actor, critic, optimizer):
-    for _ in range(SETTINGS["epochs"]):
-        for rows in torch.randperm(BATCH).split(SETTINGS["minibatch_size"]):
+def update(batch, actor, critic, optimizer, settings):
+    for _ in range(settings["epochs"]):
+        for rows in torch.randperm(settings["batch_size"]).split(settings["minibatch_size"]):
             seen, actions, log_p, gains, returns = (column[rows] for column in batch)
             ratio = (actor(seen).log_softmax(1).gather(1, actions).ravel() - log_p).exp()
             policy_loss = -torch.minimum(ratio * gains, ratio.clamp(0.8, 1.2) * gains).mean()
@@ -73,23 +67,17 @@ def update(batch, actor, critic, optimizer):
             optimizer.step()
 
 
-def main(task, seed):
+def train(task, seed, watch):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    actor, critic, returns, watch = network(2), network(1), [], Watch()
+    actor, critic, returns = network(2), network(1), []
     parameters = nn.ModuleList([actor, critic]).parameters()
-    optimizer = torch.optim.Adam(parameters, SETTINGS["learning_rate"], eps=1e-5, fused=True)
-    is_uneven = task == "uneven"
-    envs = [Uneven() if is_uneven else gymnasium.make("CartPole-v1") for _ in range(ENVIRONMENTS)]
-    players = [Player(env, seed * ENVIRONMENTS + n, returns) for n, env in enumerate(envs)]
-    for_each = ThreadPoolExecutor(ENVIRONMENTS).map if is_uneven else map
-    steps, deadline = 0, time.perf_counter() + SECONDS if is_uneven else np.inf
-    while not watch.is_over(returns, steps) and time.perf_counter() < deadline:
+    optimizer = torch.optim.Adam(parameters, task.settings["learning_rate"], eps=1e-5, fused=True)
+    players = [Player(task.make(), seed * task.count + n, returns) for n in range(task.count)]
+    for_each = ThreadPoolExecutor(task.count).map if task.make is Uneven else map
+    steps = 0
+    while not watch.is_over(steps, returns):
         returns.clear()
-        update(collect(players, for_each, actor, critic), actor, critic, optimizer)
-        steps += BATCH
-    print(json.dumps(watch.result() | {"steps_per_second": steps / watch.seconds}))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+        batch = collect(players, for_each, actor, critic, task.settings)
+        update(batch, actor, critic, optimizer, task.settings)
+        steps += task.settings["batch_size"]

@@ -2,17 +2,21 @@
 
 import argparse
 import contextlib
+import math
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
+from unittest import mock
 
 import uvloop
 
 
 def arguments(doc, rounds=5, **defaults):
     parser = argparse.ArgumentParser(description=doc)
-    for name, default in {"rounds": rounds, **defaults}.items():
+    parser.add_argument("--runs", "--rounds", dest="rounds", type=int, default=rounds)
+    for name, default in defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
     return parser.parse_args()
 
@@ -49,6 +53,15 @@ def from_another_process(function, *args):
         return result
 
 
+def keeping_memory():
+    """For the processes that start meanwhile, turn glibc's trimming off, as a run does in its own.
+
+    glibc gives memory back between large passes, which would cost a CNN a third of its time.
+    """
+    names = "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
+    return mock.patch.dict(os.environ, dict.fromkeys(names, str(1 << 32)))
+
+
 def alternate(sides, rounds):
     """Call each of `sides` in turn, `rounds` times, so that noise falls on all alike."""
     results = {name: [] for name in sides}
@@ -72,7 +85,7 @@ def print_rates(title, unit, results):
     """Each side's median and range, and how many times as fast the first side is."""
     ours = statistics.median(next(iter(results.values())))
     rows = [
-        (name, spread(rates), f"{ours / statistics.median(rates):.2f}")
+        (name, spread(rates), f"{ours / (statistics.median(rates) or math.nan):.2f}")
         for name, rates in results.items()
     ]
     print_table([title, unit, "First row ÷ this"], rows)

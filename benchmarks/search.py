@@ -1,16 +1,27 @@
 """Simulations a second in 256 games of Gumbel self-play, beside mctx and the bare forward pass.
 
-asyncrl plays OpenSpiel's games, a coroutine each, with its server in a second process. mctx plays
-pgx's, and JAX compiles the game, the search and the network into one program for all cores. The
-network is alike on all sides: two convolutions of 32 planes, and two dense layers.
+asyncrl plays OpenSpiel's games, a coroutine each, with its server in a second process. Inline, two
+processes play half of the games each, and run the network on their own loops. mctx plays pgx's
+games, and JAX compiles the game, the search and the network into one program for all cores. The
+network is alike on all sides: two convolutions of 32 planes, and two dense layers. glibc's trimming
+is off on all sides.
 """
 
 import asyncio
+import multiprocessing
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from measuring import alternate, arguments, from_another_process, in_another_process, print_rates
+from measuring import (
+    alternate,
+    arguments,
+    from_another_process,
+    in_another_process,
+    keeping_memory,
+    print_rates,
+)
 
 import asyncrl
 from asyncrl import search
@@ -77,7 +88,7 @@ async def serve(pipe, work):
         await server.serve_forever()
 
 
-async def play_ours(pipe, address, work, seconds):
+async def rate_of_games(client, work, count, seconds):
     rules, rng = rules_of(Settings(game=work.spiel, residual=True)), np.random.default_rng(0)
     done = 0
 
@@ -95,18 +106,39 @@ async def play_ours(pipe, address, work, seconds):
                 )
                 state = rules.play(state, found.action)
 
-    async with asyncrl.connect(address) as client, asyncio.TaskGroup() as games:
-        for _ in range(GAMES):
-            games.create_task(play(Thinker(rules, client.model("net"))))
+    async with asyncio.TaskGroup() as group:
+        games = [group.create_task(play(Thinker(rules, client.model("net")))) for _ in range(count)]
         await asyncio.sleep(WARM_UP_SECONDS)
         done, start = 0, time.perf_counter()
         await asyncio.sleep(seconds)
-        pipe.send(done / (time.perf_counter() - start))
+        rate = done / (time.perf_counter() - start)
+        for game in games:
+            game.cancel()
+    return rate
+
+
+async def play_ours(pipe, address, work, seconds):
+    async with asyncrl.connect(address) as client:
+        pipe.send(await rate_of_games(client, work, GAMES, seconds))
 
 
 def ours(work, seconds):
     with in_another_process(serve, work) as address:
         return from_another_process(play_ours, address, work, seconds)
+
+
+async def play_half_inline(pipe, both_are_ready, work, seconds):
+    async with asyncrl.Server() as server, asyncrl.connect(server) as client:
+        server.bind("net", asyncrl.TorchModel(network(work), device="cpu"), inline=True)
+        both_are_ready.wait()
+        pipe.send(await rate_of_games(client, work, GAMES // 2, seconds))
+
+
+def ours_inline(work, seconds):
+    half = play_half_inline, multiprocessing.get_context("spawn").Barrier(2), work, seconds
+    with ThreadPoolExecutor(2) as threads:
+        halves = [threads.submit(from_another_process, *half) for _ in range(2)]
+        return sum(one.result() for one in halves)
 
 
 def in_jax(work):
@@ -181,13 +213,15 @@ def main():
     args = arguments(__doc__, seconds=4.0)
     for title, work in WORKS.items():
         sides = {
-            "asyncrl": lambda work=work: ours(work, args.seconds),
+            "asyncrl, inline": lambda work=work: ours_inline(work, args.seconds),
+            "asyncrl, through a server": lambda work=work: ours(work, args.seconds),
             "mctx": lambda work=work: from_another_process(theirs, work, args.seconds),
             "The bare pass, on one core": lambda w=work: from_another_process(
                 bare, w, args.seconds
             ),
         }
-        print_rates(title, "Simulations/s", alternate(sides, args.rounds))
+        with keeping_memory():
+            print_rates(title, "Simulations/s", alternate(sides, args.rounds))
 
 
 if __name__ == "__main__":

@@ -1,177 +1,265 @@
-"""One training run of a peer: `python training_peers.py PEER TASK SEED`, which prints JSON.
+"""One training run of a peer: `python training_peers.py PEER TASK SEED SECONDS`, which prints JSON.
 
-Sample Factory and RLlib need other versions of NumPy and Gymnasium, so this file imports nothing
-from asyncrl, and can run in their own environments.
+Without SECONDS, it trains until CartPole is solved. Each peer gets the task's networks, batches and
+epochs, and one thread for torch unless the network is large enough to gain from more.
+
+PufferLib and rlgym-learn ask for other versions of NumPy and torch than they need. Install them
+with `pip install --no-deps --target FOLDER`, and put that folder on PYTHONPATH:
+
+    pufferlib-core==3.0.23 rich-argparse nvidia-ml-py pyro-ppl pyro-api opt_einsum tqdm
+    rlgym-learn==2.0.0 rlgym-learn-algos==0.4.2 rlgym rlgym-api
 """
 
-import collections
+import contextlib
+import functools
 import json
-import logging
-import statistics
 import sys
 import tempfile
-import time
 
-import gymnasium
 import numpy as np
+from training_tasks import TASKS, RateWatch, SolvingWatch, Uneven, pong
 
-TARGET, CARTPOLE_SECONDS, PONG_SECONDS = 475, 60, 40
-
-
-class Watch:
-    """Times from the first step until the last 100 training episodes average the target."""
-
-    def __init__(self):
-        self.recent, self.start, self.steps = collections.deque([0], 100), None, 0
-
-    def is_over(self, returns, steps):
-        self.start, self.steps = self.start or time.perf_counter(), steps
-        self.recent.extend(returns)
-        self.seconds = time.perf_counter() - self.start
-        solved = (
-            len(returns) and len(self.recent) == 100 and statistics.fmean(self.recent) >= TARGET
-        )
-        return solved or self.seconds > CARTPOLE_SECONDS
-
-    def result(self):
-        mean = statistics.fmean(self.recent)
-        return {"seconds": self.seconds, "env_steps": self.steps, "mean_return": mean}
+READY_SHARE = 0.25  # of the uneven simulators, for which a peer that can act on a part waits
 
 
-def stable_baselines3(task, seed):
+def hand_written(task, seed, watch):
+    import lock_step
+
+    lock_step.train(task, seed, watch)
+
+
+def stable_baselines3(task, seed, watch):
     import torch
-    from stable_baselines3 import PPO
+    from stable_baselines3 import DQN, PPO
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
-    class Native(DummyVecEnv):
-        """Gymnasium's native vector CartPole, reset on the spot as Stable-Baselines3 expects."""
+    class Watching(BaseCallback):
+        """It looks once for each collection of steps, after the update on the one before."""
 
-        def __init__(self, count):
-            super().__init__([lambda: gymnasium.make("CartPole-v1")] * count)
-            self._env = gymnasium.make_vec("CartPole-v1", count, "vector_entry_point").unwrapped
+        is_over = False
+        returns = ()
 
-        def reset(self):
-            return self._env.reset(seed=seed)[0]
+        def _on_rollout_start(self):
+            if self.num_timesteps >= settings.get("min_size", 0):
+                self.is_over = watch.is_over(self.num_timesteps, self.returns)
+            self.returns = []
 
-        def step_wait(self):
-            env, infos = self._env, [{} for _ in range(self.num_envs)]
-            observations, rewards, terminated, truncated, _ = env.step(self.actions)
-            for i in np.flatnonzero(terminated | truncated):
-                infos[i]["terminal_observation"] = observations[i].copy()
-                infos[i]["TimeLimit.truncated"] = not terminated[i]
-                observations[i] = env.state[:, i] = env.np_random.uniform(-0.05, 0.05, 4)
-                env.steps[i], env.prev_done[i] = 0, False
-            return observations, rewards, terminated | truncated, infos
-
-    class Stop(BaseCallback):
         def _on_step(self):
-            ended = [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]
-            return not watch.is_over(ended, self.num_timesteps)
+            self.returns += [i["episode"]["r"] for i in self.locals["infos"] if "episode" in i]
+            return not self.is_over
 
-    torch.set_num_threads(1)  # Faster than two, on a network this small.
-    envs = VecMonitor(Native(32)) if task == "vector" else make_vec_env("CartPole-v1", 32, seed)
-    tuned = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "gamma": 0.98, "gae_lambda": 0.8}
-    watch = Watch()
-    PPO("MlpPolicy", envs, 3e-3, seed=seed, device="cpu", **tuned).learn(10**7, Stop())
-    return watch.result()
+    settings, makers = task.settings, [task.make] * task.count
+    if task.make is not pong:
+        torch.set_num_threads(1)
+    envs = SubprocVecEnv(makers, "fork") if task.make is Uneven else DummyVecEnv(makers)
+    policy = "MultiInputPolicy" if hasattr(envs.observation_space, "spaces") else "MlpPolicy"
+    policy = "CnnPolicy" if task.make is pong else policy
+    if task is TASKS["dqn"]:
+        kind = DQN
+        options = {
+            "batch_size": settings["batch_size"],
+            "learning_starts": settings["min_size"],
+            "train_freq": 1,
+            "gradient_steps": task.count * settings["samples_per_insert"] // settings["batch_size"],
+            "policy_kwargs": {"net_arch": settings["hidden"]},
+        }
+    else:
+        kind = PPO
+        options = {name: settings[name] for name in ("learning_rate", "gamma", "gae_lambda")}
+        options["n_steps"] = settings["batch_size"] // task.count
+        options |= {"batch_size": settings["minibatch_size"], "n_epochs": settings["epochs"]}
+    if isinstance(watch, SolvingWatch):  # With these it solves CartPole soonest.
+        envs = DummyVecEnv([task.make] * 32)
+        options |= {"n_steps": 32, "n_epochs": 4, "learning_rate": 3e-3}
+    kind(policy, VecMonitor(envs), seed=seed, device="cpu", **options).learn(10**9, Watching())
+    envs.close()
 
 
-def rllib(task, seed):
-    import ray
+def pufferlib(task, seed, watch):
     import torch
-    from ray.rllib.algorithms.ppo import PPOConfig
+    from lock_step import network
+    from pufferlib import emulation, pufferl, vector
+
+    class ActorCritic(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor, self.critic = network(2), network(1)
+
+        def forward_eval(self, observations, state=None):
+            return self.actor(observations), self.critic(observations)
+
+        forward = forward_eval
+
+    def make(buf=None, seed=0):
+        return emulation.GymnasiumPufferEnv(env=task.make(), buf=buf)
 
     torch.set_num_threads(1)
-    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
-    watch, ended = Watch(), []
-    tuned = {"train_batch_size_per_learner": 1024, "minibatch_size": 512, "num_epochs": 4}
-    tuned |= {"lr": 3e-3, "gamma": 0.98, "lambda_": 0.8, "use_kl_loss": False, "clip_param": 0.2}
-    algorithm = (
-        PPOConfig()
-        .environment("CartPole-v1")
-        .env_runners(num_env_runners=0, num_envs_per_env_runner=32)
-        .training(vf_clip_param=1e9, grad_clip=0.5, **tuned)
-        .rl_module(model_config={"fcnet_hiddens": [64, 64], "vf_share_layers": False})
-        .callbacks(
-            on_episode_end=lambda episode, prev_episode_chunks=(), **_: ended.append(
-                sum(chunk.get_return() for chunk in [episode, *(prev_episode_chunks or ())])
-            )
-        )
-        .debugging(seed=seed)
-        .build_algo()
+    settings = task.settings
+    backend = {"backend": vector.Serial}
+    if task.make is Uneven:
+        backend = {"backend": vector.Multiprocessing, "num_workers": task.count, "overwork": True}
+        backend |= {"batch_size": int(READY_SHARE * task.count), "zero_copy": True}
+    envs = vector.make(make, num_envs=task.count, **backend)
+
+    config = {name: settings[name] for name in ("batch_size", "minibatch_size", "learning_rate")}
+    config |= {name: settings[name] for name in ("gamma", "gae_lambda")}
+    config |= {"update_epochs": settings["epochs"], "max_minibatch_size": settings["batch_size"]}
+    config |= {"bptt_horizon": settings["batch_size"] // task.count, "total_timesteps": 10**9}
+    config |= {"optimizer": "adam", "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-5}
+    config |= {"clip_coef": 0.2, "vf_coef": 0.5, "vf_clip_coef": 1e3, "max_grad_norm": 0.5}
+    config |= {"ent_coef": settings["entropy_weight"], "prio_alpha": 0.0, "prio_beta0": 1.0}
+    config |= {"vtrace_rho_clip": 1.0, "vtrace_c_clip": 1.0, "checkpoint_interval": 10**9}
+    config |= {"env": "cartpole", "seed": seed, "device": "cpu", "precision": "float32"}
+    config |= {"data_dir": ".", "compile_mode": "default", "torch_deterministic": True}
+    config |= dict.fromkeys(("cpu_offload", "use_rnn", "anneal_lr", "compile"), False)
+    config["compile_fullgraph"] = False
+
+    pufferl.compute_puff_advantage = _advantages_in_numpy
+    pufferl.PuffeRL.print_dashboard = lambda *_, **__: None
+    trainer = pufferl.PuffeRL(config, envs, ActorCritic())
+    while True:
+        trainer.evaluate()
+        trainer.train()
+        if watch.is_over(trainer.global_step):
+            break
+    trainer.close()
+
+
+def _advantages_in_numpy(values, rewards, dones, ratio, advantages, gamma, gae_lambda, *_):
+    """PufferLib's own kernel needs a CUDA build of torch. Each tensor is (unrolls, steps)."""
+    value, reward, result = values.numpy(), rewards.numpy(), advantages.numpy()
+    discount = gamma * (1 - dones.numpy()[:, 1:])
+    surprise = reward[:, 1:] + discount * value[:, 1:] - value[:, :-1]
+    later = 0.0
+    for step in range(surprise.shape[1] - 1, -1, -1):
+        later = result[:, step] = surprise[:, step] + gae_lambda * discount[:, step] * later
+    return advantages
+
+
+class _ForRlgym:
+    """A Gymnasium environment as one of rlgym's, with a single agent."""
+
+    AGENT = "agent"
+
+    def __init__(self, make):
+        self._env = make()
+        self.agents = [self.AGENT]
+        self.observation_spaces = {self.AGENT: self._env.observation_space.shape[0]}
+        self.action_spaces = {self.AGENT: int(self._env.action_space.n)}
+        self.state = None
+        self.shared_info = {}
+        self.close = self._env.close
+
+    def reset(self):
+        return {self.AGENT: self._env.reset()[0]}
+
+    def step(self, actions):
+        observation, reward, terminated, truncated, _ = self._env.step(actions[self.AGENT].item())
+        outcome = observation, float(reward), bool(terminated), bool(truncated)
+        return tuple({self.AGENT: part} for part in outcome)
+
+
+def rlgym_learn(task, seed, watch):
+    import rlgym_learn as library
+    import torch
+    from rlgym_learn.pyany_serde import PyAnySerdeType as Serde
+    from rlgym_learn_algos import ppo
+    from rlgym_learn_algos.util.circular_buffers import TensorCircularBuffer
+
+    class Controller(ppo.PPOAgentController):
+        def _learn(self):
+            super()._learn()
+            if watch.is_over(self.cumulative_timesteps):
+                raise KeyboardInterrupt  # It takes this as the order to stop.
+
+    def networks(inputs, actions, dtype, device, _):
+        actor = ppo.DiscreteFF(inputs, actions, (64, 64), dtype, device)
+        return ppo.SeparateActorCritic(actor, ppo.BasicCritic(inputs, (64, 64), dtype, device))
+
+    def optimizers(both, *_):
+        adam = functools.partial(torch.optim.Adam, lr=settings["learning_rate"], fused=True)
+        return [adam(both.actor.parameters()), adam(both.critic.parameters())]
+
+    torch.set_num_threads(1)
+    settings = task.settings
+    # Its buffers ask for pinned memory, which a torch without CUDA refuses.
+    TensorCircularBuffer.pin_memory = property(lambda _: False, lambda *_: None)
+    serdes = {"agent_id": Serde.STRING(), "reward": Serde.FLOAT()}
+    serdes |= {"obs": Serde.NUMPY(np.float32), "action": Serde.NUMPY(np.int64)}
+    serdes |= {"obs_space": Serde.INT(), "action_space": Serde.INT()}
+    types = library.SerdeTypesModel(**{f"{name}_serde_type": one for name, one in serdes.items()})
+    gae = ppo.GAETrajectoryProcessorConfigModel(
+        gamma=settings["gamma"], lmbda=settings["gae_lambda"]
     )
-    steps = 0
-    while not watch.is_over(ended, steps):
-        ended.clear()
-        steps = algorithm.train()["num_env_steps_sampled_lifetime"]
-    ray.shutdown()
-    return watch.result()
+    learning = ppo.PPOAgentControllerConfigModel(
+        timesteps_per_iteration=settings["batch_size"],
+        learner_config=ppo.PPOLearnerConfigModel(
+            n_epochs=settings["epochs"],
+            batch_size=settings["minibatch_size"],
+            n_minibatches=1,
+            ent_coef=settings["entropy_weight"],
+        ),
+        experience_buffer_config=ppo.ExperienceBufferConfigModel(
+            max_size=settings["batch_size"], trajectory_processor_config=gae
+        ),
+    )
+    config = library.LearningCoordinatorConfigModel(
+        base_config=library.BaseConfigModel(timestep_limit=10**9, serde_types=types),
+        process_config=library.ProcessConfigModel(
+            n_proc=task.count, min_frac_process_responses_per_collection=READY_SHARE
+        ),
+        agent_controller_config=learning,
+    )
+    controller = Controller(
+        actor_critic_factory=networks,
+        optimizers_factory=optimizers,
+        experience_buffer=ppo.NumpyExperienceBuffer(ppo.GAETrajectoryProcessor()),
+    )
+    make = functools.partial(_ForRlgym, task.make)
+    library.LearningCoordinator(make, controller, config=config).start()
 
 
-def make_for_sample_factory(name, cfg=None, env_config=None, render_mode=None):
-    if name == "cartpole":
-        return gymnasium.make("CartPole-v1")
-    env = gymnasium.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0, obs_type="ram")
-    env.observation_space = gymnasium.spaces.Box(0, 255, (210, 160, 3), np.uint8)
-    env = gymnasium.wrappers.FrameStack(gymnasium.wrappers.AtariPreprocessing(env), 4)
-    return gymnasium.wrappers.TransformObservation(env, np.asarray)
+def torchrl(task, seed, watch):
+    """It only collects. Quick environments step as one vector, and uneven ones in threads."""
+    import gymnasium
+    import torch
+    from lock_step import network
+    from tensordict.nn import TensorDictModule
+    from torchrl import collectors
+    from torchrl.envs import GymWrapper
 
+    class Sampling(torch.nn.Sequential):
+        def forward(self, observations):
+            return super().forward(observations).softmax(-1).multinomial(1).squeeze(-1)
 
-def sample_factory(task, seed):
-    from sample_factory.algo.runners.runner import AlgoObserver
-    from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
-    from sample_factory.envs.env_utils import register_env
-    from sample_factory.train import make_runner
-
-    name, watch, trained = "pong" if task == "pong" else "cartpole", Watch(), []
-    options = {"env": name, "seed": seed, "device": "cpu", "use_rnn": False, "train_dir": folder}
-    if task == "pong":  # The pong config's batches and epochs, on the same network.
-        options |= {"num_workers": 2, "num_envs_per_worker": 8, "rollout": 64, "batch_size": 256}
-        options |= {"num_batches_per_epoch": 4, "num_epochs": 4, "normalize_input": False}
-        options |= {"encoder_conv_architecture": "convnet_atari", "obs_scale": 255}
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    policy = TensorDictModule(Sampling(network(2)), ["observation"], ["action"])
+    wrap = functools.partial(GymWrapper, categorical_action_encoding=True)
+    options = {"policy": policy, "frames_per_batch": task.settings["batch_size"]}
+    if task.make is Uneven:
+        options |= {"env_backend": "threading", "max_batch_size": task.count}
+        makers = [lambda: wrap(task.make())] * task.count
+        collector = collectors.AsyncBatchedCollector(makers, server_timeout=0.001, **options)
     else:
-        options |= {"serial_mode": True, "async_rl": False, "num_workers": 1, "rollout": 32}
-        options |= {"num_envs_per_worker": 32, "worker_num_splits": 1, "batched_sampling": True}
-        options |= {"batch_size": 512, "num_batches_per_epoch": 2, "num_epochs": 4, "gamma": 0.98}
-        options |= {"gae_lambda": 0.8, "learning_rate": 3e-3, "exploration_loss_coeff": 0}
-        options |= {
-            "nonlinearity": "tanh",
-            "ppo_clip_ratio": 0.2,
-            "actor_critic_share_weights": False,
-        }
-    words = [f"--{key}={value}" for key, value in options.items()]
-    words += ["--encoder_mlp_layers", "64", "64"]
-    register_env(name, make_for_sample_factory)
-    _, runner = make_runner(parse_full_cfg(parse_sf_args(words)[0], words))
+        same_step = gymnasium.vector.AutoresetMode.SAME_STEP
+        envs = gymnasium.vector.SyncVectorEnv([task.make] * task.count, autoreset_mode=same_step)
+        collector = collectors.Collector(wrap(envs), **options)
+    steps = 0
+    for batch in collector:
+        steps += batch.numel()
+        if watch.is_over(steps):
+            break
+    collector.shutdown()
 
-    def on_episode(runner, message, policy):
-        returns = np.ravel(message["episodic"]["reward"])
-        if (
-            task != "pong"
-            and not runner.stopped
-            and watch.is_over(returns, runner.env_steps.get(0, 0))
-        ):
-            runner.cfg.train_for_env_steps, final[:] = 0, final or [watch.result()]
 
-    class Steps(AlgoObserver):
-        def on_training_step(self, runner, training_iteration_since_resume):
-            trained.append(time.perf_counter())
-            if task == "pong" and trained[-1] - trained[0] > PONG_SECONDS:
-                runner.cfg.train_for_env_steps = 0
-
-    final = []
-    runner.register_episodic_stats_handler(on_episode)
-    runner.register_observer(Steps())
-    runner.init()
-    runner.run()
-    if task != "pong":
-        return final[0]
-    return {"steps_per_second": (len(trained) - 1) * 1024 / (trained[-1] - trained[0])}
+def main(peer, task, seed, seconds=None):
+    watch = RateWatch(float(seconds)) if seconds else SolvingWatch()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        globals()[peer](TASKS[task], int(seed), watch)
+    print("\n" + json.dumps(watch.result()))
 
 
 if __name__ == "__main__":
-    peer, task, seed = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as folder:
-        print("\n" + json.dumps(globals()[peer](task, int(seed))))
+    main(*sys.argv[1:])
