@@ -76,12 +76,17 @@ def start_training(checkout, config, seed, folder):
         return subprocess.Popen(command, cwd=folder, env=variables, stdout=output, stderr=output)
 
 
-def warm_lines(folder):
-    """The lines of the run's metrics from the end of its warm-up."""
+def lines_since_first_update(folder):
     path = Path(folder, "run", "metrics.jsonl")
     *whole, _ = path.read_text().split("\n") if path.exists() else [""]
-    lines = [line for line in map(json.loads, whole) if line["updates"]]
-    return [line for line in lines if line["seconds"] >= lines[0]["seconds"] + WARM_UP_SECONDS]
+    return [line for line in map(json.loads, whole) if line["updates"]]
+
+
+def all_have_stepped(config):
+    """Only the uneven simulators tell, and only they may be slow to start."""
+    if config.get("env.factory") != "training_tasks:Uneven":
+        return True
+    return len(Path(os.environ[FIRST_STEPS]).read_text().split()) >= config["rollout.concurrency"]
 
 
 def our_rate(checkout, config, seconds, seed):
@@ -89,14 +94,17 @@ def our_rate(checkout, config, seconds, seed):
         deadline = time.monotonic() + START_SECONDS + seconds
         with start_training(checkout, config, seed, folder) as training:
             try:
-                lines = []
+                lines, warm_at = [], None
                 while not lines or lines[-1]["seconds"] - lines[0]["seconds"] < seconds:
-                    time.sleep(0.5)
+                    time.sleep(0.25)
                     if training.poll() is not None:
                         sys.exit(Path(folder, "output").read_text())
                     if time.monotonic() > deadline:
                         return {"steps_per_second": 0.0}
-                    lines = warm_lines(folder)
+                    written = lines_since_first_update(folder)
+                    if written and all_have_stepped(config):
+                        warm_at = warm_at or written[-1]["seconds"] + WARM_UP_SECONDS
+                        lines = [line for line in written if line["seconds"] >= warm_at]
             finally:
                 training.terminate()
     gained = {key: lines[-1][key] - lines[0][key] for key in ("env_steps", "updates", "seconds")}

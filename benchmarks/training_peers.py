@@ -13,6 +13,7 @@ with `pip install --no-deps --target FOLDER`, and put that folder on PYTHONPATH:
 import contextlib
 import functools
 import json
+import multiprocessing
 import sys
 import tempfile
 
@@ -20,6 +21,7 @@ import numpy as np
 from training_tasks import TASKS, RateWatch, SolvingWatch, Uneven, pong
 
 READY_SHARE = 0.25  # of the uneven simulators, for which a peer that can act on a part waits
+PUFFER_WORKERS = 16  # Its idle workers spin, so on two cores 8 and 32 are both slower.
 
 
 def hand_written(task, seed, watch):
@@ -98,7 +100,7 @@ def pufferlib(task, seed, watch):
     settings = task.settings
     backend = {"backend": vector.Serial}
     if task.make is Uneven:
-        backend = {"backend": vector.Multiprocessing, "num_workers": task.count, "overwork": True}
+        backend = {"backend": vector.Multiprocessing, "num_workers": PUFFER_WORKERS, "overwork": True}
         backend |= {"batch_size": int(READY_SHARE * task.count), "zero_copy": True}
     envs = vector.make(make, num_envs=task.count, **backend)
 
@@ -216,6 +218,7 @@ def rlgym_learn(task, seed, watch):
         optimizers_factory=optimizers,
         experience_buffer=ppo.NumpyExperienceBuffer(ppo.GAETrajectoryProcessor()),
     )
+    multiprocessing.set_forkserver_preload(["training_tasks", "rlgym_learn"])  # a quicker start
     make = functools.partial(_ForRlgym, task.make)
     library.LearningCoordinator(make, controller, config=config).start()
 
