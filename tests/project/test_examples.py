@@ -101,6 +101,14 @@ def test_sac_swings_the_pendulum_up_and_its_policy_loads(tmp_path):
     assert asyncrl.load_policy(tmp_path)(np.float32([1, 0, 0])).shape == (1,)
 
 
+@pytest.mark.parametrize("changes", [[], ["--set=env.vector=16", "--set=rollout.concurrency=4"]])
+def test_the_actor_critic_balances_the_pole_on_single_environments_and_vectors(tmp_path, changes):
+    """Random actions get about 22."""
+    config = ROOT / "examples/actor_critic.toml"
+    invoke("train", config, "--serial", "--out", tmp_path, "--set=stop.mean_return=100", *changes)
+    assert summary(tmp_path)["stopped_by"] == "mean_return"
+
+
 def test_the_graph_network_finds_the_way(tmp_path):
     printed = run(program=[sys.executable, ROOT / "examples/graph_network.py"], cwd=tmp_path).out
     at_random, learnt = (float(line.split()[-1]) for line in printed.splitlines())

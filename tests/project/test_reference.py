@@ -76,6 +76,12 @@ HOMES = {
     ("search.md", "Moves that cannot be listed"): [asyncrl.sample_top_p],
     ("search.md", "Over worker processes"): [search.spread_rollouts, search.work_rollouts],
     ("search.md", "The game"): [search.Game],
+    ("seats.md", "Seats"): [asyncrl.Seats],
+    ("seats.md", "A turn"): [asyncrl.Ready],
+    ("seats.md", "Transitions"): [asyncrl.Transitions],
+    ("seats.md", "Recording"): [asyncrl.Recorder],
+    ("seats.md", "Steps"): [asyncrl.Steps],
+    ("seats.md", "Masks"): [asyncrl.Masks],
     ("writing-an-agent.md", "`requirements`"): [asyncrl.Requirements],
     ("writing-an-agent.md", "`config`"): [asyncrl.Config, asyncrl.load_object, asyncrl.names_code],
     ("writing-an-agent.md", "Several agents"): [asyncrl.survey, asyncrl.Seat],
@@ -83,7 +89,7 @@ HOMES = {
     ("writing-an-agent.md", "`learner`"): [asyncrl.Learner],
 }
 # Users make these classes themselves, so their entries show the constructor's arguments.
-CONSTRUCTED = (asyncrl.Server, asyncrl.TorchModel, asyncrl.Replay)
+CONSTRUCTED = (asyncrl.Server, asyncrl.TorchModel, asyncrl.Replay, asyncrl.Seats)
 # Each argument of these also has a row in a table of arguments.
 WITH_A_TABLE = (*CONSTRUCTED, asyncrl.connect, search.gumbel, search.puct, search.rollouts)
 # The searches' first arguments are explained in the text.

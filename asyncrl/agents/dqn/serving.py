@@ -10,8 +10,7 @@ from asyncrl.agents.parts.exporting import RESETS, Exportable, GreedyPolicy
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     settings: Settings = config.settings
     network = Network(seat_of(config), config)
-    model = config.served(network, methods=["greedy"])
-    server.bind("policy", model, max_batch=1024, collate=network.hooks())
+    network.bind(server, "policy", config)
     replay = asyncrl.Replay(
         settings.capacity,
         settings.alpha,

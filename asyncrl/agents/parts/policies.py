@@ -57,12 +57,17 @@ class PolicyNetwork(nn.Module):
             return (self.encoder.collate(list(observations)),)
         return self.encoder.reader.stack(observations)
 
-    def hooks(self) -> dict[str, Callable[[Calls], Any]]:
-        """The `collate` to bind it with."""
-        hooks: dict[str, Callable[[Calls], Any]] = {"greedy": self.collate_greedy}
+    def bind(
+        self, server: asyncrl.Server, key: str, config: asyncrl.Config, **options: Any
+    ) -> None:
+        model = config.served(self, methods=["greedy"])
+        collate: dict[str, Callable[[Calls], Any]] = {"greedy": self.collate_greedy}
         if self.encoder.collate:
-            hooks["forward"] = lambda calls: self.inputs_for(unpacked([c for (c,) in calls]))
-        return hooks
+            collate["forward"] = lambda calls: self.inputs_for(unpacked([c for (c,) in calls]))
+        is_small = isinstance(self.encoder, Encoder) and not self.encoder.has_images
+        if is_small and model.device.type == "cpu" and not config.server.compile:
+            options["inline"] = True  # Changing threads would cost as much as the pass.
+        server.bind(key, model, max_batch=1024, collate=collate, **options)
 
     def _arguments(self, observation: Any, mask: Any = None, state: Any = None) -> tuple[Any, ...]:
         if mask is None and self.follows_masks and isinstance(observation, dict):

@@ -22,13 +22,8 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     teams = teams_of(config)
     networks = {key: Network(team.seat, config) for key, team in teams.items()}
     for key, network in networks.items():
-        server.bind(
-            key,
-            config.served(network, methods=["greedy"]),
-            max_batch=1024,
-            collate=network.hooks(),
-            split={"greedy": functools.partial(_for_each_caller, network.actions)},
-        )
+        split = {"greedy": functools.partial(_for_each_caller, network.actions)}
+        network.bind(server, key, config, split=split)
     server.add_queue("unrolls", capacity=1)  # The learner sets it.
     first = next(iter(networks.values()))  # They are all of one kind.
     if first.encoder.has_heads and config.settings.hidden != Settings.hidden:
