@@ -100,7 +100,11 @@ def pufferlib(task, seed, watch):
     settings = task.settings
     backend = {"backend": vector.Serial}
     if task.make is Uneven:
-        backend = {"backend": vector.Multiprocessing, "num_workers": PUFFER_WORKERS, "overwork": True}
+        backend = {
+            "backend": vector.Multiprocessing,
+            "num_workers": PUFFER_WORKERS,
+            "overwork": True,
+        }
         backend |= {"batch_size": int(READY_SHARE * task.count), "zero_copy": True}
     envs = vector.make(make, num_envs=task.count, **backend)
 

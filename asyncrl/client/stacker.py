@@ -5,7 +5,7 @@ result for each row, in order, and `_deliver` gives each to its future.
 
 A message leaves at the end of the tick, or as soon as it has half of the callers. If they all
 travelled together, this process would sleep while the model ran, and the model would sleep while
-this process stepped.
+this process stepped. A caller that has been alone for a while does not wait for the tick to end.
 
 A caller that is cancelled leaves its row in the message. The message is cancelled once all of its
 callers are, and until then the server is told which rows no one waits for.
@@ -159,7 +159,7 @@ class Stacker:
                 return former
             self._send(former)
         self._last = self._open[route, target] = message
-        if not self._flush_is_due:
+        if not self._flush_is_due and self._send_at_rows > 1:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)
         return message
@@ -204,6 +204,9 @@ class Stacker:
             self._set_send_at_rows()
 
     def _set_send_at_rows(self) -> None:
+        if self._former_peak == 1 and self._peak <= 1:
+            self._send_at_rows = 1
+            return
         half = (max(self._peak, self._former_peak) + 1) // 2
         self._send_at_rows = min(max(_LEAST_SEND_ROWS, half), self._most_rows)
 

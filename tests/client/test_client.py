@@ -200,3 +200,12 @@ async def test_a_float_is_no_dict_key_even_after_the_integer_that_equals_it(serv
     assert await client.model("f")({1: 2}) == {1: 2}
     with pytest.raises(asyncrl.RequestError, match="key of type float"):
         await client.model("f")({1.0: 2})
+
+
+async def test_callers_share_batches_again_after_one_was_alone(server, client):
+    sizes = []
+    server.bind("f", lambda rows: sizes.append(len(rows)) or rows, inline=True)
+    model = client.model("f")
+    assert [await model(row) for row in range(100)] == list(range(100))
+    assert await asyncio.gather(*map(model, range(10))) == list(range(10))
+    assert sizes[100:] == [10]

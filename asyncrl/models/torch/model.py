@@ -27,11 +27,12 @@ from asyncrl.models.torch.graphs import Graphs
 from asyncrl.models.torch.seeding import Seeded, seeds_from
 from asyncrl.models.torch.state import load_weights, weights_of
 from asyncrl.models.torch.streams import Streams
-from asyncrl.models.torch.tensors import map_tensors, to_torch
+from asyncrl.models.torch.tensors import as_tensors, map_tensors, to_torch
 from asyncrl.nests.nest import Nest
 
 _PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
 _pass = functools.lru_cache(maxsize=1024)(Pass)  # Making one shows in the benchmarks.
+_inference_mode = torch._C._InferenceMode  # So does the Python of `torch.inference_mode`.
 
 
 class TorchModel:
@@ -92,8 +93,8 @@ class TorchModel:
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
         # Until it asks, a new thread multiplies matrices on every core, whatever the process set.
         torch.get_num_threads()
-        with torch.inference_mode():
-            call = tuple(map(to_torch, args)), to_torch(kwargs) if kwargs else kwargs
+        with _inference_mode(True):
+            call = tuple(map(as_tensors, args)), as_tensors(kwargs) if kwargs else kwargs
             if self._streams:
                 return self._streams.run(lambda on_card: self._compute(method, on_card), call)
             if self._device_name == "cpu":

@@ -16,7 +16,7 @@ import torch
 
 from asyncrl.errors import RequestError
 from asyncrl.models.model import Weights, is_extra_state, is_numeric_array, misfits
-from asyncrl.models.torch.tensors import tensors_of, to_torch
+from asyncrl.models.torch.tensors import as_tensors, tensors_of, to_torch
 from asyncrl.nests.nest import Nest, leaves, snapshot, tuple_like
 
 _STATE_METHODS = frozenset(
@@ -49,7 +49,7 @@ def load_weights(module: torch.nn.Module, weights: Weights) -> None:
             device = None if only_arrays else _device_of(module, own)
             state[name] = _like(own[name], snapshot(value), device)
             continue
-        state[name] = tensor = to_torch(value)
+        state[name] = tensor = as_tensors(value)
         if not torch.can_cast(tensor.dtype, own[name].dtype):
             raise RequestError(f"{name} is {np.asarray(value).dtype}, not {own[name].dtype}")
     with torch.inference_mode():  # A buffer that `forward` made can be changed only there.

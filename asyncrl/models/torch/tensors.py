@@ -9,6 +9,8 @@ import torch
 from asyncrl.models.torch.devices import pick_device
 from asyncrl.nests.nest import Nest, leaves, map_leaves
 
+_USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int64", "uint8", "bool")))
+
 
 def to_torch(nest: Nest, device: str | torch.device | None = None) -> Nest:
     """Turn a nest's NumPy arrays and scalars into tensors, sharing memory where torch can.
@@ -16,11 +18,21 @@ def to_torch(nest: Nest, device: str | torch.device | None = None) -> Nest:
     Dtypes are kept, so `uint8` frames reach the device as `uint8`. Only "mps", which has no
     `float64`, gets `float32` for it. Named tuples keep their names, and other leaves stay.
     """
-    tensors = map_leaves(_as_tensor, nest)
+    tensors = as_tensors(nest)
     if device is None:
         return tensors
     target = pick_device(device) if isinstance(device, str) else device
     return map_tensors(lambda tensor: _moved(tensor, target), tensors)
+
+
+def as_tensors(nest: Nest) -> Nest:
+    """`to_torch` without a device. Most arguments of a batch are one ordinary array."""
+    if type(nest) is np.ndarray and nest.dtype in _USUAL_DTYPES and nest.flags.carray:
+        try:
+            return torch.from_numpy(nest)
+        except ValueError:  # An axis of one item counts as contiguous, even if it is reversed.
+            pass
+    return map_leaves(_as_tensor, nest)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nest: Nest) -> Nest:

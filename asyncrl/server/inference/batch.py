@@ -115,8 +115,8 @@ class Batch:
                 columns: list[Array] = []
                 plan = stacked_plan(capture_columns(output, columns, self.rows))
                 payloads = plan.write_columns(columns, self.counts)
-                for count, payload in zip(self.counts, payloads, strict=True):
-                    parts.append(Part(count, number, plan, payload))
+                for index, count in enumerate(self.counts):
+                    parts.append(Part(count, number, plan, payloads[index]))
         except RequestError as error:
             raise BadOutput(f"{self.label} returned a bad output: {error}") from None
         return parts

@@ -242,7 +242,8 @@ class Batcher:
                 self._batches += 1
                 if len(self._passes) > self._passes_logged:
                     self._log_new_passes()
-                for (call, start, _), part in zip(batch.spans, parts, strict=True):
+                for index, part in enumerate(parts):
+                    call, start, _ = batch.spans[index]
                     self._answer(call, start, part)
                 if self._is_capped or len(part.payload) > _LARGE_ROW_BYTES * part.rows:
                     self._cap_outputs(part, call.session.reply_budget)
