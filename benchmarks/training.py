@@ -107,11 +107,14 @@ def our_rate(checkout, config, seconds, seed):
                         lines = [line for line in written if line["seconds"] >= warm_at]
             finally:
                 training.terminate()
-    gained = {key: lines[-1][key] - lines[0][key] for key in ("env_steps", "updates", "seconds")}
-    steps = gained["env_steps"]
-    if config["agent"] == "ppo":  # It drops the steps that have become stale.
-        steps = min(steps, gained["updates"] * config["settings.batch_size"])
-    return {"steps_per_second": steps / gained["seconds"]}
+    first, last = lines[0], lines[-1]
+    steps = trained_steps(last) - trained_steps(first)
+    return {"steps_per_second": steps / (last["seconds"] - first["seconds"])}
+
+
+def trained_steps(line):
+    """PPO drops the steps that have become stale."""
+    return line["env_steps"] - line.get("dropped_steps", 0)
 
 
 def our_solution(checkout, config, seed):
