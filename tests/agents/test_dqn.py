@@ -8,7 +8,7 @@ import asyncrl
 from asyncrl.agents.dqn import Settings
 from asyncrl.agents.dqn.learning import loss_of
 from asyncrl.agents.dqn.network import Network, seat_of
-from asyncrl.agents.dqn.play import epsilon_of, unrolls_of
+from asyncrl.agents.dqn.playing import epsilon_of, unrolls_of
 from asyncrl.agents.parts.encoders import Encoder
 
 SETTINGS = Settings(gamma=0.5, n_step=2)

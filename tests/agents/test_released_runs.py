@@ -97,6 +97,6 @@ def test_a_config_from_python_reads_a_stored_runs_weights_as_that_run_did(name):
     folder = FIXTURES / "format-1-agents" / name
     given = run_config(folder)
     given.env.channel_axis, given.env.scale_wide_actions, given.settings.masks = "auto", True, True
-    config, _ = trained(folder, given=given)
+    config, _ = trained(folder, {}, best=False, given=given)
     assert (config.env.channel_axis, config.env.scale_wide_actions) == ("shorter", False)
     assert not config.settings.masks

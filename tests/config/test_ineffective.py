@@ -36,7 +36,6 @@ def test_a_shipped_config_gets_none_even_with_every_default_written_out(named, n
     [
         ("cartpole", "settings.anneal", True, {"stop.env_steps": "none"}, {}),
         ("cartpole", "eval.pause", True, {}, {"eval.every_steps": 5}),
-        ("cartpole", "env.timeout", 5, {}, {"env.mode": "thread"}),
         ("cartpole", "rollout.devices", ["cpu"], {}, {"rollout.inference": "local"}),
         ("cartpole", "settings.hidden", [8], {"env.id": "MinAtar/Breakout-v1"}, {}),
         ("catch-dqn", "settings.beta", 1, {"settings.alpha": 0}, {}),

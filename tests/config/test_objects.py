@@ -111,7 +111,8 @@ def test_an_object_that_can_be_imported_is_stored_by_its_name():
 def test_an_agent_may_be_any_object_with_its_parts():
     from asyncrl.agents import dqn
 
-    agent = types.SimpleNamespace(setup=dqn.setup, play=dqn.play, Settings=dqn.Settings)
+    parts = {name: getattr(dqn, name) for name in ("setup", "play_together", "Settings")}
+    agent = types.SimpleNamespace(**parts)
     assert asyncrl.load_config({"agent": agent, "settings.n_step": 7}).settings.n_step == 7
 
 

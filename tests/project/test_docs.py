@@ -27,6 +27,8 @@ from in_process import invoke
 from pages import COMMANDS, DOCS, FENCE, PAGES, ROOT, flags_of, sections_of
 
 import asyncrl
+from asyncrl.config.agents import load_agent
+from asyncrl.run.folder import run_config
 
 NOT_REFERENCE = {"architecture.md", "concepts.md", "install.md", "performance.md"}
 
@@ -160,7 +162,8 @@ class Reader:
             folder = Path(value_of("--out", args))
             small = SMALL_RUNS.get(args[1], [])  # A page's own config stops by its own rule.
         invoke(*args, "--serial", *small)
-        assert summary(folder)["updates"] > 0
+        has_learner = load_agent(run_config(folder).agent).learn is not None
+        assert (summary(folder)["updates"] > 0) == has_learner
         assert summary(folder)["stopped_by"] == ("env_steps" if small else "mean_return")
 
 

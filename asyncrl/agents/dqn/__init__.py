@@ -1,7 +1,7 @@
 """DQN in the manner of Ape-X (Horgan et al. 2018): double, dueling, n-step and prioritised."""
 
 import asyncrl
-from asyncrl.agents.dqn.play import play_together
+from asyncrl.agents.dqn.playing import play_together
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.parts.evaluating import evaluate
 from asyncrl.agents.parts.lazy import function_of, setup_and_learn

@@ -3,7 +3,7 @@
 import asyncrl
 from asyncrl.agents.parts.evaluating import evaluate
 from asyncrl.agents.parts.lazy import function_of, setup_and_learn
-from asyncrl.agents.ppo.play import play_together
+from asyncrl.agents.ppo.playing import play_together
 from asyncrl.agents.ppo.settings import Settings
 
 __all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
