@@ -1,70 +1,100 @@
 """A time limit for calls that hold the main thread, where no timer of a loop can ring.
 
-A thread looks at the call that is under way. Once that has lasted too long, a signal raises
-`TimeoutError` inside it. Native code may ignore the signal, or keep the interpreter's lock. Then
-only the end of the process helps, which `faulthandler` brings about without that lock.
+A watcher looks at the call that is under way. Once that has lasted too long, a signal raises
+`TimeoutError` inside it. Native code may ignore the signal, and then the watcher kills the process.
+Native code may also keep the interpreter's lock, so the watcher is no thread. It is this file, run
+as a small process that imports only the standard library.
 """
 
 import contextlib
-import faulthandler
+import mmap
+import os
+import select
 import signal
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-
-from asyncrl.concurrency.threads import start_thread
+from typing import Any
 
 _SIGNAL = signal.SIGVTALRM  # Simulators use SIGALRM for limits of their own.
-_LOOKS = 10  # in each limit. Counting looks leaves out a time when the process was stopped.
+_LOOKS = 10  # in each limit. Counting looks leaves out a time when the whole run was stopped.
 _LONGEST_SECONDS = 1e6
 _GRACE_SECONDS = 10.0
-_STDERR = 2
+_BYTES = 16  # the call that is under way, and the one that the watcher means
 
 
-class _Mark:
-    call: object = None
+class _UnderWay:
+    """Before a call that has the limit, set `call[0]` to a new positive number, and then to 0.
+
+    It is negative if the call has been interrupted, and the caller must then raise `error()`.
+    """
+
+    def __init__(self) -> None:
+        self.call: Any = [0.0]
+        self.cause = ""
+
+    def error(self) -> TimeoutError:
+        return TimeoutError(self.cause)
 
 
-under_way = _Mark()
-"""A caller sets `call` to a new object before each call that has the limit, and to None after."""
+under_way = _UnderWay()
 
 
 @contextlib.contextmanager
-def interrupting(seconds: float, setting: str, or_exit: bool) -> Iterator[None]:
+def interrupting(seconds: float, setting: str) -> Iterator[None]:
     """`setting` is the name of what gives the seconds, for the error."""
     if threading.current_thread() is not threading.main_thread():  # Only it handles signals.
         yield
         return
-    seconds = min(seconds, _LONGEST_SECONDS)
-    ended = threading.Event()
-    seen: object = None
-
-    def interrupt(*_: object) -> None:
-        if seen is not None and under_way.call is seen:
-            raise TimeoutError(f"it took over {setting}, {seconds:g} s")
-
-    def watch() -> None:
-        nonlocal seen
-        looks = 0
-        while True:
-            if or_exit and not looks:
-                faulthandler.dump_traceback_later(
-                    2 * seconds + _GRACE_SECONDS, False, _STDERR, True
-                )
-            if ended.wait(seconds / _LOOKS):
-                return
-            call = under_way.call
-            looks = looks + 1 if call is not None and call is seen else 0
-            seen = call
-            if looks == _LOOKS:
-                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
-
-    before = signal.signal(_SIGNAL, interrupt)
-    watcher = start_thread("interrupter", watch)
-    try:
+    under_way.cause = f"it took over {setting}, {seconds:g} s"
+    with contextlib.ExitStack() as undo:
+        shared = undo.enter_context(tempfile.TemporaryFile())
+        shared.truncate(_BYTES)
+        undo.callback(setattr, under_way, "call", under_way.call)
+        under_way.call = _numbers_in(shared.fileno())
+        undo.callback(signal.signal, _SIGNAL, signal.signal(_SIGNAL, _interrupt))
+        arguments = shared.fileno(), min(seconds, _LONGEST_SECONDS), _GRACE_SECONDS, under_way.cause
+        command = [sys.executable, "-I", "-S", __file__, *map(str, arguments)]
+        # It inherits the mask, and so leaves a stop of the whole run to this process.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            watcher = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[shared.fileno()])
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        undo.enter_context(watcher)
+        undo.callback(watcher.kill)
         yield
-    finally:
-        ended.set()
-        watcher.join()
-        signal.signal(_SIGNAL, before)
-        if or_exit:
-            faulthandler.cancel_dump_traceback_later()
+
+
+def _numbers_in(descriptor: int) -> Any:
+    return memoryview(mmap.mmap(descriptor, _BYTES)).cast("d")
+
+
+def _interrupt(*_: object) -> None:
+    call, meant = under_way.call
+    if call == meant > 0:
+        under_way.call[0] = -call
+        raise under_way.error()
+
+
+def _watch(descriptor: int, seconds: float, grace_seconds: float, cause: str) -> None:
+    """Until the parent has gone."""
+    parent, numbers = os.getppid(), _numbers_in(descriptor)
+    pause = seconds / _LOOKS
+    looks = 0
+    while not select.select([sys.stdin], [], [], pause)[0] and os.getppid() == parent:
+        call = abs(numbers[0])
+        looks = looks + 1 if call and call == numbers[1] else 0
+        numbers[1] = call
+        if looks == _LOOKS:
+            os.kill(parent, _SIGNAL)
+        elif looks * pause > seconds + grace_seconds:
+            print(f"killing a process whose inline call does not return: {cause}", file=sys.stderr)
+            os.kill(parent, signal.SIGKILL)
+            return
+
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]), sys.argv[4])

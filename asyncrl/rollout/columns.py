@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.intp]
 
-_FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+"""The spaces whose values are arrays of one shape."""
 
 
 class NumberRows:
@@ -54,7 +55,7 @@ class Observations:
 def observations_for(space: Any, stack: bool) -> Observations:
     if not (stack and _is_fixed(space)):
         return _Objects(space)
-    return _Arrays(space) if isinstance(space, _FIXED) else _Parts(space)
+    return _Arrays(space) if isinstance(space, FIXED) else _Parts(space)
 
 
 class _Arrays(Observations):
@@ -129,4 +130,4 @@ def _is_fixed(space: Any) -> bool:
         return all(map(_is_fixed, space.spaces.values()))
     if isinstance(space, spaces.Tuple):
         return all(map(_is_fixed, space.spaces))
-    return isinstance(space, _FIXED)
+    return isinstance(space, FIXED)

@@ -195,11 +195,15 @@ class Environment:
     def _start(self, doing: str, function: Callable[[Any], Any], argument: Any) -> Any:
         """Inline, this is the whole of the call, so it is timed and may be interrupted."""
         self._doing = doing
-        under_way.call = started = time.perf_counter()
+        call = under_way.call
+        call[0] = started = time.perf_counter()
         try:
-            return function(argument)
+            result = function(argument)
+            if call[0] < 0:  # The environment has caught the error.
+                raise under_way.error()
+            return result
         finally:
-            under_way.call = None
+            call[0] = 0.0
             self.tally.blocked_seconds += time.perf_counter() - started
 
     # Checking and counting
@@ -207,7 +211,7 @@ class Environment:
     def _check(self, observation: Any) -> None:
         if self.several:
             self._object_to_misfits(self.several.misfits(observation))
-        elif getattr(observation, "shape", ()) != self._shapes and self._shapes is not None:
+        elif outcomes.plain_shape(observation) != self._shapes and self._shapes is not None:
             self._object_to_misfits(outcomes.misfits(observation, self._shapes))
         if found := outcomes.not_finite(observation):
             if found == "NaN":
@@ -363,11 +367,11 @@ class Environment:
             host.abandon()
 
 
-def limit_on_inline_calls(config: Config, or_exit: bool) -> contextlib.AbstractContextManager[None]:
+def limit_on_inline_calls(config: Config) -> contextlib.AbstractContextManager[None]:
     """`env.timeout` for the calls that hold the loop. In a serial run nothing times out."""
     if config.env.mode != "inline" or not (config.env.id or config.env.factory) or is_serial():
         return contextlib.nullcontext()
-    return interrupting(config.env.timeout, "env.timeout", or_exit)
+    return interrupting(config.env.timeout, "env.timeout")
 
 
 async def close_all(

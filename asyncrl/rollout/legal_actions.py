@@ -11,6 +11,8 @@ from asyncrl.errors import ConfigError
 
 Flags = NDArray[np.bool]
 
+OR_NO_MASKS = "or turn masks off, in ppo and dqn with settings.masks = false"
+
 
 class Masks:
     """A mask has a flag for each value of each of an action's choices, choice by choice."""
@@ -35,13 +37,13 @@ class Masks:
         if values.dtype.kind != "b" and (wrong := (flags != values).any(1)).any():
             raise ConfigError(
                 "an action mask has 1 for a legal action and 0 for others, not "
-                f"{values[wrong][0]!r:.200}; correct it, or set settings.masks = false"
+                f"{values[wrong][0]!r:.200}; correct it, {OR_NO_MASKS}"
             )
         has_a_choice = np.logical_or.reduceat(flags, self._firsts, axis=1).all(1)
         if not (are_last or has_a_choice.all()):
             raise ConfigError(
                 "the action mask leaves no action legal, and the episode has not ended; "
-                "end it there, add an action that passes, or set settings.masks = false"
+                f"end it there, add an action that passes, {OR_NO_MASKS}"
             )
         flags[~has_a_choice] = True
         return flags
@@ -51,7 +53,7 @@ class Masks:
         if values.size != self.width or not self.width:
             raise ConfigError(
                 f"the action mask has shape {values.shape}, and {self._space} needs "
-                f"({self.width},); correct it, or set settings.masks = false"
+                f"({self.width},); correct it, {OR_NO_MASKS}"
             )
         return values.ravel()
 

@@ -28,6 +28,11 @@ def shapes_of(space: Any, rows: tuple[int, ...] = ()) -> Shapes:
     return rows + shape if isinstance(shape, tuple) else None
 
 
+def plain_shape(value: Any) -> Any:
+    """The shape of an array or of a whole number, or None. It saves most calls of `misfits`."""
+    return () if type(value) is int else getattr(value, "shape", None)
+
+
 def misfits(observation: Any, shapes: Shapes, name: str = "the observation") -> Iterator[str]:
     """How it differs from its space. Axes of length 1, or being flattened, make no difference."""
     if isinstance(shapes, dict | list):
@@ -37,7 +42,7 @@ def misfits(observation: Any, shapes: Shapes, name: str = "the observation") -> 
             except (LookupError, TypeError):
                 yield f"{name} has no [{key!r}], though its space has"
             else:
-                if getattr(value, "shape", ()) != part:
+                if plain_shape(value) != part:
                     yield from misfits(value, part, f"{name}[{key!r}]")
     elif shapes is not None:
         shape = _shape_of(observation)

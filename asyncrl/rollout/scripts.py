@@ -16,11 +16,12 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from asyncrl.errors import ConfigError
-from asyncrl.rollout.columns import Numbers
+from asyncrl.rollout.columns import FIXED, Numbers
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
-from asyncrl.rollout.legal_actions import Flags
+from asyncrl.rollout.legal_actions import OR_NO_MASKS, Flags
 from asyncrl.rollout.masks import mask_in, mask_of_agent
 from asyncrl.rollout.survey import Seat
 from asyncrl.rollout.teams import Receiver, Seating, Team
@@ -97,6 +98,8 @@ class _Vector:
         self._seats = index * self._count + self._everyone
         spaces = map(env.attribute, ["single_observation_space", "single_action_space"])
         self._team = seating.team_for(None, Seat(*spaces))
+        self._actions: Any = None
+        """The last of each member."""
 
     def play(self) -> Script:
         env, team = self._env, self._team
@@ -108,7 +111,7 @@ class _Vector:
             if len(acting):
                 given = shown.observations, shown.masks, shown.info
                 team.offer_block(acting, self._seats, first, *given, self._resume)
-                actions = self._for_everyone(acting, (yield ACTIONS), actions)
+                actions = self._for_everyone(acting, (yield ACTIONS))
             outcome = env.finish_step((yield env.start_step(actions)))
             observations, rewards, terminated, truncated, info = outcome
             ended = terminated | truncated
@@ -128,13 +131,18 @@ class _Vector:
             else:
                 first = ended
 
-    def _for_everyone(self, acting: Numbers, given: Any, before: Any) -> Any:
-        """A member that only resets repeats its last action, which it ignores."""
+    def _for_everyone(self, acting: Numbers, given: Any) -> Any:
+        """As one batch. A member that only resets repeats its last action, which it ignores."""
+        space = self._team.spaces.action_space
+        if not isinstance(space, FIXED):
+            self._actions = (self._actions or {}) | dict(zip(acting.tolist(), given, strict=True))
+            empty: Any = create_empty_array(space, self._count)
+            return concatenate(space, self._actions.values(), empty)
         if len(acting) == self._count:
-            return np.array(given)
-        actions = before.copy()
-        actions[acting] = given
-        return actions
+            self._actions = np.array(given)
+        else:
+            self._actions[acting] = given
+        return self._actions.copy()
 
     def _read(self, observations: Any, info: Any) -> Script:
         masks = None
@@ -145,7 +153,7 @@ class _Vector:
         if masks is not None and len(masks) != self._count:
             raise ConfigError(
                 f"the action masks have shape {np.shape(masks)}, and {self._count} environments "
-                "need a row each; correct them, or set settings.masks = false"
+                f"need a row each; correct them, {OR_NO_MASKS}"
             )
         return _Shown(observations, masks, self._team.read_block(info, self._count))
 
@@ -304,6 +312,7 @@ class _Game:
     def _leave(self, agent: Any, leaving: _Leaving) -> None:
         self._left_at[agent] = self._time
         if self._seating.longest_debt:
+            leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
             self._see_off(agent, leaving)

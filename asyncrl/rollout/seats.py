@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from asyncrl.concurrency.tasks import running
 from asyncrl.errors import ConfigError
@@ -11,6 +11,11 @@ from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.drivers import Driver
 from asyncrl.rollout.survey import Seat
 from asyncrl.rollout.teams import Ready, Seating, Team, Wanted
+
+
+class _OpenTurn(NamedTuple):
+    seats: int
+    hand_out: Callable[[Any], None]
 
 
 class Seats:
@@ -43,9 +48,7 @@ class Seats:
         self._least_count = len(actors) * (members or 1)
         self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
         self._playing = 0
-        self._waiting = 0
-        """How many seats of this turn have had no action yet."""
-        self._hand_out: Callable[[Any], None]
+        self._open_turns: list[_OpenTurn] = []
         self._exit = contextlib.AsyncExitStack()
 
     @property
@@ -71,43 +74,52 @@ class Seats:
         return self
 
     async def __anext__(self) -> Ready:
-        if self._waiting:
+        return self._turn_of(await self._await_a_team())
+
+    async def all_turns(self) -> list[Ready]:
+        """Wait until no step is under way, and give a turn for each team that is ready then."""
+        await self._await_a_team()
+        while any(driver.pending is not None for driver in self._drivers):
+            await self._woken()
+        return [self._turn_of(team) for team in self._ready_teams()]
+
+    def act(self, actions: Any) -> None:
+        """One action for each seat of the oldest open turn, as its environment takes it."""
+        waiting = self._open_turns[0].seats if self._open_turns else 0
+        if len(actions) != waiting:
+            raise ValueError(f"{waiting} seats are ready, and got {len(actions)} actions")
+        if waiting:
+            self._open_turns.pop(0).hand_out(actions)
+
+    async def _await_a_team(self) -> Team:
+        if self._open_turns:
             raise RuntimeError("the seats that were ready still wait: call seats.act(actions)")
         if self._tally.resumed:
             await self._tally.resumed.wait()
         await asyncio.sleep(0)  # Inline environments and an inline model may await nothing else.
-        while (team := self._next_team()) is None:
-            await self._woken()
+        while not (teams := self._ready_teams()):
+            if self._playing:
+                await self._woken()
+            elif self._seating.once:
+                raise StopAsyncIteration
+            else:
+                raise RuntimeError("Seats plays only inside `async with`")
+        return teams[0]
+
+    def _turn_of(self, team: Team) -> Ready:
         teams = self._seating.teams
         teams[team.name] = teams.pop(team.name)  # The others come first next time.
-        ready, self._hand_out = team.take()
-        self._waiting = len(ready.seats)
+        ready, hand_out = team.take()
+        if len(ready.seats):
+            self._open_turns.append(_OpenTurn(len(ready.seats), hand_out))
         return ready
 
-    def act(self, actions: Any) -> None:
-        """One action for each seat that was ready, as its environment takes it."""
-        if len(actions) != self._waiting:
-            raise ValueError(f"{self._waiting} seats are ready, and got {len(actions)} actions")
-        if self._waiting:
-            self._waiting = 0
-            self._hand_out(actions)
-
-    async def wait_for_all(self) -> None:
-        """Until no step is under way, so that the next turns have the outcome of every action."""
-        while any(driver.pending is not None for driver in self._drivers):
-            await self._woken()
-
-    def _next_team(self) -> Team | None:
+    def _ready_teams(self) -> list[Team]:
+        """With `once`, the last turns have only transitions."""
         if self._seating.error:
             raise self._seating.error
-        for team in self._seating.teams.values():
-            if team.receivers or (not self._playing and team.has_rows()):
-                return team
-        if self._playing:
-            return None
-        if self._seating.once:
-            raise StopAsyncIteration
-        raise RuntimeError("Seats plays only inside `async with`")
+        teams = self._seating.teams.values()
+        return [team for team in teams if team.receivers or (not self._playing and team.has_rows())]
 
     async def _woken(self) -> None:
         self._seating.woken.clear()

@@ -25,7 +25,7 @@ class SeveralAgents:
     def misfits(self, observations: ByAgent) -> Iterator[str]:
         for agent, observation in observations.items():
             shapes = self._shapes_of(agent)
-            if getattr(observation, "shape", ()) != shapes:
+            if outcomes.plain_shape(observation) != shapes:
                 yield from outcomes.misfits(observation, shapes, f"the observation of {agent!r}")
 
     def begin(self, observations: ByAgent) -> None:

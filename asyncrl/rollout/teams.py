@@ -1,6 +1,7 @@
 """What each team's seats have shown since the agent last looked, and who waits for an action."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -192,11 +193,16 @@ class Team:
         return dict(zip(self._keys, columns, strict=True)) if self._keys else {}
 
     def _rows_of(self, actions: Any) -> Any:
-        if not isinstance(actions, np.ndarray) or actions.ndim > 1 or actions.dtype == object:
+        """An environment may change its action in place, and the agent may have kept the array."""
+        if not isinstance(actions, np.ndarray) or actions.dtype == object:
             return actions
-        if isinstance(self.spaces.action_space, spaces.Box):  # It has the shape ().
-            return [actions[row, ...] for row in range(len(actions))]
-        return actions.tolist()
+        if actions.ndim == 1 and not isinstance(self.spaces.action_space, spaces.Box):
+            return actions.tolist()
+        own = actions.copy()
+        return [own[row, ...] for row in range(len(own))]
+
+    def wanted_of(self, info: Any) -> dict[str, float]:
+        return dict(zip(self._keys, self._read(info), strict=True))
 
     def _read(self, info: Any) -> list[float]:
         given = info if isinstance(info, Mapping) else {}
@@ -252,7 +258,8 @@ def _are_alike(one: Seat, other: Seat) -> bool:
 
 
 def _blocks_of(actions: Any, sizes: list[int]) -> list[Any]:
-    return [actions] if len(sizes) == 1 else np.split(actions, np.cumsum(sizes[:-1]))
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [actions[start:stop] for start, stop in edges]
 
 
 def _cannot_copy(error: Exception) -> ConfigError:

@@ -134,7 +134,7 @@ async def evaluate(
             async with time_limit(config, number):
                 results[number] = await play_episode(client, config, number)
 
-    with limit_on_inline_calls(config, or_exit=False):
+    with limit_on_inline_calls(config):
         await all_of(play_some() for _ in range(config.rollout.concurrency))
     return sum_up([results[number] for number in range(episodes)], versions)
 

@@ -228,17 +228,22 @@ async def test_many_actors_all_play_at_once_and_stay_within_the_lag_bound(server
 
 
 @pytest.mark.parametrize("mode", ["inline", "thread"])
-async def test_without_lag_every_step_is_of_the_version_that_trains_on_it(server, client, mode):
+@pytest.mark.parametrize("keys", [{}, {"a": ["same"], "b": ["other"]}])
+async def test_without_lag_every_step_is_of_the_version_that_trains_on_it(
+    server, client, mode, keys
+):
     config = config_for("Slow")
-    config.settings = ppo.Settings(unroll=4, batch_size=16, max_lag=0)
+    config.settings = ppo.Settings(unroll=7, batch_size=56, max_lag=0, policies=keys)
     config.env.mode = mode
+    if keys:
+        config.env.factory = "tasks:Opposites"
     async with playing(server, client, config, actors=4) as supply:
-        policy = client.model("policy")
-        weights, version = await policy.weights()
+        versions = dict.fromkeys(keys or ["policy"], 0)
         for _ in range(8):
-            (unroll,) = (await supply.next_batch({"policy": version})).values()
-            assert set(unroll.versions) == {version}
-            version = await policy.publish(weights)
+            for key, unroll in (await supply.next_batch(versions)).items():
+                assert set(unroll.versions) == {versions[key]}
+                weights, _ = await client.model(key).weights()
+                versions[key] = await client.model(key).publish(weights)
     assert not supply.dropped_steps
 
 

@@ -45,7 +45,9 @@ def test_numpy_values_are_taken_in_overrides_and_on_a_config():
 
 
 def test_an_agent_without_a_settings_class_takes_them_too(tmp_path):
-    (agent := tmp_path / "bare.py").write_text("from asyncrl.agents.ppo import play_together, setup")
+    (agent := tmp_path / "bare.py").write_text(
+        "from asyncrl.agents.ppo import play_together, setup"
+    )
     config = config_from({"agent": str(agent)})
     config.settings.sizes = np.int64(1), np.arange(2)
     assert tomllib.loads(text_of(config))["settings"] == {"sizes": [1, [0, 1]]}

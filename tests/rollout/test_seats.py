@@ -1,6 +1,7 @@
 """`Seats` and `Recorder` give each step as its environment made it, whatever kind that is."""
 
 import asyncio
+import copy
 import itertools
 import time
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 import asyncrl
 from asyncrl.agent.metrics import Tally
@@ -303,3 +305,55 @@ async def test_a_turn_without_its_actions_or_with_too_few_is_refused():
     recorder.see(ready)
     with pytest.raises(ValueError, match=r"3 seats were ready, and a note has shape \(2,\)"):
         recorder.note(np.zeros(2))
+
+
+class Echo(gymnasium.Env):
+    """Shows its last action, and then spoils it. Its episodes take one or two steps."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._left = self.np_random.integers(1, 3)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        shown, self._left = copy.deepcopy(action), self._left - 1
+        if isinstance(action, np.ndarray):
+            action -= 1
+        return shown, 0.0, not self._left, False, {}
+
+
+@pytest.mark.parametrize("autoreset", [None, *AutoresetMode])
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 1, (2,)),
+        spaces.Box(0, 1, ()),
+        spaces.Tuple([ACTIONS, ACTIONS, ACTIONS]),
+        spaces.Dict(kind=ACTIONS, size=spaces.Box(0, 1, (2,))),
+    ],
+)
+async def test_each_seat_gets_its_own_action_and_cannot_change_the_agents(space, autoreset):
+    actors, _ = actors_of(Echo, count=2, autoreset=autoreset, space=space)
+    recorder = asyncrl.Recorder()
+    async with asyncrl.Seats(actors) as seats:
+        for _ in range(10):
+            recorder.see(ready := await anext(seats))
+            actions = [space.sample() for _ in ready.seats]
+            batch = concatenate(space, actions, create_empty_array(space, len(actions)))
+            recorder.note(batch)
+            seats.act(batch if isinstance(space, spaces.Box) else actions)
+    steps = recorder.take(longest=1)
+    np.testing.assert_equal(steps.last_observations, steps.notes)
+
+
+async def test_a_list_in_place_of_a_number_fails_the_environment():
+    class Wrong(Ledger):
+        def _show(self):
+            return {"episode": np.zeros(1, np.float32), "time": (1, 2)}, {}
+
+    with pytest.raises(RuntimeError, match=r"has shape \(2,\), but its space declares \(\)"):
+        async with asyncrl.Seats(actors_of(Wrong)[0]) as seats:
+            await anext(seats)

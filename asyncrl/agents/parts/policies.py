@@ -19,6 +19,8 @@ from asyncrl.agents.parts.own_network import OwnEncoder
 Inputs = Sequence[Any]
 Calls = list[tuple[Any, ...]]
 
+_INLINE_WEIGHTS = 100_000  # A full batch then takes a few milliseconds.
+
 
 class PolicyNetwork(nn.Module):
     encoder: Encoder | OwnEncoder
@@ -64,7 +66,8 @@ class PolicyNetwork(nn.Module):
         collate: dict[str, Callable[[Calls], Any]] = {"greedy": self.collate_greedy}
         if self.encoder.collate:
             collate["forward"] = lambda calls: self.inputs_for(unpacked([c for (c,) in calls]))
-        is_small = isinstance(self.encoder, Encoder) and not self.encoder.has_images
+        is_plain = isinstance(self.encoder, Encoder) and not self.encoder.has_images
+        is_small = is_plain and sum(part.numel() for part in self.parameters()) <= _INLINE_WEIGHTS
         if is_small and model.device.type == "cpu" and not config.server.compile:
             options["inline"] = True  # Changing threads would cost as much as the pass.
         server.bind(key, model, max_batch=1024, collate=collate, **options)

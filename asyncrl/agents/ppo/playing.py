@@ -45,8 +45,7 @@ async def _play(
         stack=conventions.reading != "packed",
     )
 
-    async def next_player() -> Player:
-        ready = await anext(seats)
+    def see(ready: asyncrl.Ready) -> Player:
         if ready.team not in players:
             policy = client.model(ready.team)
             players[ready.team] = Player(policy, seats.spaces(ready.team), settings, conventions)
@@ -60,18 +59,20 @@ async def _play(
         return steps >= length * seats.count
 
     async with seats:
-        player = await next_player()
+        to_move = [see(await anext(seats))]
         await client.call("await_learner")  # Its first weights may not be those that are bound.
         while True:
             async with queue.slot() as put:
                 moves = 0
                 while not has_enough():
-                    actions = await player.choose(seats.count)
-                    seats.act(actions)
-                    moves += len(actions)
-                    if not settings.max_lag and moves >= settings.unroll * seats.count:
-                        await seats.wait_for_all()  # or some would be left for the next version
-                    player = await next_player()
+                    for player in to_move:
+                        actions = await player.choose(seats.count)
+                        seats.act(actions)
+                        moves += len(actions)
+                    if settings.max_lag or moves < (settings.unroll - 2) * seats.count:
+                        to_move = [see(await anext(seats))]
+                    else:  # The last moves go in step, so that none is left for the next version.
+                        to_move = [see(ready) for ready in await seats.all_turns()]
                 await put(_item_of(players))
 
 

@@ -22,7 +22,7 @@ from asyncrl.concurrency.stuck import StuckTasks
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
-from asyncrl.errors import Error, SessionLost
+from asyncrl.errors import SessionLost
 from asyncrl.log import log
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.environment import EnvironmentFailed, close_all, limit_on_inline_calls
@@ -86,7 +86,7 @@ class _Worker:
         actors = [Actor(first + offset, self._config, self._tally) for offset in range(count)]
         casts = [actors] if self._plays_together else actors
         try:
-            with TaskClock() as tasks, limit_on_inline_calls(self._config, or_exit=True):
+            with TaskClock() as tasks, limit_on_inline_calls(self._config):
                 async with running(*self._chores(actors), *map(self._act, casts)):
                     try:
                         await self._keep_reporting(WorkerClocks(tasks, count, replica))
@@ -108,7 +108,11 @@ class _Worker:
 
     async def _act(self, actor: Actor | list[Actor]) -> NoReturn:
         with self._stuck_actors.watching_this_task():
-            await self._play_on(actor)
+            try:
+                await self._play_on(actor)
+            except ExceptionGroup as errors:  # An agent's tasks mostly share one cause.
+                first = errors.exceptions[0]
+        raise first
 
     async def _play_on(self, actor: Actor | list[Actor]) -> NoReturn:
         while True:
@@ -120,9 +124,6 @@ class _Worker:
                 pass
             except* SessionLost as errors:
                 self._warn_of(errors.exceptions[0])
-            except* Error as errors:  # Out of its group, it is shown as itself.
-                first = errors.exceptions[0]
-                raise first from first.__cause__
             if self._tally.resumed:
                 await self._tally.resumed.wait()
             else:
