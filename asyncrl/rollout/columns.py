@@ -25,13 +25,16 @@ class NumberRows:
     def __init__(self, width: int) -> None:
         self._width = width
         self._numbers = array.array("d")
-        self.add = self._numbers.extend
+        self.add = self._numbers.fromlist
 
     def __len__(self) -> int:
         return len(self._numbers) // self._width
 
     def add_block(self, columns: Sequence[Any], members: Numbers) -> None:
-        self._numbers.frombytes(np.array(columns, np.float64).T[members].tobytes())
+        self.add_rows(np.array(columns, np.float64).T[members])
+
+    def add_rows(self, rows: NDArray[np.float64]) -> None:
+        self._numbers.frombytes(rows.tobytes())
 
     def take(self) -> NDArray[np.float64]:
         """As (width, rows)."""
@@ -46,6 +49,10 @@ class Observations:
 
     def add_block(self, batch: Any, members: Numbers) -> None:
         """Those of some members of a vector environment."""
+        raise NotImplementedError
+
+    def add_own(self, batch: NDArray[Any]) -> None:
+        """An array of rows that needs no copy."""
         raise NotImplementedError
 
     def take(self, rows: int) -> Any:
@@ -71,6 +78,9 @@ class _Arrays(Observations):
 
     def add_block(self, batch: Any, members: Numbers) -> None:
         self._pieces.append(np.asarray(batch, self._dtype).reshape(-1, *self._shape)[members])
+
+    def add_own(self, batch: NDArray[Any]) -> None:
+        self._pieces.append(np.asarray(batch, self._dtype))
 
     def take(self, rows: int) -> NDArray[Any]:
         if not rows:

@@ -60,6 +60,9 @@ class Environment:
         self.may_have_mask_method = True
         self.is_strict = False
         """Whether an observation that does not fit its space fails it, whatever the agent is."""
+        self.episode_return = 0.0
+        self.steps = 0
+        """Since its last failure."""
         self._rng = rng
         self._host: Host | None = None
         self._player: Any = None
@@ -71,8 +74,7 @@ class Environment:
         self._normalises = False
         self._has_warned = False
         self._doing = "reset"
-        self._return = 0.0
-        self._steps = self._failures = self._failed_makes = 0
+        self._failures = self._failed_makes = 0
 
     def attribute(self, name: str) -> Any:
         """One of the user's environment, which is made for it if need be."""
@@ -102,7 +104,7 @@ class Environment:
             raise RuntimeError("the environment is new: await its reset() before step()")
         if type(action) is CoroutineType:  # An environment may take it for a valid action.
             raise TypeError(f"the action: {FORGOTTEN_AWAIT}")
-        if not (self._steps + 1) % _STEPS_PER_TURN:
+        if not (self.steps + 1) % _STEPS_PER_TURN:
             await asyncio.sleep(0)
         if self.tally.resumed:
             await self.tally.resumed.wait()
@@ -154,8 +156,16 @@ class Environment:
         return observation, info
 
     def start_step(self, action: Any) -> Any:
-        self._steps += 1
+        self.steps += 1
         return self._start("step", self._player.step, action)
+
+    def adopt_step(self, outcome: Any, error: Exception | None) -> Any:
+        """In place of `start_step`, for a step that was called on the environment itself."""
+        self.steps += 1
+        self._doing = "step"
+        if error:
+            raise error
+        return outcome
 
     def finish_step(self, outcome: Outcome) -> Outcome:
         """Returns it with its reward as a number."""
@@ -166,12 +176,12 @@ class Environment:
         if type(reward) not in outcomes.NUMBERS:
             reward = outcomes.one_reward(reward)
             outcome = observation, reward, terminated, truncated, info
-        self._return += float(reward)
-        if not math.isfinite(self._return):
+        self.episode_return += float(reward)
+        if not math.isfinite(self.episode_return):
             raise ValueError(f"the reward is {reward}")
         self.tally.steps += 1
         if terminated or truncated:
-            self._count_episodes([self._return], info, ended=[True])
+            self._count_episodes([self.episode_return], info, ended=[True])
         return outcome
 
     def mask_in(self, observation: Any, info: Any) -> Any:
@@ -233,7 +243,7 @@ class Environment:
         warn_once("an environment gives observations that a model may not take", fault)
 
     def _begin(self, options: Any) -> None:
-        self._return = 0.0
+        self.episode_return = 0.0
 
     def _count_several(self, several: SeveralAgents, outcome: Outcome) -> Outcome:
         steps, mean_return = several.count(outcome)
@@ -320,8 +330,8 @@ class Environment:
     async def failed(self, error: Exception) -> Exception:
         """Close it, after an error in either half of a call. Returns what to raise."""
         doing = self._doing
-        self._failures = 1 if self._steps > _STEPS_TO_RECOVER else self._failures + 1
-        self._steps = 0
+        self._failures = 1 if self.steps > _STEPS_TO_RECOVER else self._failures + 1
+        self.steps = 0
         is_stuck = isinstance(error, TimeoutError) and self._player is self._host
         if is_stuck and self._host:
             self._host.abandon()
@@ -389,7 +399,7 @@ async def close_all(
 async def lend_statistics(lenders: Iterable[Environment], borrower: Environment) -> None:
     """The borrower, which is not made yet, will normalise as the most played of the lenders."""
     candidates = [env for env in lenders if env._normalises and env._player is not None]
-    lender = max(candidates, key=lambda env: env._steps, default=None)
+    lender = max(candidates, key=lambda env: env.steps, default=None)
     if lender and lender._host:
         with contextlib.suppress(Exception):  # The lender's own actor reports that it has failed.
             async with asyncio.timeout(lender.config.env.timeout):

@@ -29,7 +29,7 @@ class Masks:
 
         Nothing is done at an episode's last step, so all may be illegal in those that `are_last`.
         """
-        if all(mask is None for mask in masks):
+        if not [mask for mask in masks if mask is not None]:
             return None
         everything = np.ones(self.width, bool)
         values = np.array([everything if mask is None else self._flat(mask) for mask in masks])

@@ -21,6 +21,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.columns import FIXED, Numbers
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
+from asyncrl.rollout.lanes import Lane, Stepped, step_lanes
 from asyncrl.rollout.legal_actions import OR_NO_MASKS, Flags
 from asyncrl.rollout.masks import mask_in, mask_of_agent
 from asyncrl.rollout.survey import Seat
@@ -53,6 +54,9 @@ def _asked_masks(env: Environment) -> Script:
 def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver) -> Script:
     spaces = Seat(env.attribute("observation_space"), env.attribute("action_space"))
     team = seating.team_for(None, spaces)
+    receiver: Any = resume
+    if env.config.env.mode == "inline" and team.has_plain_rows:
+        receiver, team.step_together = Lane(env, seat, resume), step_lanes
     while True:
         observation, info = env.finish_reset((yield env.start_reset()))
         is_first, reward, terminated, truncated = True, 0.0, False, False
@@ -66,9 +70,10 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
                 team.complete(seat, reward, bool(terminated), bool(truncated), info)
             if terminated or truncated:
                 break
-            team.offer(seat, is_first, observation, mask, info, resume)
-            action = yield ACTIONS
-            outcome = yield env.start_step(action)
+            team.offer(seat, is_first, observation, mask, info, receiver)
+            given = yield ACTIONS
+            is_taken = type(given) is Stepped
+            outcome = yield env.adopt_step(*given) if is_taken else env.start_step(given)
             observation, reward, terminated, truncated, info = env.finish_step(outcome)
             is_first = False
         team.end(observation, mask)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from asyncrl.errors import ConfigError
-from asyncrl.rollout.columns import NumberRows, Numbers, observations_for
+from asyncrl.rollout.columns import FIXED, NumberRows, Numbers, observations_for
 from asyncrl.rollout.legal_actions import Flags, Masks, as_array
 from asyncrl.rollout.outcomes import one_reward, shapes_of
 from asyncrl.rollout.survey import Seat
@@ -78,6 +78,10 @@ class _Sights:
         except Exception as error:
             raise _cannot_copy(error) from error
 
+    def add_own(self, batch: NDArray[Any]) -> None:
+        self._observations.add_own(batch)
+        self._masks += [None] * len(batch)
+
     def take(self, reader: Masks, are_last: bool) -> tuple[Any, Flags | None]:
         masks, self._masks = self._masks, []
         return self._observations.take(len(masks)), reader.stack(masks, are_last)
@@ -94,6 +98,10 @@ class Team:
         self.spaces = spaces
         self._masks = Masks(spaces.action_space)
         self.wants_masks = wanted.masks and bool(self._masks.width)
+        is_array = isinstance(spaces.observation_space, FIXED)
+        self.has_plain_rows = is_array and wanted.stack and not wanted.info
+        self.step_together: Callable[[Team, list[Any], Any], None] | None = None
+        """Takes all the receivers and their actions, in place of a call of each."""
         self._keys = wanted.info
         self._offered = NumberRows(2 + len(wanted.info))
         self._completed = NumberRows(4 + len(wanted.info))
@@ -108,17 +116,28 @@ class Team:
         self, seat: int, first: bool, observation: Any, mask: Any, info: Any, receiver: Receiver
     ) -> None:
         self._current.add(observation, mask)
-        self._offered.add((seat, first, *self._read(info)) if self._keys else (seat, first))
+        self._offered.add([seat, first, *self._read(info)] if self._keys else [seat, first])
         self.receivers.append(receiver)
 
     def complete(
         self, seat: int, reward: float, terminated: bool, truncated: bool, info: Any
     ) -> None:
-        row = seat, reward, terminated, truncated
-        self._completed.add((*row, *self._read(info)) if self._keys else row)
+        row = [seat, reward, terminated, truncated]
+        self._completed.add(row + self._read(info) if self._keys else row)
 
     def end(self, observation: Any, mask: Any) -> None:
         self._last.add(observation, mask)
+
+    def go_on(
+        self, seats: list[int], rewards: list[float], batch: Any, receivers: list[Any]
+    ) -> None:
+        """`complete` and `offer`, for plain rows in the middle of their episodes."""
+        rows = np.zeros((len(seats), 4))
+        rows[:, 0], rows[:, 1] = seats, rewards
+        self._completed.add_rows(rows)
+        self._offered.add_rows(rows[:, ::2])
+        self._current.add_own(batch)
+        self.receivers += receivers
 
     # The same for a vector. `members` picks from its arrays, which have a row for each member.
 
@@ -184,6 +203,9 @@ class Team:
 
         def hand_out(actions: Any) -> None:
             shares = _blocks_of(actions, sizes) if sizes else self._rows_of(actions)
+            if self.step_together:
+                self.step_together(self, receivers, shares)
+                return
             for receiver, share in zip(receivers, shares, strict=True):
                 receiver(share)
 
