@@ -2,7 +2,7 @@
 
 Each version is a model of its own, with a count of its holders: the key while it is the newest, and
 each pin and batch that uses it. When the count reaches zero the version is freed, and its model is
-kept as the *spare* that the next publish loads into.
+kept as a *spare* that the next publish loads into.
 """
 
 from collections import Counter
@@ -38,7 +38,8 @@ class Versions(Generic[M]):
         self._bound: Version[M] | None = self.newest
         self._live = {0: self.newest}
         self._pins: Counter[Version[M]] = Counter()
-        self._spare: M | None = None
+        self._spares: list[M] = []
+        self.most_spares = 1
 
     def numbers(self) -> list[int]:
         return sorted(self._live)
@@ -65,7 +66,7 @@ class Versions(Generic[M]):
         if version is self._bound:
             self._bound = None  # The user's own object may serve another key too: never reuse it.
         else:
-            self._spare = version.model
+            self._spares = [version.model, *self._spares][: self.most_spares]
 
     @contextmanager
     def held(self, version: Version[M]) -> Iterator[Version[M]]:
@@ -101,6 +102,4 @@ class Versions(Generic[M]):
 
     def take_spare(self) -> M | None:
         """A freed model to load into, which saves a clone on most publishes."""
-        spare = self._spare
-        self._spare = None
-        return spare
+        return self._spares.pop() if self._spares else None

@@ -52,7 +52,7 @@ class Observations:
         raise NotImplementedError
 
     def add_own(self, batch: NDArray[Any]) -> None:
-        """An array of rows that needs no copy."""
+        """An array of rows that needs no copy and no cast."""
         raise NotImplementedError
 
     def take(self, rows: int) -> Any:
@@ -65,11 +65,15 @@ def observations_for(space: Any, stack: bool) -> Observations:
     return _Arrays(space) if isinstance(space, FIXED) else _Parts(space)
 
 
+def cast_for(space: Any) -> Any:
+    """A dtype, or None where a cast might change values, as that of fractions to bytes does."""
+    return space.dtype if space.dtype in (np.float32, np.float64) else None
+
+
 class _Arrays(Observations):
     def __init__(self, space: Any) -> None:
         self._shape = space.shape
-        # Other casts might change the values, as that of fractions to bytes does.
-        self._dtype = space.dtype if space.dtype in (np.float32, np.float64) else None
+        self._dtype = cast_for(space)
         self._none = np.empty((0, *space.shape), space.dtype)
         self._pieces: list[NDArray[Any]] = []
 
@@ -80,7 +84,7 @@ class _Arrays(Observations):
         self._pieces.append(np.asarray(batch, self._dtype).reshape(-1, *self._shape)[members])
 
     def add_own(self, batch: NDArray[Any]) -> None:
-        self._pieces.append(np.asarray(batch, self._dtype))
+        self._pieces.append(batch)
 
     def take(self, rows: int) -> NDArray[Any]:
         if not rows:

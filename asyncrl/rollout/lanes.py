@@ -1,6 +1,6 @@
 """The quick way to step many inline environments whose observations are plain arrays.
 
-Most steps are *ordinary*: they end no episode, bring no mask, and have the declared shape. One loop
+Most steps are *ordinary*: they end no episode, bring no mask, and have the declared form. One loop
 makes all the steps, and the ordinary ones are then checked, counted and added as columns. Any other
 step goes to its environment's script, which treats it like every step of other environments.
 """
@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncrl.concurrency.interrupting import under_way
+from asyncrl.rollout.columns import cast_for
 from asyncrl.rollout.environment import Environment
 from asyncrl.rollout.masks import MASK
 from asyncrl.rollout.outcomes import NUMBERS
@@ -44,7 +46,8 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
         for lane, action in zip(lanes, actions, strict=True):
             lane.resume(action)
         return
-    shape, wants_masks = team.spaces.observation_space.shape, team.wants_masks
+    space, wants_masks = team.spaces.observation_space, team.wants_masks
+    shape, dtype, cast = space.shape, space.dtype, cast_for(space)
     blocked_before = tally.blocked_seconds
     call, mark = under_way.call, time.perf_counter()
     started = mark
@@ -60,12 +63,10 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
                 has_mask = lane.env.may_have_mask_method or (info and MASK in info)
                 is_special = terminated or truncated or (wants_masks and has_mask)
                 if not is_special and type(reward) in NUMBERS:
-                    observation = np.array(
-                        observation
-                    )  # The next environment may share its buffer.
-                    if observation.shape == shape:
+                    array = np.asarray(observation, cast)
+                    if array.shape == shape and array.dtype == dtype:
                         ordinary.append(lane)
-                        observations.append(observation)
+                        observations.append(array.tobytes())  # The next may share its buffer.
                         rewards.append(reward)
                         continue
             stepped = Stepped(outcome)
@@ -76,17 +77,14 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
     call[0] = 0.0
     tally.blocked_seconds = blocked_before + time.perf_counter() - started
     if ordinary:
-        _add_columns(team, ordinary, observations, list(map(float, rewards)))
+        batch = np.ndarray((len(ordinary), *shape), dtype, bytearray().join(observations))
+        _add_columns(team, ordinary, batch, list(map(float, rewards)))
 
 
-def _add_columns(
-    team: Team, lanes: list[Lane], observations: list[Any], rewards: list[float]
-) -> None:
-    batch = np.array(observations)
-    kind = batch.dtype.kind
-    is_sound = kind in "biu" or (kind == "f" and math.isfinite(np.vdot(batch, batch)))
+def _add_columns(team: Team, lanes: list[Lane], batch: NDArray[Any], rewards: list[float]) -> None:
+    is_sound = batch.dtype.kind != "f" or math.isfinite(np.vdot(batch, batch))
     if not (is_sound and math.isfinite(sum(rewards))):  # The scripts find the row that is not.
-        for lane, observation, reward in zip(lanes, observations, rewards, strict=True):
+        for lane, observation, reward in zip(lanes, batch, rewards, strict=True):
             lane.resume(Stepped((observation, reward, False, False, {})))
         return
     for lane, reward in zip(lanes, rewards, strict=True):

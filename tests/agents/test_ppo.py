@@ -20,6 +20,7 @@ from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.supply import Supply
 from asyncrl.agents.ppo.unrolls import Unroll, joined
 from asyncrl.concurrency.tasks import running
+from asyncrl.run.roles.worker import _first_of
 
 UNIT = spaces.Box(-1, 1, (2,))
 OBSERVATIONS = [
@@ -130,7 +131,7 @@ async def playing(server, client, config, actors=1, before=None):
         async with contextlib.aclosing(supply), running(ppo.play_together(client, config, cast)):
             yield supply
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        raise _first_of(errors) from None
     finally:
         await asyncio.gather(*(actor.env.close() for actor in cast))
     assert not tally.env_errors

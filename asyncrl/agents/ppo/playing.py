@@ -15,6 +15,9 @@ from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
 
+_SLOT_LEAD = 4
+"""So many steps before an item's end, its group asks for the next slot."""
+
 
 async def play_together(
     client: asyncrl.Client, config: asyncrl.Config, actors: list[asyncrl.Actor]
@@ -58,22 +61,42 @@ async def _play(
         length = min(settings.unroll, SHORTEST_UNROLL) if is_late else settings.unroll
         return steps >= length * seats.count
 
-    async with seats:
+    async with seats, asyncio.TaskGroup() as tasks:
         to_move = [see(await anext(seats))]
         await client.call("await_learner")  # Its first weights may not be those that are bound.
+        slot = _Slot(queue, tasks)
         while True:
-            async with queue.slot() as put:
-                moves = 0
-                while not has_enough():
-                    for player in to_move:
-                        actions = await player.choose(seats.count)
-                        seats.act(actions)
-                        moves += len(actions)
-                    if settings.max_lag or moves < (settings.unroll - 2) * seats.count:
-                        to_move = [see(await anext(seats))]
-                    else:  # The last moves go in step, so that none is left for the next version.
-                        to_move = [see(ready) for ready in await seats.all_turns()]
-                await put(_item_of(players))
+            await slot.granted.wait()
+            next_slot, moves = None, 0
+            while not has_enough():
+                for player in to_move:
+                    actions = await player.choose(seats.count)
+                    seats.act(actions)
+                    moves += len(actions)
+                moves_left = settings.unroll - moves / seats.count
+                if moves_left <= _SLOT_LEAD:
+                    next_slot = next_slot or _Slot(queue, tasks)
+                if settings.max_lag or moves_left > 2:
+                    to_move = [see(await anext(seats))]
+                else:  # The last moves go in step, so that none is left for the next version.
+                    to_move = [see(ready) for ready in await seats.all_turns()]
+            slot.fill(_item_of(players))
+            slot = next_slot or _Slot(queue, tasks)
+
+
+class _Slot:
+    """Room in the queue for one item. It is asked for and filled while play goes on."""
+
+    def __init__(self, queue: Any, tasks: asyncio.TaskGroup) -> None:
+        self.granted = asyncio.Event()
+        self._item: asyncio.Future[Item] = asyncio.get_running_loop().create_future()
+        self.fill = self._item.set_result
+        tasks.create_task(self._hold(queue))
+
+    async def _hold(self, queue: Any) -> None:
+        async with queue.slot() as put:
+            self.granted.set()
+            await put(await self._item)
 
 
 def _item_of(players: dict[str, "Player"]) -> Item:

@@ -179,8 +179,8 @@ class Room:
         self._renewals_ahead = self._renewals_ahead + 1 if spare >= 0 else 0
         if self._late_items:
             return -self._late_items
-        if spare < 0:
-            return min(queue["waiting_puts"], per_batch)
+        if spare < 0:  # Some of those who wait are about to get the room that the learner holds.
+            return min(max(0, queue["waiting_puts"] - self._taken), per_batch)
         # Actors in step deliver in bursts, so a pile counts only once it has lasted.
         return -spare if self._renewals_ahead * per_batch > self._room else 0
 

@@ -111,7 +111,7 @@ class _Worker:
             try:
                 await self._play_on(actor)
             except ExceptionGroup as errors:  # An agent's tasks mostly share one cause.
-                first = errors.exceptions[0]
+                first = _first_of(errors)
         raise first
 
     async def _play_on(self, actor: Actor | list[Actor]) -> NoReturn:
@@ -123,7 +123,7 @@ class _Worker:
             except* EnvironmentFailed:  # The agent may have run it in a TaskGroup.
                 pass
             except* SessionLost as errors:
-                self._warn_of(errors.exceptions[0])
+                self._warn_of(_first_of(errors))
             if self._tally.resumed:
                 await self._tally.resumed.wait()
             else:
@@ -164,3 +164,9 @@ class _Worker:
         finally:
             self._tally.resumed = None
             resumed.set()
+
+
+def _first_of(error: Exception) -> Exception:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -151,7 +151,9 @@ class Key:
             self._committed = self._committed or self.live.hold(self.live.newest)
             self._publisher = request.session.client
             self.live.advance(number, model)
-            if not request.session.commits:
+            if request.session.commits:  # A commit frees a model, and a publish soon needs it back.
+                self.live.most_spares = 2
+            else:
                 self.commit(self._publisher)
         self.announce()
         return number
