@@ -1,5 +1,7 @@
 """What one `play` coroutine is handed."""
 
+import copy
+import dataclasses
 import math
 import operator
 from collections.abc import Awaitable
@@ -36,6 +38,8 @@ class Actor:
         own, for_env = np.random.SeedSequence([config.seed, number]).spawn(2)
         self.rng = np.random.default_rng(own)
         kind = VectorEnvironment if config.env.vector else Environment
+        if number and config.env.id and not config.env.vector:
+            config = _without_checker(config)
         self._environment = kind(config, np.random.default_rng(for_env), tally)
         self.env = ActorEnv(self._environment)
         """The config's environment, made on first use. It counts steps and returns by itself."""
@@ -55,6 +59,14 @@ class Actor:
         if episode_return is not None and math.isfinite(episode_return):
             self._tally.returns.append(float(episode_return))
         self._tally.metrics.add(metrics)
+
+
+def _without_checker(config: Config) -> Config:
+    """Gymnasium's checker looks only at the first step, and slows all. Actor 0 keeps it."""
+    config = copy.copy(config)
+    kwargs = {"disable_env_checker": True} | config.env.kwargs
+    config.env = dataclasses.replace(config.env, kwargs=kwargs)
+    return config
 
 
 def environment_of(actor: Actor) -> Environment:

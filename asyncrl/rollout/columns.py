@@ -5,7 +5,6 @@ Each row is copied as it comes, since an environment may write its next one into
 
 import array
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,28 +18,26 @@ FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 """The spaces whose values are arrays of one shape."""
 
 
-class NumberRows:
-    """Rows of `width` plain numbers."""
+class Column:
+    """Plain numbers of one dtype. Adding one takes no call of NumPy's."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self._numbers = array.array("d")
-        self.add = self._numbers.fromlist
+    def __init__(self, dtype: type) -> None:
+        self._dtype = np.dtype(dtype)
+        self._numbers = array.array("b" if dtype is bool else self._dtype.char)
+        self.add = self._numbers.append
+        self.add_list = self._numbers.fromlist
+        self.add_bytes = self._numbers.frombytes
 
     def __len__(self) -> int:
-        return len(self._numbers) // self._width
+        return len(self._numbers)
 
-    def add_block(self, columns: Sequence[Any], members: Numbers) -> None:
-        self.add_rows(np.array(columns, np.float64).T[members])
+    def add_block(self, values: NDArray[Any], members: Numbers) -> None:
+        self.add_bytes(np.asarray(values[members], self._dtype).tobytes())
 
-    def add_rows(self, rows: NDArray[np.float64]) -> None:
-        self._numbers.frombytes(rows.tobytes())
-
-    def take(self) -> NDArray[np.float64]:
-        """As (width, rows)."""
-        rows = np.array(self._numbers).reshape(-1, self._width)
+    def take(self) -> NDArray[Any]:
+        taken = np.frombuffer(self._numbers[:], self._dtype)
         del self._numbers[:]
-        return rows.T
+        return taken
 
 
 class Observations:

@@ -65,7 +65,7 @@ class Environment:
         """Since its last failure."""
         self._rng = rng
         self._host: Host | None = None
-        self._player: Any = None
+        self.player: Any = None
         """The host's, once the environment is made."""
         self._seed: int | None = None
         """For the first `reset` of a new environment."""
@@ -100,7 +100,7 @@ class Environment:
             raise await self.failed(error) from error
 
     async def step(self, action: Any) -> Outcome:
-        if self._player is None:
+        if self.player is None:
             raise RuntimeError("the environment is new: await its reset() before step()")
         if type(action) is CoroutineType:  # An environment may take it for a valid action.
             raise TypeError(f"the action: {FORGOTTEN_AWAIT}")
@@ -146,7 +146,7 @@ class Environment:
             seed = self._seed
         self._seed = None
         self._begin(options.get("options"))
-        return self._start("reset", lambda named: self._player.reset(seed=seed, **named), options)
+        return self._start("reset", lambda named: self.player.reset(seed=seed, **named), options)
 
     def finish_reset(self, result: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = result
@@ -157,7 +157,7 @@ class Environment:
 
     def start_step(self, action: Any) -> Any:
         self.steps += 1
-        return self._start("step", self._player.step, action)
+        return self._start("step", self.player.step, action)
 
     def adopt_step(self, outcome: Any, error: Exception | None) -> Any:
         """In place of `start_step`, for a step that was called on the environment itself."""
@@ -270,7 +270,7 @@ class Environment:
 
     async def make(self) -> None:
         """Unless it is there, try until it is made, or has failed too often."""
-        while self._player is None:
+        while self.player is None:
             await self._close(is_broken=True)  # one whose making was cancelled
             if self._failed_makes:
                 await asyncio.sleep(pause_after(self._failed_makes))
@@ -312,7 +312,7 @@ class Environment:
         self._normalises = bool(fresh_normalisers)
         for name in fresh_normalisers:
             warn_once("a wrapper's statistics are not saved with the weights", _afresh(name))
-        self._player = host.player
+        self.player = host.player
         self._failed_makes = 0
 
     def _declared_shapes(self) -> outcomes.Shapes:
@@ -332,7 +332,7 @@ class Environment:
         doing = self._doing
         self._failures = 1 if self.steps > _STEPS_TO_RECOVER else self._failures + 1
         self.steps = 0
-        is_stuck = isinstance(error, TimeoutError) and self._player is self._host
+        is_stuck = isinstance(error, TimeoutError) and self.player is self._host
         if is_stuck and self._host:
             self._host.abandon()
             self._host = None
@@ -355,7 +355,7 @@ class Environment:
 
     async def _close(self, is_broken: bool) -> None:
         host = self._host
-        self._host = self._player = None
+        self._host = self.player = None
         self.watchdog.stop()
         if host is None:
             return
@@ -398,7 +398,7 @@ async def close_all(
 
 async def lend_statistics(lenders: Iterable[Environment], borrower: Environment) -> None:
     """The borrower, which is not made yet, will normalise as the most played of the lenders."""
-    candidates = [env for env in lenders if env._normalises and env._player is not None]
+    candidates = [env for env in lenders if env._normalises and env.player is not None]
     lender = max(candidates, key=lambda env: env.steps, default=None)
     if lender and lender._host:
         with contextlib.suppress(Exception):  # The lender's own actor reports that it has failed.

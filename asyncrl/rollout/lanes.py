@@ -37,7 +37,9 @@ class Lane:
         self.env = env
         self.seat = seat
         self.resume = resume
-        self.step = env.attribute("step")
+        self.step = env.player.step
+        self.asks_for_masks = False
+        """Whether the method `action_masks` may have to follow a step."""
 
 
 def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None:
@@ -47,7 +49,7 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
             lane.resume(action)
         return
     space, wants_masks = team.spaces.observation_space, team.wants_masks
-    shape, dtype, cast = space.shape, space.dtype, cast_for(space)
+    shape, dtype, cast = space.shape, np.dtype(space.dtype.type), cast_for(space)
     blocked_before = tally.blocked_seconds
     call, mark = under_way.call, time.perf_counter()
     started = mark
@@ -58,17 +60,17 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
             outcome = lane.step(action)
             if call[0] < 0:
                 raise under_way.error()
-            if type(outcome) is tuple:
+            if type(outcome) is tuple and not lane.asks_for_masks:
                 observation, reward, terminated, truncated, info = outcome
-                has_mask = lane.env.may_have_mask_method or (info and MASK in info)
-                is_special = terminated or truncated or (wants_masks and has_mask)
-                if not is_special and type(reward) in NUMBERS:
-                    array = np.asarray(observation, cast)
-                    if array.shape == shape and array.dtype == dtype:
-                        ordinary.append(lane)
-                        observations.append(array.tobytes())  # The next may share its buffer.
-                        rewards.append(reward)
-                        continue
+                if type(observation) is not np.ndarray or observation.dtype is not dtype:
+                    observation = np.asarray(observation, cast)
+                is_plain = observation.shape == shape and observation.dtype is dtype
+                is_special = terminated or truncated or (info and wants_masks and MASK in info)
+                if is_plain and not is_special and type(reward) in NUMBERS:
+                    ordinary.append(lane)
+                    observations.append(observation.tobytes())  # The next may share its buffer.
+                    rewards.append(reward)
+                    continue
             stepped = Stepped(outcome)
         except Exception as error:
             stepped = Stepped(None, error)

@@ -1,6 +1,7 @@
 """Masks of legal actions, from any of their usual forms into one that is checked."""
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Masks:
 
         Nothing is done at an episode's last step, so all may be illegal in those that `are_last`.
         """
-        if not [mask for mask in masks if mask is not None]:
+        if set(map(type, masks)) <= {NoneType}:
             return None
         everything = np.ones(self.width, bool)
         values = np.array([everything if mask is None else self._flat(mask) for mask in masks])

@@ -68,7 +68,7 @@ class Recorder:
     def note(self, notes: Nest) -> None:
         """Arrays with a row for each seat that was ready, such as actions. They are not copied."""
         for column in leaves(notes):
-            if column is not None and np.shape(column)[:1] != (self._unnoted,):
+            if column is not None and getattr(column, "shape", ())[:1] != (self._unnoted,):
                 raise ValueError(
                     f"{self._unnoted} seats were ready, and a note has shape {np.shape(column)}"
                 )

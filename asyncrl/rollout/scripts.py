@@ -54,9 +54,10 @@ def _asked_masks(env: Environment) -> Script:
 def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver) -> Script:
     spaces = Seat(env.attribute("observation_space"), env.attribute("action_space"))
     team = seating.team_for(None, spaces)
+    lane = Lane(env, seat, resume)
     receiver: Any = resume
     if env.config.env.mode == "inline" and team.has_plain_rows:
-        receiver, team.step_together = Lane(env, seat, resume), step_lanes
+        receiver, team.step_together = lane, step_lanes
     while True:
         observation, info = env.finish_reset((yield env.start_reset()))
         is_first, reward, terminated, truncated = True, 0.0, False, False
@@ -66,6 +67,7 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
                 mask = mask_in(observation, info)
                 if mask is None and env.may_have_mask_method:
                     mask = yield from _asked_masks(env)
+                lane.asks_for_masks = env.may_have_mask_method
             if not is_first:
                 team.complete(seat, reward, bool(terminated), bool(truncated), info)
             if terminated or truncated:

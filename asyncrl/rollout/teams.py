@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from asyncrl.errors import ConfigError
-from asyncrl.rollout.columns import FIXED, NumberRows, Numbers, observations_for
+from asyncrl.rollout.columns import FIXED, Column, Numbers, observations_for
 from asyncrl.rollout.legal_actions import Flags, Masks, as_array
 from asyncrl.rollout.outcomes import one_reward, shapes_of
 from asyncrl.rollout.survey import Seat
@@ -103,8 +103,14 @@ class Team:
         self.step_together: Callable[[Team, list[Any], Any], None] | None = None
         """Takes all the receivers and their actions, in place of a call of each."""
         self._keys = wanted.info
-        self._offered = NumberRows(2 + len(wanted.info))
-        self._completed = NumberRows(4 + len(wanted.info))
+        self._offered = Column(np.intp)
+        self._first = Column(bool)
+        self._offered_info = [Column(np.float64) for _ in wanted.info]
+        self._completed = Column(np.intp)
+        self._rewards = Column(np.float32)
+        self._terminated = Column(bool)
+        self._truncated = Column(bool)
+        self._completed_info = [Column(np.float64) for _ in wanted.info]
         self._current = _Sights(spaces, wanted.stack)
         self._last = _Sights(spaces, wanted.stack)
         self.free_seats: list[int] = []
@@ -116,14 +122,21 @@ class Team:
         self, seat: int, first: bool, observation: Any, mask: Any, info: Any, receiver: Receiver
     ) -> None:
         self._current.add(observation, mask)
-        self._offered.add([seat, first, *self._read(info)] if self._keys else [seat, first])
+        self._offered.add(seat)
+        self._first.add(first)
+        if self._keys:
+            self._add_info(self._offered_info, info)
         self.receivers.append(receiver)
 
     def complete(
         self, seat: int, reward: float, terminated: bool, truncated: bool, info: Any
     ) -> None:
-        row = [seat, reward, terminated, truncated]
-        self._completed.add(row + self._read(info) if self._keys else row)
+        self._completed.add(seat)
+        self._rewards.add(reward)
+        self._terminated.add(terminated)
+        self._truncated.add(truncated)
+        if self._keys:
+            self._add_info(self._completed_info, info)
 
     def end(self, observation: Any, mask: Any) -> None:
         self._last.add(observation, mask)
@@ -132,10 +145,11 @@ class Team:
         self, seats: list[int], rewards: list[float], batch: Any, receivers: list[Any]
     ) -> None:
         """`complete` and `offer`, for plain rows in the middle of their episodes."""
-        rows = np.zeros((len(seats), 4))
-        rows[:, 0], rows[:, 1] = seats, rewards
-        self._completed.add_rows(rows)
-        self._offered.add_rows(rows[:, ::2])
+        self._completed.add_list(seats)
+        self._offered.add_list(seats)
+        self._rewards.add_list(rewards)
+        for flags in (self._terminated, self._truncated, self._first):
+            flags.add_bytes(bytes(len(seats)))
         self._current.add_own(batch)
         self.receivers += receivers
 
@@ -152,12 +166,17 @@ class Team:
         receiver: Receiver,
     ) -> None:
         self._current.add_block(batch, masks, members)
-        self._offered.add_block([seats, first, *info], members)
+        columns = self._offered, self._first, *self._offered_info
+        for column, values in zip(columns, (seats, first, *info), strict=True):
+            column.add_block(values, members)
         self.receivers.append(receiver)
         self._block_sizes.append(len(members))
 
-    def complete_block(self, members: Numbers, *columns: NDArray[Any]) -> None:
-        self._completed.add_block(columns, members)
+    def complete_block(self, members: Numbers, *fields: NDArray[Any]) -> None:
+        """The fields are the seats, the rewards, both flags and the wanted values of the info."""
+        columns = self._completed, self._rewards, self._terminated, self._truncated
+        for column, values in zip((*columns, *self._completed_info), fields, strict=True):
+            column.add_block(values, members)
 
     def end_block(self, members: Numbers, batch: Any, masks: Sequence[Any] | None) -> None:
         self._last.add_block(batch, masks, members)
@@ -180,22 +199,20 @@ class Team:
 
     def take(self) -> tuple[Ready, Callable[[Any], None]]:
         """The rows, and the function that hands their actions out."""
-        offered, completed = self._offered.take(), self._completed.take()
-        flags = completed[2:4].astype(bool)
         transitions = Transitions(
-            completed[0].astype(np.intp),
-            completed[1].astype(np.float32),
-            flags[0],
-            flags[1],
-            self._by_key(completed[4:]),
+            self._completed.take(),
+            self._rewards.take(),
+            self._terminated.take(),
+            self._truncated.take(),
+            self._take_info(self._completed_info),
             *self._last.take(self._masks, are_last=True),
         )
         ready = Ready(
             self.name,
-            offered[0].astype(np.intp),
+            self._offered.take(),
             *self._current.take(self._masks, are_last=False),
-            offered[1].astype(bool),
-            self._by_key(offered[2:]),
+            self._first.take(),
+            self._take_info(self._offered_info),
             transitions,
         )
         receivers, self.receivers = self.receivers, []
@@ -211,8 +228,12 @@ class Team:
 
         return ready, hand_out
 
-    def _by_key(self, columns: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
-        return dict(zip(self._keys, columns, strict=True)) if self._keys else {}
+    def _add_info(self, columns: list[Column], info: Any) -> None:
+        for column, value in zip(columns, self._read(info), strict=True):
+            column.add(value)
+
+    def _take_info(self, columns: list[Column]) -> dict[str, NDArray[np.float64]]:
+        return dict(zip(self._keys, map(Column.take, columns), strict=True)) if columns else {}
 
     def _rows_of(self, actions: Any) -> Any:
         """An environment may change its action in place, and the agent may have kept the array."""

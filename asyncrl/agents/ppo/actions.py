@@ -48,6 +48,8 @@ class Actions:
 
     def for_envs(self, action: NDArray[Any]) -> NDArray[Any]:
         """The same, with a leading axis."""
+        if self._single:
+            return action[:, 0] + self.start
         if self.choices:
             action = action + self.start
         else:

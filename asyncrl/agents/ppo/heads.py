@@ -31,12 +31,13 @@ class Categorical(nn.Module):
         return logits.clamp(min=_LEAST_LOGIT)[:, self.places]
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        log_p = self._log_probabilities(outputs, mask)
-        noise = torch.empty_like(log_p).exponential_()
-        if mask is not None:
-            noise.clamp_(min=1e-30)  # The logarithm of 0 would outweigh a mask.
-        actions = (log_p - noise.log()).argmax(2, keepdim=True)
-        return actions.squeeze(2), log_p.gather(2, actions).sum((1, 2))
+        """Each value runs an exponential race, at the speed of its probability."""
+        probabilities = self._logits(outputs, mask).softmax(2)
+        noise = torch.rand_like(probabilities)
+        if mask is not None or self._is_padded:
+            noise.clamp_(min=1e-30)  # With 0, a legal value would tie with those that are not.
+        actions = noise.log_().div_(probabilities).argmax(2, keepdim=True)
+        return actions.squeeze(2), probabilities.gather(2, actions).log_().sum((1, 2))
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._logits(outputs, mask).argmax(2)

@@ -84,10 +84,14 @@ def used_through(value: Any, function: FunctionType) -> Iterator[Any]:
     return reachable([value], links)
 
 
-def global_names(function: FunctionType) -> Iterator[str]:
-    for code in _codes(function.__code__):
-        steps = dis.get_instructions(code)
-        yield from (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+def global_names(function: FunctionType) -> tuple[str, ...]:
+    return _globals_loaded_by(function.__code__)
+
+
+@functools.lru_cache(maxsize=4096)  # Disassembling would be a third of each clone's time.
+def _globals_loaded_by(outermost: CodeType) -> tuple[str, ...]:
+    steps = (step for code in _codes(outermost) for step in dis.get_instructions(code))
+    return tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
 
 
 def _helpers_of(function: FunctionType) -> list[FunctionType]:
