@@ -23,7 +23,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from asyncrl.concurrency import remote_messages
 from asyncrl.concurrency.lifeline import leave_the_terminal_to_the_parent
@@ -84,7 +84,7 @@ def _keep_forking(parent: socket.socket) -> None:
             answers = children.pop(number).answers
             with contextlib.suppress(BrokenPipeError):
                 status = os.waitstatus_to_exitcode(ended[1])
-                remote_messages.write(answers, remote_messages.packed(status))
+                remote_messages.write(answers, remote_messages.Writer().pack(status, None))
             os.close(answers)
 
     signal.signal(signal.SIGCHLD, report_ends)
@@ -123,7 +123,7 @@ def _be_a_child(calls: int, answers: int, memory: int) -> NoReturn:
         if generator := sys.modules.get("numpy.random"):
             generator.seed()  # Python's own is seeded again by each fork.
         unblock_output()
-        _serve(remote_messages.Reader(calls), answers, mmap.mmap(memory, 0))
+        _serve(remote_messages.Reader(calls), answers, remote_messages.Writer(mmap.mmap(memory, 0)))
     except (EOFError, BrokenPipeError):  # The parent has gone.
         pass
     except SystemExit as leaving:
@@ -136,26 +136,29 @@ def _be_a_child(calls: int, answers: int, memory: int) -> NoReturn:
         os._exit(status)
 
 
-def _serve(calls: remote_messages.Reader, answers: int, memory: mmap.mmap) -> NoReturn:
-    folder, sys.path[:], variables = calls.receive()
+def _serve(calls: remote_messages.Reader, answers: int, writer: remote_messages.Writer) -> NoReturn:
+    """An answer's head is None or an error, and its body the result."""
+    folder, (sys.path[:], variables) = calls.receive()
     os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(variables)
-    target = calls.receive()
+    if variables != os.environ:
+        os.environ.clear()
+        os.environ.update(variables)
+    _, target = calls.receive()
     while True:
         method, args = calls.receive()
-        remote_messages.write(answers, _answer(target, method, args, memory))
+        try:
+            answer = writer.pack(None, getattr(target, method)(*args))
+        except Exception as error:  # Pickling the result may fail too.
+            answer = writer.pack(_for_the_parent(error), None)
+        remote_messages.write(answers, answer)
 
 
-def _answer(target: object, method: str, args: tuple[Any, ...], memory: mmap.mmap) -> bytes:
-    """The result and None, or None and an error. Pickling the result may fail too."""
-    try:
-        return remote_messages.packed((getattr(target, method)(*args), None), memory)
-    except ConfigError as error:
-        return remote_messages.packed((None, error))
-    except Exception as error:  # It may be of a class that the parent cannot unpickle.
-        cause = traceback.format_exception_only(error)[0].strip()
-        return remote_messages.packed((None, RuntimeError(f"{cause}\n\n{traceback.format_exc()}")))
+def _for_the_parent(error: Exception) -> Exception:
+    """The user's error may be of a class that the parent cannot unpickle."""
+    if isinstance(error, ConfigError):
+        return error
+    cause = traceback.format_exception_only(error)[0].strip()
+    return RuntimeError(f"{cause}\n\n{''.join(traceback.format_exception(error))}")
 
 
 def _main(descriptor: str, path: str, *libraries: str) -> None:

@@ -33,7 +33,8 @@ class Outlet:
         self._has_gap = False
         """Something was dropped between the last write and the next."""
         self._is_mid_line = False
-        self._thread = start_thread(name, self._keep_writing)
+        self._thread: threading.Thread | None = None
+        """It starts with the first write. Most processes of environments never make one."""
 
     def write(self, data: bytes, keep: bool = False) -> None:
         """Never raises. With `keep`, the data is not dropped for want of room."""
@@ -43,6 +44,7 @@ class Outlet:
             return
         is_own_warning = threading.current_thread() is self._thread
         with self._changed:
+            self._thread = self._thread or start_thread(self._name, self._keep_writing)
             for dropped in self._queue.add(data, len(data), keep or is_own_warning):
                 self._count_dropped(dropped)
             self._is_idle = False

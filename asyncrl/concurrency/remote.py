@@ -28,8 +28,9 @@ class Remote:
     """The child gets a copy of `target`, and this process's folder, path and variables."""
 
     def __init__(self, target: object, forks: ForkServer) -> None:
-        setting = remote_messages.packed((os.getcwd(), sys.path, dict(os.environ)))
-        self._introduction = setting + remote_messages.packed(target)
+        self._pack = remote_messages.Writer().pack
+        setting = self._pack(os.getcwd(), (sys.path, dict(os.environ)))
+        self._introduction = setting + self._pack(None, target)
         """It goes with the first call."""
         self._calls: deque[tuple[bytes, Done]] = deque()
         """The first has been sent."""
@@ -81,7 +82,7 @@ class Remote:
         if self._cause_of_end:
             done(None, RuntimeError(self._cause_of_end))
             return
-        self._calls.append((self._introduction + remote_messages.packed((method, args)), done))
+        self._calls.append((self._introduction + self._pack(method, args), done))
         self._introduction = b""
         if len(self._calls) == 1:
             self._send_next()
@@ -94,24 +95,24 @@ class Remote:
 
     def _receive(self) -> None:
         try:
-            self._answers.read()
-            while not self._cause_of_end and self._answers.has_message():
-                self._on_message(self._answers.take())
-        except BlockingIOError:  # A blocking `call` has read it since the loop was woken.
-            pass
+            failure, result = self._answers.receive()
+        except BlockingIOError:  # The rest is to come, or a blocking `call` has read it.
+            return
         except EOFError:
             self._end("its process has ended")
         except Exception as error:  # Unpickling runs the user's code.
             self._end(f"the answer of its process cannot be read: {error!r}")
+        else:
+            self._on_message(result, failure)
 
-    def _on_message(self, message: Any) -> None:
-        if type(message) is int:  # from the fork server
-            self._end(f"its process ended with status {message}")
+    def _on_message(self, result: Any, error: Any) -> None:
+        if type(error) is int:  # from the fork server
+            self._end(f"its process ended with status {error}")
             return
         _, done = self._calls.popleft()
         if self._calls:
             self._send_next()
-        done(*message)
+        done(result, error)
 
     def _end(self, cause: str) -> None:
         if self._cause_of_end:

@@ -2,6 +2,9 @@
 
 The large arrays of an answer go through shared memory instead, one after the other from its start.
 So a new call may be sent only once the last answer has been read.
+
+A message is a head and a body. Most bodies are tuples, such as the arguments of `step` or its
+outcome. A small array at the start of one travels as plain bytes, since pickling it is slow.
 """
 
 import mmap
@@ -11,11 +14,16 @@ import struct
 import tempfile
 from typing import Any
 
+import numpy as np
+
 _HEADER = struct.Struct("<QI")
 """The bytes that follow, and how many sizes of shared arrays they begin with."""
-_READ_BYTES = 1 << 16  # what a pipe holds
+_FIRST_READ_BYTES = 448  # Python gets so few from its own pools, and most messages fit.
+_PIPE_BYTES = 1 << 16
 _LARGE_BYTES = 4096
 _MEMORY_BYTES = 256 << 20  # Only the pages that are written to take room.
+
+Message = tuple[Any, Any]
 
 
 def new_memory() -> int:
@@ -29,21 +37,29 @@ def new_memory() -> int:
     return descriptor
 
 
-def packed(value: Any, memory: mmap.mmap | None = None) -> bytes:
-    sizes: list[int] = []
+class Writer:
+    def __init__(self, memory: mmap.mmap | None = None) -> None:
+        self._memory = memory
+        self._sizes: list[int] = []
 
-    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
-        data, start = buffer.raw(), sum(sizes)
-        if memory is None or not _LARGE_BYTES <= len(data) <= len(memory) - start:
+    def pack(self, head: Any, body: Any) -> bytes:
+        first = body[0] if type(body) is tuple and body else None
+        array = None
+        if type(first) is np.ndarray and first.nbytes < _LARGE_BYTES and first.dtype.kind in "biuf":
+            array, body = (first.shape, first.dtype.str, first.tobytes()), body[1:]
+        sizes = self._sizes = []
+        data = pickle.dumps((head, body, array), 5, buffer_callback=self._stays_in_the_pickle)
+        if sizes:
+            data = struct.pack(f"<{len(sizes)}Q", *sizes) + data
+        return _HEADER.pack(len(data), len(sizes)) + data
+
+    def _stays_in_the_pickle(self, buffer: pickle.PickleBuffer) -> bool:
+        data, start = buffer.raw(), sum(self._sizes)
+        if self._memory is None or not _LARGE_BYTES <= len(data) <= len(self._memory) - start:
             return True
-        memory[start : start + len(data)] = data
-        sizes.append(len(data))
+        self._memory[start : start + len(data)] = data
+        self._sizes.append(len(data))
         return False
-
-    body = pickle.dumps(value, protocol=5, buffer_callback=stays_in_the_pickle)
-    if sizes:
-        body = struct.pack(f"<{len(sizes)}Q", *sizes) + body
-    return _HEADER.pack(len(body), len(sizes)) + body
 
 
 def write(pipe: int, message: bytes) -> None:
@@ -57,35 +73,38 @@ class Reader:
         self._memory = memory
         self._unread = bytearray()
 
-    def read(self) -> None:
-        """Take what the pipe has. Raises `EOFError` if its writer has gone."""
-        data = os.read(self._pipe, _READ_BYTES)
-        if not data:
-            raise EOFError
-        self._unread += data
+    def receive(self) -> Message:
+        """The next message, whose arrays are its own. Raises `EOFError` if its writer has gone.
 
-    def has_message(self) -> bool:
-        size = len(self._unread) - _HEADER.size
-        return size >= 0 and size >= _HEADER.unpack_from(self._unread)[0]
-
-    def take(self) -> Any:
-        """The first message, which has its own copy of each array."""
+        On a pipe that does not block it raises `BlockingIOError`, and may be called again later.
+        """
+        while len(self._unread) < _HEADER.size:
+            self._unread += self._read(_FIRST_READ_BYTES)
         size, count = _HEADER.unpack_from(self._unread)
-        body = self._unread[_HEADER.size : _HEADER.size + size]
-        del self._unread[: _HEADER.size + size]
+        end = _HEADER.size + size
+        while len(self._unread) < end:
+            self._unread += self._read(_PIPE_BYTES)
+        data = self._unread[_HEADER.size : end]
+        del self._unread[:end]
+        head, body, array = self._unpickle(data, count)
+        if array:
+            shape, dtype, raw = array
+            body = np.ndarray(shape, dtype, bytearray(raw)), *body
+        return head, body
+
+    def _read(self, size: int) -> bytes:
+        if data := os.read(self._pipe, size):
+            return data
+        raise EOFError
+
+    def _unpickle(self, data: bytearray, count: int) -> Any:
         if not count:
-            return pickle.loads(body)
+            return pickle.loads(data)
         assert self._memory is not None
         buffers = []
         start = 0
         with memoryview(self._memory) as memory:
-            for length in struct.unpack_from(f"<{count}Q", body):
+            for length in struct.unpack_from(f"<{count}Q", data):
                 buffers.append(bytearray(memory[start : start + length]))
                 start += length
-        return pickle.loads(body[8 * count :], buffers=buffers)
-
-    def receive(self) -> Any:
-        """Wait for the next message, on a pipe that blocks."""
-        while not self.has_message():
-            self.read()
-        return self.take()
+        return pickle.loads(data[8 * count :], buffers=buffers)

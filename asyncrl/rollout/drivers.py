@@ -13,6 +13,7 @@ from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.environment import Environment, EnvironmentFailed
+from asyncrl.rollout.hosts import Call
 from asyncrl.rollout.scripts import ACTIONS, Script, script_for
 from asyncrl.rollout.teams import Seating
 
@@ -50,7 +51,8 @@ class Driver:
         """Run the script until it has to wait."""
         try:
             while (value := self._send(value)) is not ACTIONS:
-                if type(value) is not tuple and inspect.isawaitable(value):
+                kind = type(value)
+                if kind is Call or (kind is not tuple and inspect.isawaitable(value)):
                     self._wait_for(value)
                     return
         except StopIteration:
@@ -85,24 +87,21 @@ class Driver:
 
     def _wait_for(self, call: Any) -> None:
         self.pending = call
-        if type(call) is asyncio.Future:
+        if type(call) is Call and not call.done():
             self._since = time.perf_counter()
             self._env.watchdog.begin(self._on_timeout)
-            call.add_done_callback(self._on_done)
+            call.listener = self._on_done
         else:  # An async environment's own, which may count on staying in one task.
             self._news.put_nowait(call)
 
-    def _on_done(self, call: asyncio.Future[Any]) -> None:
-        if call is not self.pending:
-            return
+    def _on_done(self, result: Any, error: Exception | None) -> None:
         self._env.watchdog.end()
         self._env.tally.awaited_seconds += time.perf_counter() - self._since
-        if call.cancelled():
-            self._news.put_nowait(RuntimeError("its call was cancelled"))
-        elif error := call.exception():
+        if error:
+            self._abandon_call()
             self._news.put_nowait(error)
         else:
-            self._go_on(call.result())
+            self._go_on(result)
 
     def _on_timeout(self) -> None:
         self._abandon_call()
@@ -113,5 +112,6 @@ class Driver:
         self._env.watchdog.end()
         if inspect.iscoroutine(call):
             call.close()
-        elif isinstance(call, asyncio.Future):
+        elif isinstance(call, Call):
+            call.listener = None
             call.cancel()

@@ -16,7 +16,7 @@ from asyncrl.concurrency.blocking import BlockingCall
 from asyncrl.concurrency.remote import Remote
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.tasks import resolve
-from asyncrl.concurrency.threads import Threads
+from asyncrl.concurrency.threads import Done, Threads
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.schema import Config
 from asyncrl.config.spaces import ENV_FORKS
@@ -24,6 +24,18 @@ from asyncrl.rollout.normalisers import Statistics
 from asyncrl.rollout.simulator import Attribute, ChildSimulator, Simulator
 
 _START_TIMEOUT = "env.start_timeout"
+
+
+class Call(asyncio.Future[Any]):
+    """A call to another thread or process. Await it, or set `listener`, which hears sooner."""
+
+    listener: Done | None = None
+
+    def finish(self, result: Any, error: Exception | None) -> None:
+        if self.listener:
+            self.listener(result, error)
+        else:
+            resolve(self, result, error)
 
 
 class Host:
@@ -98,8 +110,10 @@ class InThread(_Apart):
         self._thread.run(making.run)
         return making.result(seconds, _START_TIMEOUT)
 
-    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        return self._thread.run(getattr(self._simulator, method), *args)
+    def call(self, method: str, *args: Any) -> Call:
+        call = Call()
+        self._thread.start(functools.partial(getattr(self._simulator, method), *args), call.finish)
+        return call
 
     def close(self) -> Awaitable[None]:
         return asyncio.shield(self._begin_closing())
@@ -146,16 +160,16 @@ class InProcess(_Apart):
     def read(self, path: tuple[str, ...]) -> Any:
         return self._value_of(path, self.call_blocking("read", path))
 
-    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
+    def call(self, method: str, *args: Any) -> Call:
+        call = Call()
         if not self._is_serial:
-            self._child.start(method, args, functools.partial(resolve, future))
-            return future
+            self._child.start(method, args, call.finish)
+            return call
         try:  # Children answer in any order, and a serial run must repeat.
-            future.set_result(self._child.call(method, *args))
+            call.set_result(self._child.call(method, *args))
         except Exception as error:
-            future.set_exception(error)
-        return future
+            call.set_exception(error)
+        return call
 
     def call_blocking(self, method: str, *args: Any) -> Any:
         return self._wait_for(method, args, self._timeout, "env.timeout")
