@@ -267,3 +267,37 @@ def test_unrolls_of_different_lengths_get_the_targets_that_each_would_alone():
 
     unrolls = [unroll(steps) for steps in (9, 32, 12)]
     torch.testing.assert_close(targets(unrolls), torch.cat([targets([one]) for one in unrolls]))
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+@pytest.mark.parametrize("space", ACTIONS)
+def test_numpy_draws_from_the_distribution_that_torch_gives(space, normalise):
+    torch.manual_seed(0)
+    config, rows = config_for("Clock"), 20_000
+    config.settings.normalise_observations = normalise
+    network = Network(asyncrl.Seat(UNIT, space), config).requires_grad_(False)
+    network.actor[-1].weight *= 100
+    if normalise:
+        network.encoder.moments.update(0.01 * torch.randn(9, 2) + 0.3)
+    seen, mask = torch.tensor([[0.31, -5.0]]).repeat(rows, 1), None
+    if network.masks.width:
+        mask = (torch.arange(network.masks.width) != 1).repeat(rows, 1)
+    in_torch, _ = network(seen, mask=mask)
+    network.is_quick = True
+    actions, log_p = asyncrl.to_torch(network.play(seen, mask=mask))
+    outputs = network.outputs(network.encode([seen], None))
+    torch.testing.assert_close(log_p, network.head.log_prob(outputs, mask, actions))
+    assert actions.dtype == in_torch.dtype
+    for moment in (torch.mean, torch.std):
+        pair = moment(actions.float(), 0), moment(in_torch.float(), 0)
+        torch.testing.assert_close(*pair, atol=0.04, rtol=0)
+
+
+async def test_the_actors_pass_follows_each_publish(server, client):
+    ppo.setup(server, config_for("Clock"))
+    policy = client.model("policy")
+    weights, _ = await policy.weights()
+    for best in (0, 1, 0, 1):
+        await policy.publish(weights | {"actor.4.bias": np.float32([best == 0, best == 1]) * 99})
+        actions, _ = await policy.method("play").many(np.zeros((50, 1), np.float32))
+        assert set(actions.ravel()) == {best}

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from asyncrl.agents.parts.observations import Observations
 
+LIMIT = 10
+"""Normalised values stay within so many deviations."""
+
 
 class RunningMoments(nn.Module):
     """A mean and a variance in buffers, so that they are published and saved with the weights."""
@@ -27,7 +30,7 @@ class RunningMoments(nn.Module):
         return (self.variance + 1e-8).sqrt()
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) / self.deviation).clamp(-10, 10)
+        return ((values - self.mean) / self.deviation).clamp(-LIMIT, LIMIT)
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:

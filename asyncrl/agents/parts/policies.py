@@ -19,13 +19,16 @@ from asyncrl.agents.parts.own_network import OwnEncoder
 Inputs = Sequence[Any]
 Calls = list[tuple[Any, ...]]
 
-_INLINE_WEIGHTS = 100_000  # A full batch then takes a few milliseconds.
+_QUICK_WEIGHTS = 100_000  # A full batch then takes a few milliseconds.
 
 
 class PolicyNetwork(nn.Module):
     encoder: Encoder | OwnEncoder
     masks: asyncrl.Masks
     follows_masks: bool
+    served_methods: tuple[str, ...] = ("greedy",)
+    is_quick = False
+    """Whether this is a served copy that is small, in `float32` and on a CPU."""
     state_size = 0
     """The length of its memory's state."""
 
@@ -62,15 +65,19 @@ class PolicyNetwork(nn.Module):
     def bind(
         self, server: asyncrl.Server, key: str, config: asyncrl.Config, **options: Any
     ) -> None:
-        model = config.served(self, methods=["greedy"])
+        model = config.served(self, self.served_methods)
         collate: dict[str, Callable[[Calls], Any]] = {"greedy": self.collate_greedy}
         if self.encoder.collate:
-            collate["forward"] = lambda calls: self.inputs_for(unpacked([c for (c,) in calls]))
+            collate = dict.fromkeys(["forward", *model.methods], self._collate_packed) | collate
         is_plain = isinstance(self.encoder, Encoder) and not self.encoder.has_images
-        is_small = is_plain and sum(part.numel() for part in self.parameters()) <= _INLINE_WEIGHTS
+        is_small = is_plain and sum(part.numel() for part in self.parameters()) <= _QUICK_WEIGHTS
         if is_small and model.device.type == "cpu" and not config.server.compile:
             options["inline"] = True  # Changing threads would cost as much as the pass.
+            model.module.is_quick = config.server.precision in ("auto", "float32")
         server.bind(key, model, max_batch=1024, collate=collate, **options)
+
+    def _collate_packed(self, calls: Calls) -> Inputs:
+        return self.inputs_for(unpacked([packed for (packed,) in calls]))
 
     def _arguments(self, observation: Any, mask: Any = None, state: Any = None) -> tuple[Any, ...]:
         if mask is None and self.follows_masks and isinstance(observation, dict):

@@ -1,5 +1,6 @@
 """PPO's network: an encoder, perhaps a memory, and then an actor and a critic."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,12 +12,15 @@ from asyncrl.agents.parts.own_network import OwnEncoder
 from asyncrl.agents.parts.policies import Inputs, PolicyNetwork
 from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.heads import Categorical, Gaussian
+from asyncrl.agents.ppo.in_numpy import NumpyPolicy
 from asyncrl.agents.ppo.memory import Memory, Sequences
 from asyncrl.agents.ppo.settings import Settings
 
 
 class Network(PolicyNetwork):
     """The critic predicts normalised returns."""
+
+    served_methods = ("greedy", "play")
 
     def __init__(self, seat: asyncrl.Seat, config: asyncrl.Config) -> None:
         super().__init__()
@@ -47,6 +51,17 @@ class Network(PolicyNetwork):
         outputs, state = self._step(inputs, state)
         drawn = self.head.sample(outputs, mask)
         return drawn if state is None else (*drawn, state)
+
+    def play(self, *inputs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
+        """`forward`, by the quickest way. It is what actors call."""
+        if not self.is_quick or self.memory:
+            return self(*inputs, mask=mask, state=state)
+        return self._in_numpy.sample(inputs[0].numpy(), None if mask is None else mask.numpy())
+
+    @functools.cached_property
+    def _in_numpy(self) -> NumpyPolicy:
+        """A `TorchModel` forgets it when it loads other weights."""
+        return NumpyPolicy(self.encoder.moments, self.actor, self.head)
 
     def choose(
         self, inputs: Inputs, mask: Tensor | None, state: Tensor | None

@@ -130,7 +130,7 @@ class Player:
         self.recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
         self.versions: list[int] = []
         """Of each call since the last item."""
-        self._policy = policy.stamped
+        self._policy = policy.method("play").stamped
         self._settings = settings
         self._actions = Actions(spaces.action_space, conventions.scale_wide_actions)
         self._states = np.zeros((0, conventions.state_size), np.float32)

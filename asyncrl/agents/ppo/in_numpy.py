@@ -1,0 +1,65 @@
+"""`Network.forward` once more, for the built-in network without images or a memory.
+
+Its pass is twenty tiny operations, which take NumPy a third of the time that they take torch. On a
+CPU that is a seventh of all that a quick environment's step costs. A test holds the two together.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from asyncrl.agents.parts.encoders import LIMIT, RunningMoments
+from asyncrl.agents.ppo.heads import Categorical, Gaussian
+
+Array = NDArray[Any]
+
+
+class NumpyPolicy:
+    """Of one version's weights."""
+
+    def __init__(
+        self, moments: RunningMoments | None, actor: nn.Sequential, head: Categorical | Gaussian
+    ) -> None:
+        self._moments = None if moments is None else _arrays(moments.mean, moments.deviation)
+        layers = [layer for layer in actor if isinstance(layer, nn.Linear)]
+        *self._hidden, self._last = [_arrays(layer.weight.T, layer.bias) for layer in layers]
+        self._rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        self._is_discrete = isinstance(head, Categorical)
+        if isinstance(head, Categorical):
+            self._padding, self._places = _arrays(head.padding, head.places)
+        else:
+            (self._log_deviation,) = _arrays(head.log_deviation)
+
+    def sample(self, values: Array, mask: Array | None) -> tuple[Array, Array]:
+        """The actions, and their log-probabilities."""
+        if self._moments:
+            mean, deviation = self._moments
+            values = np.minimum(np.maximum((values - mean) / deviation, -LIMIT), LIMIT)
+        for weight, bias in self._hidden:
+            values = np.tanh(values @ weight + bias)
+        weight, bias = self._last
+        outputs = values @ weight + bias
+        return self._choose(outputs, mask) if self._is_discrete else self._draw(outputs)
+
+    def _choose(self, outputs: Array, mask: Array | None) -> tuple[Array, Array]:
+        if mask is not None:
+            outputs = np.where(mask[:, self._places], outputs, -np.inf)
+        logits = outputs.reshape(-1, *self._padding.shape) + self._padding
+        actions = (logits + self._rng.gumbel(size=logits.shape)).argmax(2)
+        by_choice = logits.reshape(actions.size, -1)
+        chosen = by_choice[np.arange(actions.size), actions.ravel()]
+        inverses = np.exp(by_choice - chosen[:, None]).sum(1)  # of the probabilities
+        return actions, -np.log(inverses).reshape(actions.shape).sum(1)
+
+    def _draw(self, means: Array) -> tuple[Array, Array]:
+        noise = self._rng.standard_normal(means.shape, np.float32)
+        log_scale = self._log_deviation.sum() + means.shape[1] * math.log(2 * math.pi) / 2
+        return means + noise * np.exp(self._log_deviation), -(noise * noise).sum(1) / 2 - log_scale
+
+
+def _arrays(*tensors: torch.Tensor) -> list[Array]:
+    return [tensor.detach().numpy().copy() for tensor in tensors]
