@@ -23,7 +23,7 @@ class Column:
 
     def __init__(self, dtype: type) -> None:
         self._dtype = np.dtype(dtype)
-        self._numbers = array.array("b" if dtype is bool else self._dtype.char)
+        self._numbers: array.array[Any] = array.array("b" if dtype is bool else self._dtype.char)
         self.add = self._numbers.append
         self.add_list = self._numbers.fromlist
         self.add_bytes = self._numbers.frombytes

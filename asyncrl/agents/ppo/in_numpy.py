@@ -31,6 +31,7 @@ class NumpyPolicy:
         self._is_discrete = isinstance(head, Categorical)
         if isinstance(head, Categorical):
             self._padding, self._places = _arrays(head.padding, head.places)
+            self._is_padded = bool(self._padding.any())
         else:
             (self._log_deviation,) = _arrays(head.log_deviation)
 
@@ -48,12 +49,15 @@ class NumpyPolicy:
     def _choose(self, outputs: Array, mask: Array | None) -> tuple[Array, Array]:
         if mask is not None:
             outputs = np.where(mask[:, self._places], outputs, -np.inf)
-        logits = outputs.reshape(-1, *self._padding.shape) + self._padding
+        logits = outputs.reshape(-1, *self._padding.shape)
+        if self._is_padded:
+            logits += self._padding
         actions = (logits + self._rng.gumbel(size=logits.shape)).argmax(2)
         by_choice = logits.reshape(actions.size, -1)
         chosen = by_choice[np.arange(actions.size), actions.ravel()]
         inverses = np.exp(by_choice - chosen[:, None]).sum(1)  # of the probabilities
-        return actions, -np.log(inverses).reshape(actions.shape).sum(1)
+        surprises = np.log(inverses).reshape(actions.shape)
+        return actions, -surprises.sum(1)
 
     def _draw(self, means: Array) -> tuple[Array, Array]:
         noise = self._rng.standard_normal(means.shape, np.float32)

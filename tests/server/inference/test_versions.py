@@ -151,6 +151,22 @@ async def test_freed_versions_give_their_memory_back(server, client):
     await until(lambda: len(alive) <= 3)  # the newest, a spare, and the last batch's
 
 
+async def test_a_publisher_that_commits_now_and_then_needs_no_more_clones(server, client):
+    clones = []
+
+    class Counted(Scale):
+        def clone(self):
+            clones.append(twin := Counted())
+            return twin
+
+    server.bind("f", Counted())
+    for _ in range(5):
+        await client.commit({})
+        for _ in range(4):
+            await client.model("f").publish(factor(1))
+    assert len(clones) == 3
+
+
 async def test_a_silent_holders_pin_is_freed_and_it_is_told():
     async with (
         asyncrl.Server("tcp://127.0.0.1:0", session_timeout=1) as server,
