@@ -27,33 +27,38 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     policy, replay = client.model("policy"), client.replay("steps")
     await policy.publish(network.state_dict())
     await client.store.set("learning", True)
-    while True:
-        # One round trip fetches the samples for all the updates up to the next publish.
-        samples = await asyncio.gather(
-            *(
-                replay.sample(
-                    settings.batch_size,
-                    settings.beta,
-                    window=(0, settings.n_step),
-                    min_size=settings.min_size,
+
+    def next_samples() -> asyncio.Future[list[asyncrl.Sample]]:
+        """For all the updates up to a publish."""
+        options: dict[str, Any] = {"window": (0, settings.n_step), "min_size": settings.min_size}
+        sizes = [settings.batch_size] * settings.publish_every
+        return asyncio.gather(*(replay.sample(size, settings.beta, **options) for size in sizes))
+
+    coming = next_samples()
+    try:
+        while True:
+            samples, coming = await coming, next_samples()  # The server samples while this trains.
+            for _ in range(2):  # One turn of the loop makes the requests, and the next sends them.
+                await asyncio.sleep(0)
+            priorities = []
+            for sample in samples:
+                loss, errors, values = loss_of(
+                    network, target, sample, settings.gamma, learner.device
                 )
-                for _ in range(settings.publish_every)
+                descend(optimizer, loss, settings.max_gradient_norm)
+                priorities.append(errors.cpu().numpy() + LEAST_PRIORITY)
+                counters["updates"] += 1
+                if counters["updates"] % settings.target_every == 0:
+                    target.load_state_dict(network.state_dict())
+            ids = np.concatenate([sample.ids for sample in samples])
+            await asyncio.gather(
+                policy.publish(network.state_dict()),
+                replay.prioritize(ids, np.concatenate(priorities)),
             )
-        )
-        priorities = []
-        for sample in samples:
-            loss, errors, values = loss_of(network, target, sample, settings.gamma, learner.device)
-            descend(optimizer, loss, settings.max_gradient_norm)
-            priorities.append(errors.cpu().numpy() + LEAST_PRIORITY)
-            counters["updates"] += 1
-            if counters["updates"] % settings.target_every == 0:
-                target.load_state_dict(network.state_dict())
-        await asyncio.gather(
-            policy.publish(network.state_dict()),
-            replay.prioritize(np.concatenate([s.ids for s in samples]), np.concatenate(priorities)),
-        )
-        learner.gauge(gradient_steps=counters["updates"])
-        await learner.report(loss=loss, mean_q=values.mean())
+            learner.gauge(gradient_steps=counters["updates"])
+            await learner.report(loss=loss, mean_q=values.mean())
+    finally:
+        coming.cancel()
 
 
 def loss_of(
