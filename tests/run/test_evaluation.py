@@ -30,7 +30,7 @@ def test_dqn_learns_catch_and_resumes_with_its_replay(tmp_path):
     run("train", "catch-dqn", "--out", tmp_path, *sets(stop__eval_return=0.95))
     assert summary(tmp_path)["stopped_by"] == "eval_return"
     size = len(asyncrl.load_checkpoint(tmp_path).replays["steps"]["priorities"])
-    more = sets(stop__eval_return="none", stop__env_steps=summary(tmp_path)["env_steps"] + 500)
+    more = sets(stop__eval_return="none", stop__env_steps=summary(tmp_path)["env_steps"] + 2000)
     invoke("train", "--serial", "--resume", tmp_path, *more)
     assert len(asyncrl.load_checkpoint(tmp_path).replays["steps"]["priorities"]) > size > 4000
 

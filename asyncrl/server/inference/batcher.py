@@ -67,8 +67,6 @@ class Batcher:
         """How many rows' outputs fill a client's budget for replies, if they were lately large."""
         self._is_capped = False
         self._start_is_due = False
-        self._comes_alone = False
-        """An inline key's last message had its turn to itself, so the next waits for no other."""
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._passes = traits.passes
         self._passes_logged = 0
@@ -110,13 +108,9 @@ class Batcher:
         call.arrived = self._now()
         call.stop = self._on_cancelled
         self._backlog.add(call)
-        if self._start_is_due:
-            self._comes_alone = False
-        elif not self._running or self._has_room():
-            if self._comes_alone:
-                self.start_batches()
-            self._comes_alone = self.rules.inline
-            self._start_soon()  # At the end of this turn, so that its messages share a batch.
+        # At the end of this turn, so that the messages that came together share a batch.
+        if not self._start_is_due and (not self._running or self._has_room()):
+            self._start_soon()
 
     def start_batches(self) -> None:
         self._start_is_due = False

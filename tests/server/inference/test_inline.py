@@ -145,16 +145,3 @@ async def test_an_inline_key_loads_on_the_loop_and_keeps_its_version_if_that_fai
     assert await model.stamped(1.0) == (2, 1)
     assert await model.weights() == (factor(2), 1)
     assert threads == [threading.get_ident()] * 2
-
-
-async def test_calls_share_batches_again_after_a_lone_caller(server, client):
-    sizes = []
-    server.bind("f", lambda x: sizes.append(len(x)) or x, inline=True)
-    model = client.model("f")
-    for _ in range(3):
-        await model.many(np.zeros(1))
-    for _ in range(2):
-        await asyncio.gather(*(model.many(np.zeros(1)) for _ in range(8)))
-    assert sum(sizes) == 19
-    assert len(sizes) <= 6
-    assert sizes[-1] == 8
