@@ -176,7 +176,7 @@ def test_all_four_with_agents_that_join_and_leave(tmp_path):
 
 def test_a_turn_based_game_is_learnt_by_playing_itself(tmp_path):
     """A first player that moves at random wins 58% against another."""
-    trained(tmp_path, "tictactoe", 8000, learning_rate=3e-3)
+    trained(tmp_path, "tictactoe", 20_000, learning_rate=3e-3)
     policy, rng = asyncrl.load_policy(tmp_path), np.random.default_rng(0)
     env, wins = in_turns(tasks.tictactoe()), 0
     for _ in range(100):
