@@ -208,4 +208,7 @@ async def test_callers_share_batches_again_after_one_was_alone(server, client):
     model = client.model("f")
     assert [await model(row) for row in range(100)] == list(range(100))
     assert await asyncio.gather(*map(model, range(10))) == list(range(10))
-    assert sizes[100:] == [10]
+    assert max(sizes[100:]) >= 8  # The first two left at once, and may have run by themselves.
+    sizes.clear()
+    await asyncio.gather(*map(model, range(10)))
+    assert sizes == [10]
