@@ -43,7 +43,7 @@ class Threads:
         if len(self._threads) < min(self._busy, self._limit):
             loop = asyncio.get_running_loop()
             if is_serial():
-                loop.call_soon(lambda: self._finish(done, *_outcome(function)))
+                loop.call_soon(lambda: self._finish(done, *outcome_of(function)))
                 return
             self._threads.append(start_thread(self._name, self._work, loop))
         self._jobs.put((function, done))
@@ -75,7 +75,7 @@ class Threads:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         while job := self._jobs.get():
             try:
-                loop.call_soon_threadsafe(self._finish, job[1], *_outcome(job[0]))
+                loop.call_soon_threadsafe(self._finish, job[1], *outcome_of(job[0]))
             except RuntimeError:  # The loop has closed, so no one is waiting.
                 return
             del job  # or an idle thread would keep its last batch alive
@@ -93,8 +93,14 @@ def in_thread(name: str, function: Callable[..., T], *args: Any) -> asyncio.Futu
     return future
 
 
-def _outcome(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def outcome_of(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """Its result or its error. Ctrl-C, which only the main thread gets, is left to the program."""
     try:
         return function(), None
     except BaseException as error:
+        if (
+            type(error) is KeyboardInterrupt
+            and threading.current_thread() is threading.main_thread()
+        ):
+            raise
         return None, as_ordinary(error)

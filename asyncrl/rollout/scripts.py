@@ -11,7 +11,7 @@ fails leaves no half of a step behind.
 import copy
 import dataclasses
 import functools
-import statistics
+import math
 from collections.abc import Generator
 from typing import Any
 
@@ -26,13 +26,11 @@ from asyncrl.rollout.legal_actions import OR_NO_MASKS, Flags
 from asyncrl.rollout.masks import mask_in, mask_of_agent
 from asyncrl.rollout.survey import Seat
 from asyncrl.rollout.teams import Receiver, Seating, Team
-from asyncrl.rollout.turns import ByAgent, Outcomes
+from asyncrl.rollout.turns import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.vector import VectorEnvironment
 
 Script = Generator[Any, Any, Any]
 ACTIONS = object()
-
-_REMEMBERED_NAMES = 4096  # A game may make up new names for ever.
 
 
 def script_for(env: Environment, index: int, seating: Seating, resume: Receiver) -> Script:
@@ -65,7 +63,7 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
             mask = None
             if team.wants_masks and not terminated:
                 mask = mask_in(observation, info)
-                if mask is None and env.may_have_mask_method:
+                if mask is None and env.may_have_mask_method:  # The test saves a generator.
                     mask = yield from _asked_masks(env)
                 lane.asks_for_masks = env.may_have_mask_method
             if not is_first:
@@ -123,13 +121,14 @@ class _Vector:
             observations, rewards, terminated, truncated, info = outcome
             ended = terminated | truncated
             reached = shown = yield from self._read(observations, info)
-            if ended.any() and self._mode == "SameStep":
+            any_ended = ended.any()
+            if any_ended and self._mode == "SameStep":
                 reached = self._finals(shown, info, ended, cut=truncated & ~terminated)
-            elif ended.any() and self._mode == "Disabled":
+            elif any_ended and self._mode == "Disabled":
                 reached = copy.deepcopy(shown)
                 shown = yield from self._reset(ended, reached)
             team.complete_block(acting, self._seats, rewards, terminated, truncated, *reached.info)
-            if ended.any():
+            if any_ended:
                 self._end(np.flatnonzero(ended), reached)
             if self._mode == "NextStep":  # A member that has ended sits one step out.
                 first = np.ones(self._count, bool)
@@ -235,10 +234,13 @@ class _Game:
         self._env = env
         self._seating = seating
         self._resume = resume
-        self._team_of = functools.lru_cache(_REMEMBERED_NAMES)(self._find_team)
+        self._team_of = functools.lru_cache(REMEMBERED_AGENTS)(self._find_team)
+        assert env.several is not None
+        self._several = env.several
+        self._several.team_of = lambda agent: self._team_of(agent).name
         self._seats: dict[Any, int] = {}
         self._held: dict[Any, _Leaving] = {}
-        self._left_at: dict[Any, int] = {}
+        self._left_at: Leavers[int] = Leavers()
         self._time = 0
 
     def play(self) -> Script:
@@ -263,7 +265,7 @@ class _Game:
             for agent in observations:
                 self._show(agent, masks.get(agent), *(field[agent] for field in outcomes))
             for agent in list(self._held):
-                waited = self._time - self._left_at[agent]
+                waited = self._time - self._left_at.get(agent, -math.inf)
                 if not acting or waited >= 2 * self._seating.longest_debt:
                     self._see_off(agent, self._held.pop(agent))
             if not acting:
@@ -274,7 +276,8 @@ class _Game:
             outcomes = env.finish_step((yield env.start_step(actions)))
             self._time += 1
         if self._seating.team_of:
-            self._report_returns()
+            means = self._several.mean_returns()
+            env.tally.metrics.add({TEAM_RETURN + team: mean for team, mean in means.items()})
 
     def _masks(self, acting: list[Any], observations: ByAgent, infos: ByAgent) -> Script:
         masked = [agent for agent in observations if self._team_of(agent).wants_masks]
@@ -296,7 +299,7 @@ class _Game:
     ) -> None:
         team = self._team_of(agent)
         has_ended = terminated or truncated
-        if agent in self._left_at:
+        if agent in self._left_at or agent in self._held:
             self._pay_late(agent, reward, comes_back=not has_ended)
         is_first = agent not in self._seats
         if has_ended:
@@ -317,7 +320,7 @@ class _Game:
         self._resume((agent, action))
 
     def _leave(self, agent: Any, leaving: _Leaving) -> None:
-        self._left_at[agent] = self._time
+        self._left_at.add(agent, self._time)
         if self._seating.longest_debt:
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
@@ -325,13 +328,13 @@ class _Game:
             self._see_off(agent, leaving)
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
-        if reward:
+        if reward and agent in self._left_at:
             delay = self._time - self._left_at[agent]
             self._seating.longest_debt = max(self._seating.longest_debt, delay)
         if agent in self._held:
             self._held[agent].reward += reward
         if comes_back:
-            del self._left_at[agent]
+            self._left_at.pop(agent, None)
             if agent in self._held:
                 self._see_off(agent, self._held.pop(agent))
 
@@ -349,11 +352,3 @@ class _Game:
             self._env.attribute(name)(agent) for name in ("observation_space", "action_space")
         )
         return self._seating.team_for(agent, Seat(*spaces))
-
-    def _report_returns(self) -> None:
-        assert self._env.several is not None
-        by_team: dict[str, list[float]] = {}
-        for agent, total in self._env.several.returns.items():
-            by_team.setdefault(self._team_of(agent).name, []).append(total)
-        means = {TEAM_RETURN + name: statistics.fmean(own) for name, own in by_team.items()}
-        self._env.tally.metrics.add(means)

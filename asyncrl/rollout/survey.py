@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asyncrl.concurrency.blocking import run_apart
@@ -23,6 +24,26 @@ class Seat:
     """One from each reset at which it was there."""
     has_masks: bool = False
     """Whether the environment gave any agent a mask at a reset."""
+
+    def difference_from(self, others: "Seat") -> str | None:
+        """Why one network cannot play both, or None. The bounds of observations may differ."""
+        if _form_of(self.observation_space) != _form_of(others.observation_space):
+            return f"observes {self.observation_space}, and the others {others.observation_space}"
+        if (
+            self.action_space is not others.action_space
+            and self.action_space != others.action_space
+        ):
+            return f"acts in {self.action_space}, and the others in {others.action_space}"
+        return None
+
+
+def _form_of(space: Any) -> Any:
+    """Spaces are told apart by their attributes, since an environment need not be Gymnasium's."""
+    if isinstance(space, Mapping):
+        return {key: _form_of(part) for key, part in space.items()}
+    if isinstance(space, Sequence):
+        return [_form_of(part) for part in space]
+    return (space.shape, space.dtype) if hasattr(space, "low") else repr(space)
 
 
 def survey(config: Config, resets: int = 0) -> dict[Any, Seat]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.columns import FIXED, Column, Numbers, observations_for
 from asyncrl.rollout.legal_actions import Flags, Masks, as_array
-from asyncrl.rollout.outcomes import one_reward, shapes_of
+from asyncrl.rollout.outcomes import one_reward
 from asyncrl.rollout.survey import Seat
 
 ONE_TEAM = "policy"
@@ -279,11 +279,10 @@ class Seating:
         if name not in self.teams:
             self.teams[name] = Team(name, spaces, self._wanted)
         team = self.teams[name]
-        if agent is not None and not _are_alike(spaces, team.spaces):
+        if agent is not None and (difference := spaces.difference_from(team.spaces)):
             raise ConfigError(
-                f"{agent!r} observes {spaces.observation_space} and acts in {spaces.action_space}, "
-                f"unlike the other agents of {name!r}; give it a team of its own, which for ppo is "
-                "a key in settings.policies"
+                f"of the agents of the team {name!r}, {agent!r} {difference}; give it a team of "
+                "its own, which for ppo is a key in settings.policies"
             )
         return team
 
@@ -292,12 +291,6 @@ class Seating:
             return team.free_seats.pop()
         self.seats += 1
         return self.seats - 1
-
-
-def _are_alike(one: Seat, other: Seat) -> bool:
-    """Observations may differ in their bounds."""
-    sees_alike = shapes_of(one.observation_space) == shapes_of(other.observation_space)
-    return sees_alike and one.action_space == other.action_space
 
 
 def _blocks_of(actions: Any, sizes: list[int]) -> list[Any]:

@@ -7,12 +7,25 @@ episode is over when no agent is left to act.
 """
 
 import copy
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from typing import Any, NamedTuple, TypeVar
 
 from asyncrl.rollout.outcomes import one_reward
 
 ByAgent = dict[Any, Any]
 Outcomes = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
+
+T = TypeVar("T")
+REMEMBERED_AGENTS = 4096  # A game may make up new names for ever.
+
+
+class Leavers(OrderedDict[Any, T]):
+    """A value for each of the agents that left last. A game may pay them, or bring them back."""
+
+    def add(self, agent: Any, value: T) -> None:
+        self[agent] = value
+        if len(self) > REMEMBERED_AGENTS:
+            self.popitem(last=False)
 
 
 class _Outcome(NamedTuple):
@@ -39,7 +52,7 @@ class Turns:
     has_several_agents = True
 
     def __init__(self, env: Any) -> None:
-        vars(self).update(env=env, _last_seen={})
+        vars(self).update(env=env, _last_seen={}, _leavers=Leavers())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)
@@ -95,13 +108,14 @@ class Parallel(Turns):
     def reset(self, **options: Any) -> tuple[ByAgent, ByAgent]:
         observations, infos = self.env.reset(**options)
         self._last_seen.clear()
+        self._leavers.clear()
         seen = {agent: self._seen_by(agent, observations, True) for agent in self.env.agents}
         return seen, {agent: infos.get(agent, {}) for agent in seen}
 
     def step(self, actions: ByAgent) -> Outcomes:
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         present = dict.fromkeys(self.env.agents)
-        paid = {agent: None for agent in rewards if agent in self._last_seen and rewards[agent]}
+        paid = {agent: None for agent in rewards if agent in self._leavers and rewards[agent]}
         outcomes = {}
         for agent in actions | present | paid:
             truncated = bool(truncations.get(agent))
@@ -117,11 +131,16 @@ class Parallel(Turns):
 
     def _seen_by(self, agent: Any, observations: ByAgent, acts: bool) -> Any:
         """One that has ended may be given no observation, and keeps its last."""
-        if agent in observations:
-            self._last_seen[agent] = observations[agent]
-        elif acts or agent not in self._last_seen:
+        last = self._last_seen.pop(agent, None)
+        last = self._leavers.pop(agent, last)
+        if agent not in observations and (acts or last is None):
             raise ValueError(f"{agent!r} is among the agents, and has no observation")
-        return self._last_seen[agent]
+        seen = observations.get(agent, last)
+        if acts:
+            self._last_seen[agent] = seen
+        else:
+            self._leavers.add(agent, seen)
+        return seen
 
 
 def _has_ended(outcome: _Outcome) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import time
+import weakref
 
 import gymnasium
 import numpy as np
@@ -271,6 +272,52 @@ async def test_a_reward_after_an_agent_has_left_goes_to_its_last_step(length):
                 break
     assert paid[1:] == [3, 3, 3]
     assert tally.metrics.take_means() == {"return_scout": 3, "return_guard": 0}
+
+
+class Passers:
+    """An endless game, in which a new agent takes the place of the last at each step."""
+
+    possible_agents = ()
+    observation_space = action_space = staticmethod(lambda agent: ACTIONS)
+
+    def __init__(self, names):
+        self._names = names
+
+    def reset(self, seed=None, options=None):
+        self.agents = [Name()]
+        self._names().add(self.agents[0])
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        return self.reset()[0], dict.fromkeys(actions, 1), {}, {}, {}
+
+
+class Name:
+    pass
+
+
+async def test_an_endless_game_forgets_the_agents_that_left_long_ago():
+    names = weakref.WeakSet()
+    actors, _ = actors_of(lambda: Passers(lambda: names), count=1)
+    async with asyncrl.Seats(actors) as seats:
+        for _ in range(10_000):
+            await anext(seats)
+            seats.act([0])
+        assert len(names) < 5000
+
+
+class Mixed(Scout):
+    def observation_space(self, agent):
+        return spaces.Discrete(3 if agent == "scout" else 4)
+
+
+async def test_agents_that_one_network_cannot_read_are_refused_as_one_team():
+    actors, _ = actors_of(Mixed, count=1, length=3)
+    with pytest.raises(
+        asyncrl.ConfigError, match=r"'guard' observes Discrete\(4\), and the others"
+    ):
+        async with asyncrl.Seats(actors) as seats:
+            await anext(seats)
 
 
 @pytest.mark.parametrize("vector", [None, 2])

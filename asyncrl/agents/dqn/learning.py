@@ -12,7 +12,6 @@ import asyncrl
 from asyncrl.agents.dqn.network import Network, best_legal, seat_of
 from asyncrl.agents.dqn.returns import LEAST_PRIORITY, n_step
 from asyncrl.agents.dqn.settings import Settings
-from asyncrl.agents.parts.observations import stack_features
 from asyncrl.agents.parts.optimising import adam, descend, reset_settings
 from asyncrl.agents.parts.policies import Rows
 
@@ -100,4 +99,6 @@ def _stacked(items: Any, network: Network) -> dict[str, Any]:
         name: np.array([window.get(name, everything) for window in items])
         for name in ("action", "reward", "alive", "mask")
     }
-    return steps | {"features": stack_features([window["features"] for window in items])}
+    columns = zip(*(window["features"] for window in items), strict=True)
+    features = tuple(np.array(c, object if isinstance(c[0], bytes) else None) for c in columns)
+    return steps | {"features": features}

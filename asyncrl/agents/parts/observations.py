@@ -79,11 +79,6 @@ class Observations(Reader):
         return vector.astype(np.float32, copy=False), *images
 
 
-def stack_features(rows: list[Features]) -> Features:
-    columns = zip(*rows, strict=True)
-    return tuple(np.array(c, object if isinstance(c[0], bytes) else None) for c in columns)
-
-
 def parts_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):

@@ -4,10 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gymnasium import spaces
-
 import asyncrl
-from asyncrl.agents.parts.observations import parts_of
 
 SHARED_KEY = "policy"
 Policies = Mapping[str, list[str | int]]
@@ -46,7 +43,11 @@ def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
     for agent, seat in seats.items():
         key = key_of(agent, policies)
         team = teams.setdefault(key, Team([], dataclasses.replace(seat, observations=[])))
-        _check_alike(agent, seat, key, team.seat)
+        if difference := seat.difference_from(team.seat):
+            raise asyncrl.ConfigError(
+                f"of the agents of the key {key!r}, {agent!r} {difference}; "
+                "give it a key of its own in settings.policies"
+            )
         if agent is None or seat.observations:
             team.agents.append(agent)
         team.seat.observations.extend(seat.observations)
@@ -55,27 +56,6 @@ def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
 
 def agents_per_game(teams: Mapping[str, Team]) -> int:
     return max(1, sum(len(team.agents) for team in teams.values()))
-
-
-def _check_alike(agent: Any, seat: asyncrl.Seat, key: str, shared: asyncrl.Seat) -> None:
-    """Observations may differ in their bounds."""
-    if _form_of(seat.observation_space) != _form_of(shared.observation_space):
-        fault = f"observes {seat.observation_space}, and the others {shared.observation_space}"
-    elif seat.action_space is not shared.action_space and seat.action_space != shared.action_space:
-        fault = f"acts in {seat.action_space}, and the others in {shared.action_space}"
-    else:
-        return
-    raise asyncrl.ConfigError(
-        f"of the agents of the key {key!r}, {agent!r} {fault}; "
-        "give it a key of its own in settings.policies"
-    )
-
-
-def _form_of(space: Any) -> list[Any]:
-    return [
-        (path, (part.shape, part.dtype) if isinstance(part, spaces.Box) else repr(part))
-        for path, part in parts_of(space)
-    ]
 
 
 def _check_names(policies: Policies, seats: Mapping[Any, Any]) -> None:

@@ -101,9 +101,9 @@ class Supply:
         for item in self._in_hand:
             steps = _steps_of(item)
             is_last_chance = any(versions[p.key] - p.begun_at >= settings.max_lag for p in item)
-            taken, left = _split(item, max(0, missing) / steps)
-            # A batch is never empty, even if one sequence is far longer than it.
-            if is_last_chance or steps <= missing + crumb or not (batch or taken):
+            fits = is_last_chance or steps <= missing + crumb
+            taken, left = (item, []) if fits else _split(item, max(0, missing) / steps)
+            if not (batch or taken):  # One sequence is far longer than a batch.
                 taken, left = item, []
             batch += taken
             missing -= _steps_of(taken)

@@ -16,12 +16,12 @@ import math
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
 
 from asyncrl.concurrency.clock import this_clock
-from asyncrl.concurrency.tasks import as_ordinary, awaited
-from asyncrl.concurrency.threads import Threads
+from asyncrl.concurrency.tasks import awaited
+from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.errors import DeviceError, RequestError, raised_by
 from asyncrl.log import log
 from asyncrl.models.model import Model
@@ -207,7 +207,7 @@ class Batcher:
         batch = Batch(spans, version, self.hooks)
         self._running[batch] = None
         if self.rules.inline:
-            self._on_done(batch, *run_here(batch.run))
+            self._on_done(batch, *outcome_of(batch.run))
             return
         done = functools.partial(self._on_done, batch)
         try:
@@ -426,13 +426,3 @@ class Batcher:
             timer.cancel()
         if seconds < math.inf and not self._fault.done():
             self._timers[name] = self._loop.call_later(max(seconds, 0.001), ring)
-
-
-def run_here(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
-    """The result or the error of an inline key's work. Ctrl-C is for the program, not a caller."""
-    try:
-        return work(), None
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        return None, as_ordinary(error)

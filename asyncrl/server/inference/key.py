@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from asyncrl.checkpoints.counter import DurableCounter
 from asyncrl.concurrency.tasks import resolve
-from asyncrl.concurrency.threads import Threads
+from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.errors import RequestError, unknown_name
 from asyncrl.models.model import (
     FunctionModel,
@@ -38,7 +38,7 @@ from asyncrl.protocol.records import Call
 from asyncrl.protocol.server_session import Request
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Hooks
-from asyncrl.server.inference.batcher import Batcher, run_here
+from asyncrl.server.inference.batcher import Batcher
 
 T = TypeVar("T")
 _Check = Callable[[Weights, Mapping[str, Any]], None]
@@ -189,7 +189,7 @@ class Key:
 
         if self.batcher.rules.inline:
             future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-            resolve(future, *run_here(work))
+            resolve(future, *outcome_of(work))
             return future
         future = self._loader.run(work)
         self.live.hold(version)
