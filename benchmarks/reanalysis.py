@@ -2,32 +2,24 @@
 
 It is the shipped config's batch: 256 windows of real Pong frames, and 50 simulations from each of
 about 1,500 roots. The server and the worker share this process and talk over TCP, through a relay
-that counts the bytes. `--beside FOLDER` also measures the package in that folder.
+that counts the bytes.
 
 The network is replaced by a stub that gives outputs of the real shapes, so that all the CPU time
 counts as outside it. Its priors and values are random, so the trees branch unevenly.
 """
 
 import asyncio
-import json
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
 from measuring import arguments, print_table, spread
 
 import asyncrl
+from asyncrl.agent.metrics import Tally
 from asyncrl.agents import efficientzero
 from asyncrl.agents.efficientzero.network import Network
-
-try:
-    from asyncrl.agent.metrics import Tally
-except ImportError:
-    from asyncrl.rollout.metrics import Tally  # in release a3322d7
 
 HIDDEN, ACTIONS = torch.zeros(1, 64, 6, 6), 6
 
@@ -87,23 +79,9 @@ async def measure(rounds):
             address = f"tcp://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
             async with asyncrl.connect(address) as client:
                 await seconds_of_batch(client, config)
-    print(json.dumps([seconds, relay.passed]))
-
-
-def row_of(name, checkout, rounds):
-    command = [sys.executable, __file__, "--rounds", str(rounds), "--child", "1"]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    seconds, passed = json.loads(printed.splitlines()[-1])
-    return name, spread(seconds, ".2f"), f"{passed / 1e6:,.0f}"
+    row = "One batch", spread(seconds, ".2f"), f"{relay.passed / 1e6:,.0f}"
+    print_table(["Reanalysis", "CPU seconds", "MB sent"], [row])
 
 
 if __name__ == "__main__":
-    asked = arguments(__doc__, rounds=5, beside="", child=0)
-    if asked.child:
-        asyncio.run(measure(asked.rounds))
-    else:
-        rows = [row_of("This checkout", Path(__file__).parents[1], asked.rounds)]
-        if asked.beside:
-            rows.append(row_of(asked.beside, asked.beside, asked.rounds))
-        print_table(["One batch", "CPU seconds", "MB sent"], rows)
+    asyncio.run(measure(arguments(__doc__).rounds))

@@ -19,13 +19,12 @@ def sets(**settings):
 
 BASE = sets(residual="true", symmetries="true", games_ahead=256, reuse_tree="true", league=0.1)
 VARIANTS = {
-    "All but playout caps and a cache": [],
+    "All but playout caps": [],
     "No symmetries": sets(symmetries="false"),
     "No symmetries, and a plain network": sets(symmetries="false", residual="false"),
     "Actors are never held back": sets(games_ahead="none"),
     "No tree reuse": sets(reuse_tree="false"),
     "Playout caps": sets(simulations=32, full_searches=0.25, cheap_simulations=4),
-    "A cache": [f"--set=agent={Path(__file__).absolute().with_name('selfplay_with_cache.py')}"],
 }
 JUDGE = sets(eval_simulations=16, eval_playouts=100)
 
@@ -35,9 +34,6 @@ def row_of(name, seconds, games):
         limits = f"--set=stop.seconds={seconds}", "--set=eval.every_steps=none"
         command("train", "connect-four", "--out", folder, *limits, *BASE, *VARIANTS[name])
         summary = json.loads(Path(folder, "summary.json").read_text())
-        lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-        if hits := [line["cache_hits"] for line in lines if "cache_hits" in line]:
-            name += f", which answers {hits[-1]:.0%} of calls"
         found = json.loads(command("eval", folder, "--json", f"--episodes={games}", *JUDGE))
     share, error = (1 + found["mean_return"]) / 2, found["std_return"] / 2 / math.sqrt(games)
     row = name, f"{summary['episodes']:,}", f"{summary['updates']:,}", f"{share:.0%} ± {error:.0%}"

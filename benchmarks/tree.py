@@ -1,18 +1,11 @@
-"""CPU microseconds that the tree takes for one simulation, with a model that costs nothing.
-
-`--beside FOLDER` also times the `asyncrl` package in that folder, such as an earlier release's.
-"""
+"""CPU microseconds that the tree takes for one simulation, with a model that costs nothing."""
 
 import asyncio
-import json
-import os
 import statistics
-import subprocess
-import sys
 import time
 
 import numpy as np
-from measuring import alternate, arguments, print_table
+from measuring import arguments, print_table
 
 from asyncrl import search
 
@@ -57,39 +50,23 @@ def together(name, moves):
 
 
 def measure():
-    asyncio.run(singly("puct", MOVES[0], False))  # The process's first search also imports code.
     found = {}
     for name in ("puct", "gumbel"):
         for label, is_board in ((f"`{name}`", False), (f"`{name}`, two players and masks", True)):
             found[label] = [1e6 * asyncio.run(singly(name, moves, is_board)) for moves in MOVES]
-        if hasattr(search, many := f"{name}_many"):
-            found[f"`{many}`"] = [1e6 * together(many, moves) for moves in MOVES]
+        found[f"`{name}_many`"] = [1e6 * together(f"{name}_many", moves) for moves in MOVES]
     return found
 
 
-def measured_with(environment):
-    command = [sys.executable, __file__, "once"]
-    return json.loads(subprocess.check_output(command, env=os.environ | environment))
-
-
 def main():
-    args = arguments(__doc__, beside="")
-    sides = {"ours": lambda: measured_with({})}
-    if args.beside:
-        sides["other"] = lambda: measured_with({"PYTHONPATH": args.beside})
-    results, rows = alternate(sides, args.rounds), []
-
-    def medians(side, name):
-        return list(map(statistics.median, zip(*(run[name] for run in results[side]), strict=True)))
-
-    for name in results["ours"][0]:
-        cells = [f"{ours:.1f}" for ours in medians("ours", name)]
-        if args.beside and name in results["other"][0]:
-            pairs = zip(medians("ours", name), medians("other", name), strict=True)
-            cells = [f"{ours:.1f} ({ours / other:.2f} of {other:.0f})" for ours, other in pairs]
-        rows.append([name, *cells])
+    args = arguments(__doc__)
+    asyncio.run(singly("puct", MOVES[0], False))  # The process's first search also imports code.
+    runs, rows = [measure() for _ in range(args.rounds)], []
+    for name in runs[0]:
+        by_moves = zip(*(run[name] for run in runs), strict=True)
+        rows.append([name, *(f"{statistics.median(times):.1f}" for times in by_moves)])
     print_table(["µs a simulation", *(f"{moves} moves" for moves in MOVES)], rows)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure())) if sys.argv[1:] == ["once"] else main()
+    main()
