@@ -15,7 +15,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+import types
+from collections.abc import Coroutine, Generator, Iterator
 from typing import Any
 
 _SIGNAL = signal.SIGVTALRM  # Simulators use SIGALRM for limits of their own.
@@ -40,6 +42,28 @@ class _UnderWay:
 
 
 under_way = _UnderWay()
+
+
+@types.coroutine
+def interruptible(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Await a coroutine, so that the limit holds for each stretch between two of its awaits."""
+    resume: Any = coroutine.send
+    value: Any = None
+    while True:
+        call = under_way.call
+        call[0] = time.perf_counter()
+        try:
+            awaited = resume(value)
+        except StopIteration as done:
+            if call[0] < 0:
+                raise under_way.error() from None
+            return done.value
+        finally:
+            call[0] = 0.0
+        try:
+            resume, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
+from asyncrl.rollout.outcomes import casts_of
+
 Numbers = NDArray[np.intp]
 
 FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
@@ -62,15 +64,10 @@ def observations_for(space: Any, stack: bool) -> Observations:
     return _Arrays(space) if isinstance(space, FIXED) else _Parts(space)
 
 
-def cast_for(space: Any) -> Any:
-    """A dtype, or None where a cast might change values, as that of fractions to bytes does."""
-    return space.dtype if space.dtype in (np.float32, np.float64) else None
-
-
 class _Arrays(Observations):
     def __init__(self, space: Any) -> None:
         self._shape = space.shape
-        self._dtype = cast_for(space)
+        self._dtype: Any = casts_of(space)
         self._none = np.empty((0, *space.shape), space.dtype)
         self._pieces: list[NDArray[Any]] = []
 

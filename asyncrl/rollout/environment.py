@@ -12,7 +12,6 @@ them without a task's turn in between.
 import asyncio
 import contextlib
 import inspect
-import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import CoroutineType
@@ -22,7 +21,7 @@ import numpy as np
 
 from asyncrl.agent.metrics import Tally
 from asyncrl.concurrency.finishing import despite_cancellation
-from asyncrl.concurrency.interrupting import interrupting, under_way
+from asyncrl.concurrency.interrupting import interruptible, interrupting, under_way
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.watchdog import Watchdog
 from asyncrl.config.agents import load_agent
@@ -70,6 +69,7 @@ class Environment:
         self._seed: int | None = None
         """For the first `reset` of a new environment."""
         self._shapes: outcomes.Shapes = None
+        self._casts: outcomes.Casts = None
         self._borrowed: Statistics = []
         self._normalises = False
         self._has_warned = False
@@ -135,7 +135,7 @@ class Environment:
         started = time.perf_counter()
         try:
             with self.watchdog:
-                return await pending
+                return await (interruptible(pending) if type(pending) is CoroutineType else pending)
         finally:
             self.tally.awaited_seconds += time.perf_counter() - started
 
@@ -177,7 +177,7 @@ class Environment:
             reward = outcomes.one_reward(reward)
             outcome = observation, reward, terminated, truncated, info
         self.episode_return += float(reward)
-        if not math.isfinite(self.episode_return):
+        if not abs(self.episode_return) < outcomes.LARGEST_REWARD:
             raise ValueError(f"the reward is {reward}")
         self.tally.steps += 1
         if terminated or truncated:
@@ -223,6 +223,10 @@ class Environment:
             self._object_to_misfits(self.several.misfits(observation))
         elif outcomes.plain_shape(observation) != self._shapes and self._shapes is not None:
             self._object_to_misfits(outcomes.misfits(observation, self._shapes))
+        if self.is_strict and self.several:
+            observation = self.several.as_cast(observation)
+        elif self.is_strict:
+            observation = outcomes.as_cast(observation, self._casts)
         if found := outcomes.not_finite(observation):
             if found == "NaN":
                 raise ValueError("the observation holds NaN")
@@ -306,7 +310,8 @@ class Environment:
         if callable(space) and self.declared("has_several_agents"):
             self.several = SeveralAgents(space)
         else:
-            self._shapes = self._declared_shapes()
+            space, rows = self._observation_space()
+            self._shapes, self._casts = outcomes.shapes_of(space, rows), outcomes.casts_of(space)
             if seed := getattr(self.declared("action_space"), "seed", None):
                 seed(self._draw_seed())
         self._normalises = bool(fresh_normalisers)
@@ -315,8 +320,9 @@ class Environment:
         self.player = host.player
         self._failed_makes = 0
 
-    def _declared_shapes(self) -> outcomes.Shapes:
-        return outcomes.shapes_of(self.declared("observation_space"))
+    def _observation_space(self) -> tuple[Any, tuple[int, ...]]:
+        """That of one row, and the leading axes of an observation."""
+        return self.declared("observation_space"), ()
 
     def _draw_seed(self) -> int:
         return int(self._rng.integers(1 << 31))

@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncrl.concurrency.interrupting import under_way
-from asyncrl.rollout.columns import cast_for
 from asyncrl.rollout.environment import Environment
 from asyncrl.rollout.masks import MASK
-from asyncrl.rollout.outcomes import NUMBERS
+from asyncrl.rollout.outcomes import LARGEST_REWARD, NUMBERS
 from asyncrl.rollout.teams import Receiver, Team
 
 _FEWEST = 6  # For fewer, the columns cost more than they save.
@@ -49,7 +48,8 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
             lane.resume(action)
         return
     space, wants_masks = team.spaces.observation_space, team.wants_masks
-    shape, dtype, cast = space.shape, np.dtype(space.dtype.type), cast_for(space)
+    shape, dtype = space.shape, np.dtype(space.dtype.type)
+    cast: Any = team.cast
     blocked_before = tally.blocked_seconds
     call, mark = under_way.call, time.perf_counter()
     started = mark
@@ -85,7 +85,7 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
 
 def _add_columns(team: Team, lanes: list[Lane], batch: NDArray[Any], rewards: list[float]) -> None:
     is_sound = batch.dtype.kind != "f" or math.isfinite(np.vdot(batch, batch))
-    if not (is_sound and math.isfinite(sum(rewards))):  # The scripts find the row that is not.
+    if not (is_sound and math.hypot(*rewards) < LARGEST_REWARD):  # The scripts find the bad row.
         for lane, observation, reward in zip(lanes, batch, rewards, strict=True):
             lane.resume(Stepped((observation, reward, False, False, {})))
         return

@@ -17,15 +17,42 @@ Shapes: TypeAlias = tuple[int, ...] | dict[Any, "Shapes"] | list["Shapes"] | Non
 NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
 """The usual types of a reward, which need no closer look."""
 
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+"""Agents keep rewards as float32, in which a larger one is infinite."""
+
+Casts: TypeAlias = np.dtype[Any] | dict[Any, "Casts"] | None
+"""The dtype that `Seats` casts an array to, or those of a Dict's or a Tuple's parts."""
+
 
 def shapes_of(space: Any, rows: tuple[int, ...] = ()) -> Shapes:
     """`rows` are the leading axes of a batch."""
     if isinstance(space, Mapping):
         return {key: shapes_of(part, rows) for key, part in space.items()}
-    if hasattr(space, "spaces") and hasattr(space, "index"):  # A OneOf has spaces too.
+    if _is_tuple(space):
         return [shapes_of(part, rows) for part in space]
     shape = getattr(space, "shape", None)
     return rows + shape if isinstance(shape, tuple) else None
+
+
+def casts_of(space: Any) -> Casts:
+    """None where a cast might change values, as that of fractions to bytes does."""
+    if isinstance(space, Mapping):
+        return {key: casts_of(part) for key, part in space.items()}
+    if _is_tuple(space):
+        return dict(enumerate(map(casts_of, space)))
+    dtype = getattr(space, "dtype", None)
+    return dtype if dtype in (np.float32, np.float64) else None
+
+
+def _is_tuple(space: Any) -> bool:
+    return hasattr(space, "spaces") and hasattr(space, "index")  # A OneOf has spaces too.
+
+
+def as_cast(observation: Any, casts: Casts) -> Any:
+    """Its parts as an agent gets them. A cast can bring NaN or infinity out, as of None or 1e39."""
+    if isinstance(casts, dict):
+        return [as_cast(observation[key], part) for key, part in casts.items()]
+    return observation if casts is None else np.asarray(observation, casts)
 
 
 def plain_shape(value: Any) -> Any:

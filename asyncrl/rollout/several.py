@@ -1,7 +1,6 @@
 """Checking and counting the episodes of an environment that has several agents."""
 
 import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +25,12 @@ class SeveralAgents:
         self._shapes_of = functools.lru_cache(REMEMBERED_AGENTS)(
             lambda agent: outcomes.shapes_of(observation_space(agent))
         )
+        self._casts_of = functools.lru_cache(REMEMBERED_AGENTS)(
+            lambda agent: outcomes.casts_of(observation_space(agent))
+        )
+
+    def as_cast(self, observations: ByAgent) -> list[Any]:
+        return [outcomes.as_cast(one, self._casts_of(agent)) for agent, one in observations.items()]
 
     def misfits(self, observations: ByAgent) -> Iterator[str]:
         for agent, observation in observations.items():
@@ -46,7 +51,7 @@ class SeveralAgents:
         """The steps that were taken, and the return if they ended the episode."""
         _, rewards, terminated, truncated, _ = outcome
         for agent, reward in rewards.items():
-            if not math.isfinite(reward):
+            if not abs(reward) < outcomes.LARGEST_REWARD:
                 raise ValueError(f"the reward of {agent!r} is {reward}")
             team = self._playing[agent] if agent in self._playing else self._admit(agent)
             self._rewards[team] += reward

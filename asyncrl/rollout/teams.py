@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.columns import FIXED, Column, Numbers, observations_for
 from asyncrl.rollout.legal_actions import Flags, Masks, as_array
-from asyncrl.rollout.outcomes import one_reward
+from asyncrl.rollout.outcomes import casts_of, one_reward
 from asyncrl.rollout.survey import Seat
 
 ONE_TEAM = "policy"
@@ -100,6 +100,7 @@ class Team:
         self.wants_masks = wanted.masks and bool(self._masks.width)
         is_array = isinstance(spaces.observation_space, FIXED)
         self.has_plain_rows = is_array and wanted.stack and not wanted.info
+        self.cast = casts_of(spaces.observation_space)
         self.step_together: Callable[[Team, list[Any], Any], None] | None = None
         """Takes all the receivers and their actions, in place of a call of each."""
         self._keys = wanted.info

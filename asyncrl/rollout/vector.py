@@ -10,7 +10,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.rollout.environment import Environment, Outcome
 from asyncrl.rollout.hosts import Host
 from asyncrl.rollout.masks import members_masks_in
-from asyncrl.rollout.outcomes import Shapes, one_each, shapes_of
+from asyncrl.rollout.outcomes import LARGEST_REWARD, one_each
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 
@@ -46,8 +46,8 @@ class VectorEnvironment(Environment):
         """The members that the next step only resets."""
         super()._adopt(host, fresh_normalisers)
 
-    def _declared_shapes(self) -> Shapes:
-        return shapes_of(self.declared("single_observation_space"), self._returns.shape)
+    def _observation_space(self) -> tuple[Any, tuple[int, ...]]:
+        return self.declared("single_observation_space"), self._returns.shape
 
     def mask_in(self, observation: Any, info: Any) -> Any:
         return members_masks_in(observation, info, len(self._returns))
@@ -68,8 +68,9 @@ class VectorEnvironment(Environment):
             truncated = one_each("truncated flags", truncated, count, bool)
             outcome = observation, reward, terminated, truncated, info
         self._returns += reward
-        if not np.isfinite(self._returns.sum()):
-            raise ValueError(f"a reward is {reward[~np.isfinite(self._returns)][:1]}")
+        sizes = np.abs(self._returns)
+        if not sizes.max() < LARGEST_REWARD:
+            raise ValueError(f"a reward is {reward[~(sizes < LARGEST_REWARD)][:1]}")
         has_ended = terminated | truncated
         (ended,) = has_ended.nonzero()
         self.tally.steps += count - len(self._resetting)

@@ -1,5 +1,6 @@
 """PPO's learner sees what its actors did, with masks, memory and several agents. Its options."""
 
+import asyncio
 import copy
 import functools
 
@@ -232,3 +233,24 @@ async def test_dropout_and_batch_norms_do_not_pass_for_a_change_of_policy(server
     prepare(network, unroll, config.settings, CPU)
     wanted = network.encoder.network[0](batch.features[:12][0]).mean(0)
     torch.testing.assert_close(norm.running_mean, wanted)
+
+
+class SlowLives(Lives):
+    async def step(self, action):
+        await asyncio.sleep(0.05)
+        return super().step(action)
+
+
+async def test_a_slow_environment_loses_no_steps_when_play_and_learning_take_turns(
+    server, client, monkeypatch
+):
+    monkeypatch.setattr("asyncrl.agents.ppo.supply._STUCK_SECONDS", 0.1)
+    config = config_of(SlowLives, max_lag=0, unroll=6, batch_size=6)
+    async with test_ppo.playing(server, client, config) as supply:
+        policy = client.model("policy")
+        weights, version = await policy.weights()
+        for _ in range(2):
+            await supply.next_batch({"policy": version})
+            await asyncio.sleep(0.1)
+            version = await policy.publish(weights)
+    assert not supply.dropped_steps

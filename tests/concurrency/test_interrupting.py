@@ -20,9 +20,14 @@ class Hangs(gymnasium.Wrapper):
         exec(sys.argv[1])
         return super().step(action)
 
+class AwaitsAndHangs(Hangs):
+    async def step(self, action):
+        await asyncio.sleep(0.01)
+        return super().step(action)
+
 async def main():
     interrupting._GRACE_SECONDS = 1
-    factory = lambda: Hangs(gymnasium.make("CartPole-v1"))
+    factory = lambda: (AwaitsAndHangs if sys.argv[2:] else Hangs)(gymnasium.make("CartPole-v1"))
     config = asyncrl.load_config({"env": {"factory": factory, "timeout": 0.5}})
     env = asyncrl.Actor(0, config, Tally()).env
     await env.reset()
@@ -51,6 +56,13 @@ def test_a_step_that_hangs_does_not_freeze_its_process(step, words):
     done = subprocess.run([sys.executable, "-c", PROGRAM, step], capture_output=True, timeout=60)
     assert done.returncode
     assert words in done.stderr.decode()
+
+
+@pytest.mark.parametrize("step", ["time.sleep(1000)", "try: time.sleep(9)\nexcept OSError: pass"])
+def test_an_async_step_that_holds_the_loop_is_interrupted_too(step):
+    command = [sys.executable, "-c", PROGRAM, step, "async"]
+    done = subprocess.run(command, capture_output=True, timeout=60)
+    assert "step failed: TimeoutError: it took over env.timeout" in done.stderr.decode()
 
 
 def test_neither_many_short_steps_nor_other_work_count_as_a_hang():

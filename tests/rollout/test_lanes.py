@@ -5,6 +5,7 @@ import asyncio
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from test_seats import actors_of
 
@@ -35,6 +36,10 @@ class Moody(gymnasium.Env):
             (0, np.float32([np.nan, 0])),
             (0, np.float32([np.inf, 0])),
             (0, np.zeros(3, np.float32)),
+            (0, [None, 1.0]),
+            (0, np.array([1e39, 0])),
+            (0, torch.tensor([np.nan, 0])),
+            (1, 1e39),
             (1, np.array([2])),
             (1, np.nan),
             (2, True),
@@ -42,7 +47,7 @@ class Moody(gymnasium.Env):
             (4, {"action_mask": [1, 0, 1]}),
             (4, {"other": 1}),
         ]
-        mood = self.np_random.integers(90)
+        mood = self.np_random.integers(140)
         if mood == len(changes):
             raise OSError("the simulator has crashed")
         if mood < len(changes):

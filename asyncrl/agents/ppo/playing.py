@@ -16,7 +16,10 @@ from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
 
 _SLOT_LEAD = 4
-"""So many steps before an item's end, its group asks for the next slot."""
+"""So many steps before an item's end, its group asks for the next slot.
+
+It does not if play and learning take turns, where a request that waits would count as starved.
+"""
 
 
 async def play_together(
@@ -74,7 +77,7 @@ async def _play(
                     seats.act(actions)
                     moves += len(actions)
                 moves_left = settings.unroll - moves / seats.count
-                if moves_left <= _SLOT_LEAD:
+                if moves_left <= _SLOT_LEAD and settings.max_lag > 1:
                     next_slot = next_slot or _Slot(queue, tasks)
                 if settings.max_lag or moves_left > 2:
                     to_move = [see(await anext(seats))]

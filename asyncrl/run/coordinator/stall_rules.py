@@ -94,7 +94,7 @@ class StallRules:
             if quiet := self._reports[session].overdue(now, worker.reports, not signs.is_paused):
                 stalls["a worker"] = Stall(
                     f"A worker has not reported for {quiet:.0f} s, so an actor or an inline "
-                    'environment holds its loop up. env.mode = "process" times an environment out.',
+                    "environment holds its loop up. env.timeout limits an environment's step.",
                     is_stuck=has_no_steps,
                 )
             if worker.stuck_actors:
