@@ -1,6 +1,7 @@
 """An evaluation episode of ppo or dqn, through the served method `greedy`. No torch."""
 
 import asyncio
+import functools
 from typing import Any
 
 import asyncrl
@@ -13,8 +14,12 @@ async def evaluate(client: asyncrl.Client, config: asyncrl.Config, actor: asyncr
     has_memory = bool((await servers_conventions(client)).state_size)
     states: dict[int, Any] = {}
 
+    @functools.cache
+    def greedy_of(key: str) -> asyncrl.ModelHandle:
+        return client.model(key).method("greedy")
+
     async def choose(ready: asyncrl.Ready, row: int) -> Any:
-        greedy = client.model(ready.team).method("greedy")
+        greedy = greedy_of(ready.team)
         mask = None if ready.masks is None else ready.masks[row]
         if not has_memory:
             return await greedy(ready.observations[row], mask)
