@@ -131,7 +131,8 @@ def import_seconds(code):
 
 def worker_megabytes():
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "asyncrl", "train", "--out", folder]
+        endless = "--set=stop.mean_return=none"
+        command = [sys.executable, "-m", "asyncrl", "train", endless, "--out", folder]
         with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as train:
             while not Path(folder, "metrics.jsonl").exists():
                 time.sleep(0.1)

@@ -24,7 +24,7 @@ async def serve(pipe):
         server.bind(
             "ragged",
             lambda points: points.sum(2),
-            collate=lambda calls: pad([points for (points,) in calls], 24),
+            collate=lambda calls: pad([points for (points,) in calls]),
             split=trim,
         )
         pipe.send(server.address)
