@@ -1,4 +1,4 @@
-"""What a call costs at ten times the callers, clients, row size and replay size; and footprints."""
+"""What a call costs at ten times the callers, clients and row size, and memory and import times."""
 
 import asyncio
 import contextlib
@@ -113,17 +113,6 @@ def longest_call():
         return from_another_process(publish_gigabyte, address)
 
 
-def sample_microseconds(size):
-    replay = asyncrl.Replay(size)
-    replay.add_many(np.ones((size, 19), np.float32), np.random.default_rng(0).random(size))
-    replay.sample(256)
-    start = time.perf_counter()
-    for _ in range(1000):
-        sample = replay.sample(256)
-        replay.prioritize(sample.ids, sample.weights)
-    return (time.perf_counter() - start) * 1e3
-
-
 def import_seconds(code):
     timed = f"import time; t = time.perf_counter(); {code}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", timed]))
@@ -161,8 +150,6 @@ def main():
     sides = {
         "Bytes for each of 10,000 waiting calls": lambda: from_another_process(waiting_bytes),
         "The longest call during a 1 GB publish, ms": longest_call,
-        "Sample and reprioritise 256 of 100,000, µs": lambda: sample_microseconds(100_000),
-        "The same of 1,000,000, µs": lambda: sample_microseconds(1_000_000),
         "`import asyncrl`, ms": lambda: 1000 * import_seconds("import asyncrl"),
         "With the client, ms": lambda: 1000 * import_seconds("from asyncrl import connect"),
         "A CartPole worker, MB": worker_megabytes,
