@@ -45,7 +45,11 @@ class Threads:
             if is_serial():
                 loop.call_soon(lambda: self._finish(done, *outcome_of(function)))
                 return
-            self._threads.append(start_thread(self._name, self._work, loop))
+            try:
+                self._threads.append(start_thread(self._name, self._work, loop))
+            except (RuntimeError, MemoryError) as error:  # The system allows no further thread.
+                loop.call_soon(self._finish, done, None, error)
+                return
         self._jobs.put((function, done))
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:

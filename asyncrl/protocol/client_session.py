@@ -374,6 +374,8 @@ class ClientSession:
                 self._link.changed()
             case Notice.STRANGER:
                 self.redial()
+                if body:
+                    self.fail_all(SessionLost(f"{self._server} ended the session: {body}"))
             case Notice.CLOSING:
                 self.unreachable_cause = body or "it has shut down"
                 refused = self.state is State.GREETING and body is not None

@@ -45,6 +45,9 @@ class Host(Protocol):
     def introduce(self, link: Any) -> Introduction:
         """The fields of a welcome that only the host knows."""
 
+    def evict(self, client: str, cause: str) -> None:
+        """Log the cause, and call `Reception.end_client` with it."""
+
     def always_admitted(self, name: str) -> int:
         """How many requests to `name` a session may have open, whatever their size."""
 
@@ -122,10 +125,11 @@ class Reception:
             if channel in (None, peer.session.channel):
                 peer.stream.send_ahead(frames)  # or they would pile up behind an unread reply
 
-    def end_client(self, name: str) -> None:
+    def end_client(self, name: str, cause: str | None = None) -> None:
+        """With a cause, the client fails its requests. Otherwise it sends most of them again."""
         for session in self.clients.pop(name, {}).values():
             if peer := self._detach(session):
-                peer.stream.send_ahead(message(Notice.STRANGER))
+                peer.stream.send_ahead(message(Notice.STRANGER, cause))
             session.end()
 
     def close(self, cause: str | None) -> None:
@@ -234,7 +238,7 @@ class Reception:
         check_size(op, record.size, self._limits)
         nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
         session.check_unheld(record.id)
-        request = Request(session, record.id, op, nest)
+        request = Request(session, record.id, op, nest, record.size)
         if op == Op.CANCEL or op == Op.CONFIRM:
             number = request.read(int)
             session.reply(record, None)
@@ -260,7 +264,8 @@ class Reception:
         channel = hello.channel.value
         sessions = self.clients.setdefault(client, {})
         if channel not in sessions:
-            sessions[channel] = Session(client, channel, self._limits)
+            evict = functools.partial(self._host.evict, client)
+            sessions[channel] = Session(client, channel, self._limits, evict)
         elif hello.attempt <= sessions[channel].attempt:
             return
         session = sessions[channel]

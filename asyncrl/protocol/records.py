@@ -17,8 +17,9 @@ class Requester(Protocol):
 
     limits: Limits
     is_behind: bool
-    reply_budget: int
     unfinished_bytes: int
+
+    def enforce_cap(self) -> None: ...
 
     def start(self, run: Callable[[Any], None], record: "Record") -> None: ...
 
@@ -92,7 +93,8 @@ class Call(Record):
         if self.answered_rows == self.rows:
             return [self.answered[first] for first in sorted(self.answered)]
         limit = self.session.limits.message_bytes
-        if self.answered_bytes <= max(limit, self.session.reply_budget):
+        if self.answered_bytes <= limit:
+            self.session.enforce_cap()
             return []
         error = RequestError(
             f"the answer to {self.rows:,} rows of {self.route.key!r} is over the limit "

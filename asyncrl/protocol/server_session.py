@@ -4,10 +4,10 @@ A request runs once, however often it is sent. Its record stays until the client
 the reply, and until then takes credit. What a request *holds* (a pin, a lease, items or room of a
 queue) stays until it is confirmed or cancelled, or the session ends.
 
-Credit does not bound replies, which can be far larger than their requests. So a session whose
-unread replies pass a budget is *behind*, and nothing more is made for it: its new requests wait
-here, and a service that answers later asks `has_room` first. Only the client's acks are needed to
-end that, and they never wait.
+Credit does not bound replies, which can be far larger than their requests. One rule covers a client
+that reads them too slowly. Over a budget of unread replies the session is *behind*, and its
+requests wait until the client has read. Work that has already started goes on, and if its replies
+pass a hard cap, the session ends.
 """
 
 from collections import OrderedDict
@@ -22,7 +22,7 @@ from asyncrl.protocol import bodies
 from asyncrl.protocol.credit import Credit
 from asyncrl.protocol.frames import Part, answer_chunks
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Notice, message
+from asyncrl.protocol.messages import Notice, Op, message
 from asyncrl.protocol.records import Call, Record
 from asyncrl.protocol.routes import Route, Slots, Table
 from asyncrl.protocol.stream import PIECE_BYTES, Stream, no_memory
@@ -46,7 +46,11 @@ class Peer:
 
 
 class Session:
-    def __init__(self, client: str, channel: str, limits: Limits) -> None:
+    """`evict(cause)` ends all of the client's sessions, and fails its requests with that cause."""
+
+    def __init__(
+        self, client: str, channel: str, limits: Limits, evict: Callable[[str], object]
+    ) -> None:
         self.client = client
         self.channel = channel
         self.limits = limits
@@ -63,15 +67,15 @@ class Session:
         """What the client shares, for large rows."""
         self.credit = Credit(limits.credit_bytes)
         self.records: dict[int, Record] = {}
-        self.reply_budget = _UNREAD_BUDGETS * limits.credit_bytes
         self.is_behind = False
-        """Its unread replies are over that budget."""
+        """Its unread replies are over their budget."""
         self.unfinished_bytes = 0
         """Of the answers that have some of their parts, and not all."""
-        self._reply_bytes = 0
-        """Of the replies that the client has not acknowledged, and those about to be made."""
+        self._evict = evict
+        self._unread_bytes = 0
+        """Of the replies that the client has not acknowledged."""
+        self._unread_budget = _UNREAD_BUDGETS * limits.credit_bytes
         self._postponed: OrderedDict[Record, Callable[[Any], None]] = OrderedDict()
-        self._retries: dict[Callable[[], object], None] = {}
         self._holds: dict[int, Callable[[bool], object]] = {}
 
     def start(self, run: Callable[[Any], None], record: Record) -> None:
@@ -85,32 +89,31 @@ class Session:
             if not record.over:
                 self.fail(record, error)
 
-    def has_room(self, retry: Callable[[], object]) -> bool:
-        """Whether a reply may be made now. If not, `retry` is called once the client has read."""
-        if self.is_behind:
-            self._retries[retry] = None
-        return not self.is_behind
-
-    def count_reply(self, record: Record, size: int) -> None:
-        """Count the request's reply as `size` bytes, in place of any earlier figure."""
-        self._reply_bytes += size - record.reply_bytes
-        record.reply_bytes = size
-        if self._reply_bytes > self.reply_budget:
-            self.is_behind = True
-        elif self.is_behind:
-            self._catch_up()
+    def enforce_cap(self) -> None:
+        """End the session if the client has left far more than its budget unread."""
+        cap = self._unread_budget + self.limits.message_bytes
+        unread = self._unread_bytes + self.unfinished_bytes
+        if unread <= cap:
+            return
+        # Weights may be larger than the cap. Credit bounds those replies by their number.
+        unread -= sum(one.reply_bytes for one in self.records.values() if one.lane[0] == Op.WEIGHTS)
+        if unread > cap:
+            self._evict(
+                f"this client has left {unread:,} bytes of replies unread; ask for less at once, "
+                f"or raise the limit message_bytes ({self.limits.message_bytes:,})"
+            )
 
     def forget(self, numbers: Iterable[int]) -> None:
         """The client has these replies, or no longer waits for them."""
         for number in numbers:
             if record := self.records.pop(number, None):
                 self.credit.give_back(record.lane, record.size)
-                self._reply_bytes -= record.reply_bytes
+                self._unread_bytes -= record.reply_bytes
                 if self._postponed:
                     self._postponed.pop(record, None)
                 if not record.over:
                     self._stop(record)
-        if self.is_behind and self._reply_bytes <= self.reply_budget:
+        if self.is_behind and self._unread_bytes <= self._unread_budget:
             self._catch_up()
 
     def reply(self, record: Record, result: Nest) -> None:
@@ -174,7 +177,6 @@ class Session:
         self.ended = True
         self.memory = None
         self._postponed.clear()
-        self._retries.clear()
         # Waiting requests stop first, or they would take what the holds give back.
         self.forget(list(self.records))
         for number in list(self._holds):
@@ -185,12 +187,8 @@ class Session:
             settle(False)
 
     def _catch_up(self) -> None:
-        """It stops only when no request is left or new ones must wait too, so none can overtake."""
+        """Start the postponed requests in order, until none is left or it is behind again."""
         self.is_behind = False
-        retries = self._retries
-        self._retries = {}
-        for retry in retries:
-            retry()
         while self._postponed and not self.is_behind:
             record, run = self._postponed.popitem(last=False)
             if not record.over:
@@ -206,11 +204,12 @@ class Session:
     def _finish(self, record: Record, size: int) -> None:
         record.over = True
         record.stop = None
-        if record.reply_bytes or self._reply_bytes + size > self.reply_budget:
-            self.count_reply(record, size)
-        else:  # The same, without the cost of a call.
-            self._reply_bytes += size
-            record.reply_bytes = size
+        if self.is_behind:  # Before this reply counts, so that one large reply ends no session.
+            self.enforce_cap()
+        self._unread_bytes += size - record.reply_bytes
+        record.reply_bytes = size
+        if self._unread_bytes > self._unread_budget:
+            self.is_behind = True
         self._send(record, size)
 
     def _send(self, record: Record, size: int) -> None:
@@ -244,6 +243,8 @@ class Request:
     id: int
     op: str
     body: Nest
+    size: int
+    """The bytes of the encoded body."""
 
     @overload
     def read(self, kind: type[T]) -> T: ...
@@ -256,9 +257,3 @@ class Request:
     def hold(self, settle: Callable[[bool], object]) -> None:
         """`settle(confirmed)` is called once: at a confirm, a cancel, or the session's end."""
         self.session.hold(self.id, settle)
-
-    def expect(self, size: int) -> None:
-        """Its reply is about to be made, and has about `size` bytes. They count from now."""
-        record = self.session.records.get(self.id)
-        if record and not record.over:
-            self.session.count_reply(record, size)

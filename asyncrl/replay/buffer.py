@@ -68,13 +68,13 @@ class Replay:
         self._priority_limit = _MOST_MASS ** (1 / max(self._power, 1))
         self._rng = np.random.default_rng(seed)
         self._tree = SumTree(self.capacity)
-        self._storage = Storage(self.capacity, self.max_bytes)
+        self.storage = Storage(self.capacity, self.max_bytes)
         self._episodes = Episodes()
         self._ids = Ids()
         self._highest_priority = 0.0
 
     def __len__(self) -> int:
-        return self._storage.stop - self._storage.first
+        return self.storage.stop - self.storage.first
 
     def size(self) -> int:
         return len(self)
@@ -82,16 +82,16 @@ class Replay:
     @property
     def nbytes(self) -> int:
         """The size of the items."""
-        return self._storage.nbytes
+        return self.storage.nbytes
 
     def add(self, item: Nest, priority: float | None = None) -> int:
         """Add one item, by default at the highest priority so far. Returns its id."""
         if not (type(priority) is float and 0 <= priority <= self._priority_limit):
             priority = None if priority is None else self._checked_priorities(priority, 1).item()
-        first = self._storage.first
-        position = self._storage.stop
-        self._storage.add(item)
-        if self._storage.is_ragged:
+        first = self.storage.first
+        position = self.storage.stop
+        self.storage.add(item)
+        if self.storage.is_ragged:
             self._forget_evicted(first)
         if priority is None:
             priority = self._highest_priority or 1.0
@@ -107,22 +107,22 @@ class Replay:
             raise RequestError("the items hold nothing: each of their arrays is empty")
         count = count_rows(batch)
         checked = None if priorities is None else self._checked_priorities(priorities, count)
-        first = self._storage.first
-        start = self._ids.newest(self._storage.stop)
+        first = self.storage.first
+        start = self._ids.newest(self.storage.stop)
         ids = np.arange(start, start + count)
         if count:
-            self._storage.add_many([(batch, count)])
+            self.storage.add_many([(batch, count)])
             self._forget_evicted(first)
             self._prioritize_newest(count, checked)
         return ids
 
     def add_episode(self, steps: Nest, priorities: Any = None) -> Array:
         """Like `add_many`, and the rows are each other's neighbours in a `window`."""
-        start = self._storage.stop
-        self._episodes.reserve(1, self._storage.first)
+        start = self.storage.stop
+        self._episodes.reserve(1, self.storage.first)
         ids = self.add_many(steps, priorities)
         if len(ids) > 1:
-            self._episodes.add(np.array([[start, self._storage.stop]]))
+            self._episodes.add(np.array([[start, self.storage.stop]]))
         return ids
 
     def sample(
@@ -140,7 +140,7 @@ class Replay:
         needed = self.needs(n, beta, window, min_size)
         if len(self) < needed:
             raise RequestError(f"the replay holds {len(self)} items, and min_size is {needed}")
-        first = self._storage.first
+        first = self.storage.first
         shares = (np.arange(n) + self._rng.random(n)) / n
         if self.alpha:
             slots = self._tree.find(shares)
@@ -151,7 +151,7 @@ class Replay:
             positions = first + np.minimum(shares * len(self), len(self) - 1).astype(np.int64)
             weights = np.ones(n, np.float32)
         steps, mask = (positions, None) if window is None else self._windows(positions, *window)
-        return Sample(self._storage.take(steps, mask), self._ids.of(positions), weights, mask)
+        return Sample(self.storage.take(steps, mask), self._ids.of(positions), weights, mask)
 
     def prioritize(self, ids: Any, priorities: Any) -> None:
         """Ids that are unknown, or whose items were evicted, are ignored."""
@@ -163,7 +163,7 @@ class Replay:
             raise RequestError(f"ids are the integers that sample returned, not {ids.dtype}")
         checked = self._checked_priorities(priorities, len(ids))
         positions = self._ids.positions(ids.astype(np.int64, copy=False))
-        ages = (positions - self._storage.first).view(np.uint64)  # Negative ones become huge.
+        ages = (positions - self.storage.first).view(np.uint64)  # Negative ones become huge.
         if len(ages) and _largest(ages) >= len(self):
             positions = positions[ages < len(self)]
             checked = checked[ages < len(self)]
@@ -194,15 +194,15 @@ class Replay:
 
         With `as_bytes`, the `packed` items are the buffer's own bytes, and not an array each.
         """
-        first = self._storage.first
+        first = self.storage.first
         priorities = np.empty(len(self))
-        for slots, rows in runs(first, self._storage.stop, self.capacity, _PRIORITIES_AT_ONCE):
+        for slots, rows in runs(first, self.storage.stop, self.capacity, _PRIORITIES_AT_ONCE):
             masses = self._tree.leaves[slots]
             priorities[rows] = np.where(masses > _LEAST_MASS, masses ** (1 / self._power), 0)
-        packed = self._storage.packed()
+        packed = self.storage.packed()
         return {
             "first": first,
-            "batches": self._storage.batches(),
+            "batches": self.storage.batches(),
             "packed": packed if as_bytes else [np.frombuffer(item, np.uint8) for item in packed],
             "priorities": priorities,
             "episodes": self._episodes.since(first) - first,
@@ -220,7 +220,7 @@ class Replay:
         eras = list(state["eras"])
         self._rng.bit_generator.state = state["rng"]
         self._tree = SumTree(self.capacity)
-        self._storage.clear(state["first"])
+        self.storage.clear(state["first"])
         self._episodes = Episodes()
         self._add_state(state, consume)
         self._highest_priority = highest
@@ -232,8 +232,8 @@ class Replay:
 
     def drop_state(self, state: dict[str, Any]) -> None:
         """Remove the items that this buffer held when it gave that `state_dict`."""
-        first = self._storage.first
-        self._storage.evict_before(state["first"] + len(state["priorities"]))
+        first = self.storage.first
+        self.storage.evict_before(state["first"] + len(state["priorities"]))
         self._forget_evicted(first)
 
     def begin_era(self, era: int) -> None:
@@ -241,7 +241,7 @@ class Replay:
 
         A server calls this at each start, with a number that it has never used.
         """
-        self._ids.begin(era, self._storage.stop, self._storage.first)
+        self._ids.begin(era, self.storage.stop, self.storage.first)
 
     def _add_state(self, state: dict[str, Any], consume: bool) -> None:
         batches = [(batch, count_rows(batch)) for batch in map(as_batch, state["batches"])]
@@ -251,10 +251,10 @@ class Replay:
         bounds = np.asarray(state["episodes"], np.int64).reshape(-1, 2)
         if (np.diff(bounds.ravel(), prepend=0, append=total) < 0).any():
             raise RequestError("the episodes do not match the items")
-        first = self._storage.first
-        bounds = bounds + self._storage.stop
+        first = self.storage.first
+        bounds = bounds + self.storage.stop
         self._episodes.reserve(len(bounds), first)
-        self._storage.add_many(batches, packed, consume)
+        self.storage.add_many(batches, packed, consume)
         self._episodes.add(bounds)
         if total:
             self._forget_evicted(first)
@@ -264,13 +264,13 @@ class Replay:
         """The position of each step, and the mask. Padding has the position that was drawn."""
         starts, stops = self._episodes.around(positions)
         near = positions[:, None] + np.arange(-before, after + 1)
-        mask = (near >= np.maximum(starts, self._storage.first)[:, None]) & (near < stops[:, None])
+        mask = (near >= np.maximum(starts, self.storage.first)[:, None]) & (near < stops[:, None])
         return np.where(mask, near, positions[:, None]), mask
 
     def _forget_evicted(self, first: int) -> None:
         """Clear the slots that were emptied since `first` was the oldest, and not filled again."""
-        start = max(first, self._storage.stop - self.capacity)
-        for slots, _ in runs(start, self._storage.first, self.capacity):
+        start = max(first, self.storage.stop - self.capacity)
+        for slots, _ in runs(start, self.storage.first, self.capacity):
             self._tree.set_run(slots.start, slots.stop, 0.0)
 
     def _checked_priorities(self, priorities: Any, count: int) -> Array:
@@ -302,17 +302,12 @@ class Replay:
         else:
             self._highest_priority = max(self._highest_priority, _largest(priorities))
         kept = priorities[-len(self) :]
-        stop = self._storage.stop
+        stop = self.storage.stop
         for slots, rows in runs(stop - len(kept), stop, self.capacity, _PRIORITIES_AT_ONCE):
             masses = self._masses(kept[rows], out=self._tree.leaves[slots])
             self._tree.set_run(slots.start, slots.stop, masses)
             if consume:
                 release(kept[rows])
-
-
-def storage_of(replay: Replay) -> Storage:
-    """For the server that owns the replay, to work out what a request costs."""
-    return replay._storage
 
 
 def _largest(values: Array) -> Any:

@@ -55,13 +55,6 @@ def decoded_bytes(nest: Nest) -> int:
     return size
 
 
-def count_objects(nest: Nest) -> int:
-    """Its containers and leaves, each of which takes time to pack, unpack and stack."""
-    if isinstance(nest, dict):
-        return 1 + sum(map(count_objects, nest.values()))
-    return 1 + sum(map(count_objects, nest)) if isinstance(nest, tuple | list) else 1
-
-
 def _stacked(rows: Sequence[Nest]) -> tuple[Nest] | None:
     """In a tuple, since rows that are all None stack to None."""
     try:

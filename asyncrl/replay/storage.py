@@ -8,8 +8,9 @@ the columns' memory is given back as they are evicted.
 An add allocates all that it needs before it changes anything, so one that fails changes nothing.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from asyncrl.errors import RequestError
@@ -18,19 +19,21 @@ from asyncrl.nests.nest import Array, Nest, map_leaves
 from asyncrl.nests.rows import assemble, capture
 from asyncrl.replay.columns import BLOCK_BYTES, Columns, in_order_of, row_bytes
 from asyncrl.replay.pages import release
-from asyncrl.replay.ragged import count_objects, decoded_bytes, pack_rows, stack_alike, stack_window
+from asyncrl.replay.ragged import decoded_bytes, pack_rows, stack_alike, stack_window
 
 _MOST_GROWTH = 80  # the memory of a decoded item, for each of its packed bytes: an empty dict's
 _COPIES = 2  # of a ragged sample: decoded, and then stacked or encoded
 _ITEM_BYTES = 64  # for a ragged item's places in lists
-_LOOKED_AT = 16  # of the items that come packed, to learn what they are like
+_DRAW_BYTES = 96  # an item's share, slot, mass, weight, position and id, and their temporaries
+_STEP_BYTES = 48  # the position, slot and mask of each step of a window, and their temporaries
+_COLUMN_BYTES = 512  # for an array, and for its place in the reply
+_SMALL_COLUMN_BYTES = 16 << 10  # A smaller array is copied into the reply, in two steps.
 
 
-class TooLarge(RequestError):
+class _TooLarge(Exception):
     """The items of a sample would take `size` bytes, or more."""
 
     def __init__(self, size: int) -> None:
-        super().__init__(size)
         self.size = size
 
 
@@ -38,8 +41,8 @@ class Storage:
     def __init__(self, capacity: int, max_bytes: float) -> None:
         self._capacity = capacity
         self._max_bytes = max_bytes
-        self.sample_bytes = math.inf
-        """The most memory that a sample's items may take."""
+        self._room = math.inf
+        """The most memory that the items of the sample that is being drawn may take."""
         self.clear(0)
 
     def clear(self, position: int) -> None:
@@ -49,8 +52,6 @@ class Storage:
         self.column_count = 0
         self.largest_packed = 0
         """The bytes of the largest item that was ever packed."""
-        self.most_objects = 0
-        """About how many objects a packed item has at most."""
         self._columns: Columns | None = None
         self._released = position
         """Closed columns have given back their memory up to this position."""
@@ -66,18 +67,36 @@ class Storage:
     def is_ragged(self) -> bool:
         return self._split < self.stop
 
-    def has_columns_for(self, batch: Nest) -> bool:
-        """Whether an add would only copy its arrays."""
-        if self._columns is None or self.is_ragged:
-            return False
-        return self._columns.fit(batch) is not None
+    def sample_bytes(self, n: int, steps: int) -> int:
+        """About how many bytes a sample of `n` windows moves."""
+        return _index_bytes(n, steps) + n * steps * max(self.row_bytes, self.largest_packed)
+
+    def check_sample(self, n: int, steps: int, limit: int) -> None:
+        """Refuse a sample whose memory is known beforehand to be over the limit."""
+        size = _index_bytes(n, steps)
+        if not self.is_ragged:
+            items = n * steps * self.row_bytes
+            copied = min(items, self.column_count * _SMALL_COLUMN_BYTES)
+            size += items + 2 * copied + self.column_count * _COLUMN_BYTES
+        if size > limit:
+            raise _over_the_limit(n, size, limit)
+
+    @contextlib.contextmanager
+    def limiting_sample(self, n: int, steps: int, limit: int) -> Iterator[None]:
+        """Hold the sample of the block to the limit. Ragged items are measured as they are drawn."""
+        self.check_sample(n, steps, limit)
+        self._room = limit - _index_bytes(n, steps)
+        try:
+            yield
+        except _TooLarge as error:
+            raise _over_the_limit(n, _index_bytes(n, steps) + error.size, limit) from None
+        finally:
+            self._room = math.inf
 
     def add(self, item: Nest) -> None:
         cells = None if self.is_ragged else self._cells(item)
         if self._columns is None or cells is None:
-            packed = pack(item)
-            self._note_objects(item)
-            self._add([], [packed], self._columns)
+            self._add([], [pack(item)], self._columns)
             return
         self._columns.put_cells(self.stop % self._capacity, cells)
         self._advance(1)
@@ -97,9 +116,6 @@ class Storage:
                 fitted.append((rows, count))
             else:
                 items += pack_rows(batch, count)
-                self._note_objects(batch)
-        for item in packed[:: 1 + len(packed) // _LOOKED_AT]:
-            self._note_objects(decode([item], writable=False))
         items += packed
         self._add(fitted, items, columns, consume)
 
@@ -112,8 +128,8 @@ class Storage:
     def take(self, positions: Array, mask: Array | None) -> Nest:
         """With a mask, each row of `positions` is a window."""
         if self._columns and (not self.is_ragged or positions.max() < self._split):
-            if (size := positions.size * self.row_bytes) > self.sample_bytes:
-                raise TooLarge(size)
+            if (size := positions.size * self.row_bytes) > self._room:
+                raise _TooLarge(size)
             return self._columns.take(positions, mask)
         rows = self._rows(positions.ravel().tolist())
         if mask is None:
@@ -163,9 +179,6 @@ class Storage:
                 f"({self._max_bytes:,.0f}); lower the capacity to {self._max_bytes // size:,.0f}"
             )
         return None
-
-    def _note_objects(self, nest: Nest) -> None:
-        self.most_objects = max(self.most_objects, count_objects(nest))
 
     def _use(self, columns: Columns | None) -> None:
         self._columns = columns
@@ -224,8 +237,8 @@ class Storage:
     def _rows(self, positions: list[int]) -> list[Nest]:
         """Only here is their size known: the items that were drawn may be the largest."""
         most = _ITEM_BYTES + _COPIES * _MOST_GROWTH * self.largest_packed
-        is_safe = self._columns is None and most * len(positions) <= self.sample_bytes
-        must_measure = not is_safe and self.sample_bytes < math.inf
+        is_safe = self._columns is None and most * len(positions) <= self._room
+        must_measure = not is_safe and self._room < math.inf
         rows = []
         size = 0
         for position in positions:
@@ -235,7 +248,19 @@ class Storage:
                 row = decode([self._packed[self._index(position)]])
             if must_measure:
                 size += _ITEM_BYTES + _COPIES * decoded_bytes(row)
-                if size > self.sample_bytes:
-                    raise TooLarge(size)
+                if size > self._room:
+                    raise _TooLarge(size)
             rows.append(row)
         return rows
+
+
+def _index_bytes(n: int, steps: int) -> int:
+    """The memory of a sample besides its items."""
+    return n * (_DRAW_BYTES + (steps * _STEP_BYTES if steps > 1 else 0))
+
+
+def _over_the_limit(n: int, size: int, limit: int) -> RequestError:
+    return RequestError(
+        f"a sample of {n:,} items needs {size:,} bytes or more, which is over the limit "
+        f"message_bytes ({limit:,}); draw fewer at a time"
+    )

@@ -97,6 +97,10 @@ class Frontend:
         listener, identity = link
         return functools.partial(listener.send, identity)
 
+    def evict(self, client: str, cause: str) -> None:
+        log.warning("a client's session ended", cause=cause)
+        self.reception.end_client(client, cause)
+
     def defer(self, function: Callable[[], None]) -> None:
         self._loop.call_soon(function)
 

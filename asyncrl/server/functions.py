@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,6 @@ from asyncrl.errors import RemoteError, RequestError, raised_by
 from asyncrl.nests.nest import Nest, snapshot
 from asyncrl.protocol.bodies import FunctionCall
 from asyncrl.protocol.server_session import Request
-from asyncrl.server.call_windows import Windows
-from asyncrl.server.footprint import footprint
 
 _THREADS = 256  # blocked calls to one function before the next has to wait
 
@@ -24,21 +21,13 @@ class Function:
         self._function = function
         self._on_loop = inspect.iscoroutinefunction(function)
         self.threads = Threads(name, _THREADS)
-        self._windows = Windows(name, math.inf if self._on_loop else _THREADS)
 
     async def call(self, request: Request) -> Nest:
         call = request.read(FunctionCall)
-        async with self._windows.turn(request.session):
-            result = await self._run(call)
-            self._windows.count_result(request, footprint(result))
-        return result
-
-    async def _run(self, call: FunctionCall) -> Nest:
         run = functools.partial(self._function, *call.args, **call.kwargs)
         try:
             result = run() if self._on_loop else await self.threads.run(run)
             if inspect.isawaitable(result):
-                self._windows.most_running = math.inf  # Its calls do not keep their threads.
                 result = await awaited(result)
         except Exception as error:
             raise raised_by(repr(self._name), error) from None

@@ -28,7 +28,7 @@ class Jobs:
         self._name = name
         self._announce = announce
         self._announcing = False
-        self._pool: TaskPool[_Submitted] = TaskPool(lambda owner: owner.has_room(self.announce))
+        self._pool: TaskPool[_Submitted] = TaskPool()
         self._leases: dict[tuple[Session, int], Lease[_Submitted]] = {}
 
     @property
@@ -59,7 +59,7 @@ class Jobs:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise RequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
         reply = asyncio.get_running_loop().create_future()
-        task = Task(_Submitted(body.task, timeout, reply), attempts, owner=request.session)
+        task = Task(_Submitted(body.task, timeout, reply), attempts)
         reply.add_done_callback(lambda _: self._pool.remove(task))
         self._pool.add(task)
         self.announce()

@@ -7,15 +7,12 @@ A task that kills its worker takes that worker's other tasks with it, and nothin
 was the cause. So each of them becomes a *suspect*. A suspect's last attempt is isolated: it shares
 its worker with no other suspect, and with no task that is leased later. This way the harmless ones
 are not given up together with the one that kills.
-
-Tasks are leased in their order of arrival, but not while their *owner* has no room for results.
 """
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -24,7 +21,6 @@ T = TypeVar("T")
 class Task(Generic[T]):
     payload: T
     attempts: int
-    owner: Hashable = None
     failures: int = 0
     suspect: bool = False
     """A worker died while holding it."""
@@ -46,31 +42,26 @@ class Lease(Generic[T]):
 class TaskPool(Generic[T]):
     """The tasks of one name, both those that wait and those that are leased."""
 
-    def __init__(self, has_room: Callable[[Any], bool] = lambda _owner: True) -> None:
+    def __init__(self) -> None:
         self.tasks: set[Task[T]] = set()
-        self._has_room = has_room
-        self._new: dict[Hashable, OrderedDict[Task[T], int]] = {}
-        """By owner. Each task has its place in the order of arrival."""
-        self._places = itertools.count()
+        self._new: OrderedDict[Task[T], None] = OrderedDict()
         self._retries: OrderedDict[Task[T], None] = OrderedDict()
         self._suspect_leases: dict[Hashable, set[Lease[T]]] = {}
         """By worker."""
 
     def waiting(self) -> int:
-        return sum(map(len, self._new.values())) + len(self._retries)
+        return len(self._new) + len(self._retries)
 
     def add(self, task: Task[T]) -> None:
         self.tasks.add(task)
-        self._new.setdefault(task.owner, OrderedDict())[task] = next(self._places)
+        self._new[task] = None
 
     def lease(self, worker: Hashable) -> Lease[T] | None:
         suspects = self._suspect_leases.get(worker, ())
         if any(lease.task.needs_isolation for lease in suspects):
             return None
         retries = (task for task in self._retries if not (task.needs_isolation and suspects))
-        task = (
-            next((one for one in retries if self._has_room(one.owner)), None) or self._oldest_new()
-        )
+        task = next(retries, None) or next(iter(self._new), None)
         if task is None:
             return None
         self._unqueue(task)
@@ -107,15 +98,8 @@ class TaskPool(Generic[T]):
             self._forget_suspect(lease)
         task.leases.clear()
 
-    def _oldest_new(self) -> Task[T] | None:
-        firsts = [next(iter(line)) for owner, line in self._new.items() if self._has_room(owner)]
-        return min(firsts, key=lambda task: self._new[task.owner][task], default=None)
-
     def _unqueue(self, task: Task[T]) -> None:
-        if line := self._new.get(task.owner):
-            line.pop(task, None)
-            if not line:
-                del self._new[task.owner]
+        self._new.pop(task, None)
         self._retries.pop(task, None)
 
     def _forget_suspect(self, lease: Lease[T]) -> None:

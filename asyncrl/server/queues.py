@@ -1,8 +1,7 @@
 """A bounded first-in, first-out queue whose items survive a cancelled or dead reader.
 
 Its capacity is shared by the items that wait, the items that a reader has not yet confirmed, and
-room that is *held*: by a slot that has no item yet, or by items that a reader has `taken`. A
-reader that is behind with its replies is passed over, and keeps its place in the line.
+room that is *held*: by a slot that has no item yet, or by items that a reader has `taken`.
 """
 
 import asyncio
@@ -108,16 +107,12 @@ class Queue:
             future, (request, serve) = self._puts.popitem(last=False)
             if not future.done():
                 future.set_result(serve(request))
-        served = []
-        for future, (request, serve) in self._gets.items():
+        while self._gets:
+            future, (request, serve) = next(iter(self._gets.items()))
             if not future.done():
-                if not request.session.has_room(self._advance):
-                    continue
                 if request.body > len(self._items):
-                    break
+                    return
                 future.set_result(serve(request))
-            served.append(future)
-        for future in served:
             del self._gets[future]
 
     def _in_use(self) -> int:

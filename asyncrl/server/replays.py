@@ -1,7 +1,7 @@
 """A served replay: its requests run one at a time, and adds and samples wait their turn.
 
-Requests leave their sessions' *lines* in the order in which they came. A long one runs in a thread
-while the lines wait, so each sees the replay of one moment.
+Requests are admitted in the order in which they came. A large request runs in a thread while the
+others wait, so each sees the replay of one moment.
 
 A sample then waits until the replay has enough items. With `samples_per_insert`, whichever side is
 ahead waits for the other as well. Adds also wait while a checkpoint is reading a replay that is too
@@ -11,57 +11,52 @@ large to copy. After each change, `_advance` runs every request that now may run
 import asyncio
 import dataclasses
 import functools
-import itertools
-import math
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asyncrl.errors import RequestError
+from asyncrl.concurrency.tasks import resolve
+from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.nests.nest import Nest, map_leaves
 from asyncrl.nests.pieces import encode_in_pieces
 from asyncrl.protocol.bodies import ReplayAdd, ReplayPrioritize, ReplaySample
 from asyncrl.protocol.messages import Op
-from asyncrl.protocol.server_session import Request, Session
+from asyncrl.protocol.server_session import Request
 from asyncrl.protocol.stats import ReplayStats
-from asyncrl.replay import costs
-from asyncrl.replay.buffer import Replay, storage_of
+from asyncrl.replay.buffer import Replay
 from asyncrl.replay.ratio import Ratio
-from asyncrl.replay.storage import TooLarge
-from asyncrl.server.pacing import LONG_SECONDS, Pacer
 
+_LOOP_BYTES = 256 << 10  # A request that moves more than this runs in a thread.
 _COPIED_BYTES = 64 << 20  # A checkpoint copies a replay up to this size, and pauses a larger one.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Job:
     op: str
-    session: Session | None
-    """None for a checkpoint."""
     run: Callable[[], Nest]
-    seconds: Callable[[], float]
-    """About how long it would take now."""
+    size: int = 0
+    """The bytes of the request."""
     n: int = 0
-    """Of a sample."""
+    """How many items a sample draws."""
+    steps: int = 1
+    """In each of a sample's windows."""
     needed: int = 0
     """How many items the replay must hold for a sample."""
-    arrival: int = 0
     future: asyncio.Future[Nest] = dataclasses.field(default_factory=asyncio.Future)
 
 
 class ServedReplay:
     def __init__(self, replay: Replay, message_bytes: int) -> None:
         self.replay = replay
-        self._storage = storage_of(replay)
         self._message_bytes = message_bytes
         self._ratio = Ratio(inserts=len(replay))
-        self._pacer = Pacer("replay", self._advance)
-        self._arrivals = itertools.count()
-        self._lines: dict[Session | None, deque[_Job]] = {}
+        self._arrived: deque[_Job] = deque()
+        """Requests that came while a thread was at work."""
         self._adds: OrderedDict[_Job, None] = OrderedDict()
         self._samples: dict[_Job, None] = {}
+        self._is_busy = False
         self._adds_paused = False
 
     def stats(self) -> ReplayStats:
@@ -76,30 +71,26 @@ class ServedReplay:
         )
 
     def size(self, request: Request) -> asyncio.Future[Nest]:
-        return self._submit(_Job(request.op, request.session, self.replay.size, lambda: 0.0))
+        return self._submit(_Job(request.op, self.replay.size))
 
     def prioritize(self, request: Request) -> asyncio.Future[Nest]:
         body = request.read(ReplayPrioritize)
         run = functools.partial(self.replay.prioritize, body.ids, body.priorities)
-        seconds = functools.partial(costs.prioritize_seconds, _size(request))
-        return self._submit(_Job(request.op, request.session, run, seconds))
+        return self._submit(_Job(request.op, run, request.size))
 
     def add(self, request: Request) -> asyncio.Future[Nest]:
-        body = request.read(ReplayAdd)
-        run = functools.partial(self._add, body)
-        seconds = functools.partial(self._add_seconds, body, _size(request))
-        return self._submit(_Job(request.op, request.session, run, seconds))
+        run = functools.partial(self._add, request.read(ReplayAdd))
+        return self._submit(_Job(request.op, run, request.size))
 
     def sample(self, request: Request) -> asyncio.Future[Nest]:
         body = request.read(ReplaySample)
         needed = self.replay.needs(body.n, body.beta, body.window, body.min_size)
         n = operator.index(body.n)
-        steps = costs.steps_of(body.window)
-        self._check_size(n, steps)
+        steps = 1 if body.window is None else 1 + sum(map(operator.index, body.window))
+        self.replay.storage.check_sample(n, steps, self._message_bytes)
         self._ratio.note_request(n, needed)
         run = functools.partial(self._sample, body, n, steps)
-        seconds = functools.partial(costs.sample_seconds, self._storage, n, steps)
-        return self._submit(_Job(request.op, request.session, run, seconds, n, needed))
+        return self._submit(_Job(request.op, run, n=n, steps=steps, needed=needed))
 
     def restore(self, state: dict[str, Any], consume: bool) -> None:
         ratio = Ratio(**state["ratio"])
@@ -116,7 +107,7 @@ class ServedReplay:
     @contextmanager
     def saved(self) -> Iterator[asyncio.Future[Nest]]:
         """The state after the requests that have come. It stays so until the context ends."""
-        job = _Job(Op.CHECKPOINT, None, self.state, self._state_seconds)
+        job = _Job(Op.CHECKPOINT, self.state)
         try:
             yield self._submit(job)
         finally:
@@ -127,7 +118,7 @@ class ServedReplay:
     # The work, which may run in a thread
 
     def _add(self, body: ReplayAdd) -> Nest:
-        before = self._storage.stop
+        before = self.replay.storage.stop
         ids: Nest = None
         match body.form:
             case "item":
@@ -138,58 +129,23 @@ class ServedReplay:
                 ids = self.replay.add_episode(body.items, body.priorities)
             case "buffer":
                 self.replay.add_state(body.items)
-        self._ratio.inserts += self._storage.stop - before
+        self._ratio.inserts += self.replay.storage.stop - before
         return ids
 
-    def _add_seconds(self, body: ReplayAdd, size: int) -> float:
-        if body.form == "item":
-            return costs.add_seconds(self._storage, [], 1, size)
-        try:
-            if body.form != "buffer":
-                return costs.add_seconds(self._storage, [body.items], 0, size)
-            packed = len(body.items["packed"])
-            return costs.add_seconds(self._storage, body.items["batches"], packed, size)
-        except (RequestError, LookupError, TypeError, MemoryError):
-            return math.inf  # The add itself says what is wrong.
-
     def _sample(self, body: ReplaySample, n: int, steps: int) -> Nest:
-        self._check_size(n, steps)
-        indices = costs.index_bytes(n, steps)
-        self._storage.sample_bytes = self._message_bytes - indices
-        try:
+        storage = self.replay.storage
+        with storage.limiting_sample(n, steps, self._message_bytes):
             drawn = self.replay.sample(n, body.beta, window=body.window, min_size=body.min_size)
-        except TooLarge as error:
-            raise self._too_large(n, indices + error.size) from None
-        finally:
-            self._storage.sample_bytes = math.inf
         reply: Nest = tuple(drawn)
-        if costs.sample_seconds(self._storage, n, steps) > LONG_SECONDS:
+        if storage.sample_bytes(n, steps) > _LOOP_BYTES:
             reply = encode_in_pieces(reply, depth=2)  # The loop would do it item by item.
         self._ratio.samples += n
         return reply
 
-    def _check_size(self, n: int, steps: int) -> None:
-        size = costs.index_bytes(n, steps) + costs.column_bytes(self._storage, n, steps)
-        if size > self._message_bytes:
-            raise self._too_large(n, size)
-
-    def _too_large(self, n: int, size: int) -> RequestError:
-        return RequestError(
-            f"a sample of {n:,} items needs {size:,} bytes or more, which is over the limit "
-            f"message_bytes ({self._message_bytes:,}); draw fewer at a time"
-        )
-
-    def _state_seconds(self) -> float:
-        return costs.state_seconds(len(self.replay), min(self.replay.nbytes, _COPIED_BYTES))
-
     # Whose turn it is
 
     def _submit(self, job: _Job) -> asyncio.Future[Nest]:
-        if self._pacer.busy or self._lines:
-            job.arrival = next(self._arrivals)
-            self._lines.setdefault(job.session, deque()).append(job)
-        else:
-            self._admit(job)
+        self._arrived.append(job)
         self._advance()
         if not job.future.done():
             job.future.add_done_callback(lambda _: self._forget(job))
@@ -198,15 +154,13 @@ class ServedReplay:
     def _forget(self, job: _Job) -> None:
         self._adds.pop(job, None)
         self._samples.pop(job, None)
-        if job.future.cancelled():  # It may have held up its line.
-            self._advance()
 
     def _advance(self) -> None:
-        while not self._pacer.busy:
+        while not self._is_busy:
             if job := self._next_waiting():
                 self._start(job)
-            elif self._lines and (job := self._next_in_line()):
-                self._admit(job)
+            elif self._arrived:
+                self._admit(self._arrived.popleft())
             else:
                 return
 
@@ -220,21 +174,11 @@ class ServedReplay:
         else:
             self._start(job)
 
-    def _start(self, job: _Job) -> None:
-        if job.future.done():
-            return
-        if job.session is None and self.replay.nbytes > _COPIED_BYTES:
-            self._adds_paused = True
-        self._pacer.run(functools.partial(_run, job), job.seconds(), job.future)
-
     def _next_waiting(self) -> _Job | None:
-        if not self._samples and not self._adds:
-            return None
         ratio = self.replay.samples_per_insert
         size = len(self.replay)
         for job in self._samples:
-            is_earned = not ratio or self._ratio.may_sample(ratio, job.n)
-            if size >= job.needed and is_earned and self._may_reply(job):
+            if size >= job.needed and (not ratio or self._ratio.may_sample(ratio, job.n)):
                 del self._samples[job]
                 return job
         if not self._adds or self._adds_paused:
@@ -244,33 +188,25 @@ class ServedReplay:
         job, _ = self._adds.popitem(last=False)
         return job
 
-    def _next_in_line(self) -> _Job | None:
-        heads = [line[0] for line in self._lines.values() if self._may_reply(line[0])]
-        if not heads:
-            return None
-        job = min(heads, key=operator.attrgetter("arrival"))
-        self._lines[job.session].popleft()
-        if not self._lines[job.session]:
-            del self._lines[job.session]
-        return job
+    def _start(self, job: _Job) -> None:
+        if job.future.done():
+            return
+        if job.op == Op.CHECKPOINT and self.replay.nbytes > _COPIED_BYTES:
+            self._adds_paused = True
+        if self._bytes_moved(job) <= _LOOP_BYTES:
+            resolve(job.future, *outcome_of(job.run))
+            return
+        self._is_busy = True
+        thread = Threads("replay")
+        thread.start(job.run, functools.partial(self._on_thread_done, job))
+        thread.dismiss()
 
-    def _may_reply(self, job: _Job) -> bool:
-        """A sample's reply is large, so it waits as a new request of its session would."""
-        session = job.session
-        if job.op != Op.REPLAY_SAMPLE or session is None or job.future.done():
-            return True
-        return session.has_room(self._advance)
+    def _bytes_moved(self, job: _Job) -> int:
+        if job.op == Op.REPLAY_SAMPLE:
+            return self.replay.storage.sample_bytes(job.n, job.steps)
+        return self.replay.nbytes if job.op == Op.CHECKPOINT else job.size
 
-
-def _size(request: Request) -> int:
-    return request.session.records[request.id].size
-
-
-def _run(job: _Job) -> Nest:
-    try:
-        return job.run()
-    except MemoryError as error:
-        raise RequestError(
-            f"the server has no memory for this {job.op} ({error or 'MemoryError'}); ask for less "
-            "at a time, or lower the replay's capacity or max_bytes"
-        ) from None
+    def _on_thread_done(self, job: _Job, result: Nest, error: Exception | None) -> None:
+        resolve(job.future, result, error)
+        self._is_busy = False
+        self._advance()

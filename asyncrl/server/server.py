@@ -241,7 +241,7 @@ class Server:
         try:
             self._exits.push_async_callback(self._archive.close)
             await self._archive.open()
-            self._services.store.restore(self._archive.unclaimed.store)
+            self._services.store.set_all(self._archive.unclaimed.store, limited=False)
             self._archive.unclaimed.store = {}
             if self._primary:
                 self._primary.open()

@@ -143,7 +143,7 @@ class Services:
     async def take_checkpoint(self, name: str | None) -> str:
         self._archive.check(name)
         await self._archive.idle()
-        store = self.store.values.items
+        store = self.store.values
         return await self._archive.take(self.keys.values(), self.replays, store, name)
 
     def _commit(self, client: str, changes: Mapping[str, Nest]) -> None:

@@ -1,83 +1,109 @@
 """The shared store's requests. Each runs between two turns of the loop, so each is atomic."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from asyncrl.errors import RequestError
+from asyncrl.nests.footprint import footprint
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.bodies import StoreIncrement, StoreWait
 from asyncrl.protocol.server_session import Request
 from asyncrl.protocol.stats import StoreStats
-from asyncrl.server.store_replies import OwedValues, Waiter
-from asyncrl.server.store_values import Values, check_key, is_number
-from asyncrl.server.store_waits import Waits, is_met
+from asyncrl.server.store_waits import Waits, is_met, is_number
+
+_ENTRY_BYTES = 192  # a key's size, and its places in tables that may be a third full
 
 
 class Store:
     def __init__(self, max_bytes: int) -> None:
-        self.values = Values(max_bytes)
-        self._waits: dict[str, Waits[Waiter]] = {}
-        self._owed = OwedValues(self.values)
+        self.values: dict[str, Nest] = {}
+        """They are replaced, and never changed in place, so a shallow copy is a snapshot."""
+        self._sizes: dict[str, int] = {}
+        self._bytes = 0
+        self._max_bytes = max_bytes
+        self._waits: dict[str, Waits[asyncio.Future[Nest]]] = {}
 
     def stats(self) -> StoreStats:
-        return StoreStats(keys=len(self.values.items), bytes=self.values.bytes)
+        return StoreStats(keys=len(self.values), bytes=self._bytes)
 
-    def set_all(self, mapping: Mapping[str, Nest]) -> None:
-        self.values.update(mapping)
-        self._changed(mapping)
-
-    def restore(self, mapping: Mapping[str, Nest]) -> None:
-        """Start from a checkpoint's values. They are in memory already, so the limit is moot."""
-        self.values.update(mapping, limited=False)
+    def set_all(self, changes: Mapping[str, Nest], *, limited: bool = True) -> None:
+        """Set every key, or none. A checkpoint's values are in memory already, so not `limited`."""
+        for key in changes:
+            _check_key(key)
+        sizes = {key: _ENTRY_BYTES + footprint(key) + footprint(changes[key]) for key in changes}
+        total = self._bytes + sum(size - self._sizes.get(key, 0) for key, size in sizes.items())
+        if limited and total > max(self._max_bytes, self._bytes):
+            raise RequestError(
+                f"the store is full: {total:,} bytes would be over the limit store_bytes "
+                f"({self._max_bytes:,})"
+            )
+        self.values.update(changes)
+        self._sizes.update(sizes)
+        self._bytes = total
+        for key in changes:
+            self._answer_waits(key)
 
     def get(self, request: Request) -> dict[str, Nest]:
-        """Those of the keys that exist."""
+        """The values of the keys that exist."""
         keys = request.read(list)
         for key in keys:
-            check_key(key)
-        return {key: self.values.items[key] for key in keys if key in self.values.items}
+            _check_key(key)
+        return {key: self.values[key] for key in keys if key in self.values}
 
     def update(self, request: Request) -> None:
         self.set_all(request.read(dict))
 
     def increment(self, request: Request) -> Nest:
         body = request.read(StoreIncrement)
-        check_key(body.key)
-        value = self.values.increment(body.key, body.amount)
-        self._changed([body.key])
-        return value
+        key = body.key
+        _check_key(key)
+        current = self.values.get(key, 0)
+        for what, value in (("the amount", body.amount), ("its value", current)):
+            if not is_number(value):
+                raise RequestError(
+                    f"cannot increment {key!r}: {what} is a {type(value).__name__}, not a number"
+                )
+        try:
+            total = current + body.amount
+        except OverflowError as error:
+            raise RequestError(f"cannot increment {key!r}: {error}") from None
+        self.set_all({key: total})
+        return total
 
     def delete(self, request: Request) -> None:
-        check_key(request.body)
-        self.values.delete(request.body)
+        _check_key(request.body)
+        self.values.pop(request.body, None)
+        self._bytes -= self._sizes.pop(request.body, 0)
 
     def wait(self, request: Request) -> asyncio.Future[Nest]:
         body = request.read(StoreWait)
         key = body.key
         condition = body.condition
-        check_key(key)
+        _check_key(key)
         if not is_number(condition.get("at_least", 0)):
             raise RequestError(f"at_least must be a number, not {condition['at_least']!r}")
 
         def leave(_: object) -> None:
-            self._owed.discard(waiter)
-            if (waits := self._waits.get(key)) and waiter in waits.conditions:
-                waits.remove(waiter)
-                if not waits.conditions:
+            if (waits := self._waits.get(key)) is not None:
+                waits.discard(future)
+                if not waits:
                     del self._waits[key]
 
         future = asyncio.get_running_loop().create_future()
-        if key in self.values.items and is_met(condition, self.values.items[key]):
-            future.set_result(self.values.items[key])
+        if key in self.values and is_met(condition, self.values[key]):
+            future.set_result(self.values[key])
         else:
-            waiter = Waiter(request, future, takes_any_value=not condition)
-            self._waits.setdefault(key, Waits()).add(waiter, condition)
+            self._waits.setdefault(key, Waits()).add(future, condition)
             future.add_done_callback(leave)
         return future
 
-    def _changed(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            if waits := self._waits.get(key):
-                self._owed.answer(key, waits.pop_met(self.values.items[key]))
-                if not waits.conditions:
-                    del self._waits[key]
+    def _answer_waits(self, key: str) -> None:
+        if key in self._waits:
+            for future in self._waits[key].pop_met(self.values[key]):
+                if not future.done():
+                    future.set_result(self.values[key])
+
+
+def _check_key(key: object) -> None:
+    if not isinstance(key, str):
+        raise RequestError(f"store keys are strings, not {key!r}")

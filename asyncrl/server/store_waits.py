@@ -1,48 +1,23 @@
-"""The waits on one key of the store, indexed so that a new value finds its own and no others.
+"""The waits on one key of the store, and which of them a new value meets.
 
-Thousands of actors may wait on one counter, so a change must not test every wait. Those with
-`at_least` are in a heap, by their threshold. Those with `equals` are in a dict, under a quick
-summary of the value that they want, and then under a checksum of all of it. Each that is found
-there is compared in full.
+Thousands of actors may wait on one key, so a write must not test each wait. Waits with `at_least`
+are in a heap, by their threshold. All others are grouped by their condition, and a write tests each
+distinct condition once.
 """
 
 import heapq
 import itertools
-import math
-import struct
-import zlib
 from collections.abc import Hashable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from asyncrl.nests.nest import Array, Nest
-from asyncrl.server.store_values import is_number, same
+from asyncrl.nests.codec import pack
+from asyncrl.nests.nest import Nest
 
 T = TypeVar("T", bound=Hashable)
 Condition = Mapping[str, Nest]
 """It has `equals` or `at_least`, or is empty if the key need only exist."""
-
-_UNINDEXED = object()
-_INDEXED_ITEMS = 256  # of one value, so that indexing a large one takes no time
-_CHUNK_ITEMS = 1 << 16
-
-
-def is_met(condition: Condition, value: Nest) -> bool:
-    if "equals" in condition:
-        return same(value, condition["equals"])
-    if "at_least" in condition:
-        return is_number(value) and _exact(value) >= _exact(condition["at_least"])
-    return True
-
-
-def _exact(number: Any) -> Any:
-    """As Python's own. Those compare with any integer, where NumPy's overflow."""
-    if isinstance(number, np.floating):
-        return float(number)  # `item` would leave a long double as it is.
-    if isinstance(number, np.complexfloating):
-        return complex(number)
-    return number.item() if isinstance(number, np.generic) else number
 
 
 class _Threshold(NamedTuple, Generic[T]):
@@ -52,108 +27,84 @@ class _Threshold(NamedTuple, Generic[T]):
     waiter: T
 
 
+class _Group(NamedTuple, Generic[T]):
+    condition: Condition
+    waiters: dict[T, None]
+
+
 class Waits(Generic[T]):
     def __init__(self) -> None:
-        self.conditions: dict[T, Condition] = {}
-        self._for_any: dict[T, None] = {}
-        self._by_value: dict[Hashable, dict[int, dict[T, None]]] = {}
-        """By index, and then by checksum."""
-        self._places: dict[T, tuple[Hashable, int]] = {}
-        self._by_threshold: list[_Threshold[T]] = []
-        """A heap, in which waits that have left stay until it is rebuilt."""
+        self._group_of: dict[T, bytes | None] = {}
+        """Every waiter, with its packed condition, or None if it is in the heap."""
+        self._groups: dict[bytes, _Group[T]] = {}
+        self._heap: list[_Threshold[T]] = []
+        """Waiters that have left stay in it until it is rebuilt."""
         self._numbers = itertools.count()
 
-    def add(self, waiter: T, condition: Condition) -> None:
-        self.conditions[waiter] = condition
-        wanted = condition.get("equals", condition.get("at_least"))
-        if not same(wanted, wanted):  # It holds NaN, so that no value can meet it.
-            return
-        if "equals" in condition:
-            index = _index_of(wanted)
-            checksum = _checksum(wanted)
-            self._places[waiter] = index, checksum
-            self._by_value.setdefault(index, {}).setdefault(checksum, {})[waiter] = None
-        elif "at_least" in condition:
-            threshold = _Threshold(_exact(wanted), next(self._numbers), waiter)
-            heapq.heappush(self._by_threshold, threshold)
-        else:
-            self._for_any[waiter] = None
+    def __len__(self) -> int:
+        return len(self._group_of)
 
-    def remove(self, waiter: T) -> None:
-        del self.conditions[waiter]
-        self._for_any.pop(waiter, None)
-        if waiter in self._places:
-            index, checksum = self._places.pop(waiter)
-            alike = self._by_value[index]
-            del alike[checksum][waiter]
-            if not alike[checksum]:
-                del alike[checksum]
-            if not alike:
-                del self._by_value[index]
-        elif len(self._by_threshold) > 2 * len(self.conditions) + 64:
-            self._by_threshold = [
-                one for one in self._by_threshold if one.waiter in self.conditions
-            ]
-            heapq.heapify(self._by_threshold)
+    def add(self, waiter: T, condition: Condition) -> None:
+        threshold = None if "equals" in condition else condition.get("at_least")
+        if threshold is not None and threshold == threshold:  # NaN would break the heap's order.
+            self._group_of[waiter] = None
+            heapq.heappush(self._heap, _Threshold(_exact(threshold), next(self._numbers), waiter))
+        else:
+            packed = self._group_of[waiter] = pack(condition)
+            self._groups.setdefault(packed, _Group(condition, {})).waiters[waiter] = None
+
+    def discard(self, waiter: T) -> None:
+        if packed := self._group_of.pop(waiter, None):
+            del self._groups[packed].waiters[waiter]
+            if not self._groups[packed].waiters:
+                del self._groups[packed]
+        elif len(self._heap) > 2 * len(self) + 64:
+            self._heap = [one for one in self._heap if one.waiter in self._group_of]
+            heapq.heapify(self._heap)
 
     def pop_met(self, value: Nest) -> list[T]:
-        """Remove and return those whose condition holds for this value."""
-        met = list(self._for_any)
-        if self._by_value and (alike := self._by_value.get(_index_of(value))):
-            candidates = alike.get(_checksum(value), ())
-            met += [waiter for waiter in candidates if is_met(self.conditions[waiter], value)]
-        if is_number(value):
-            value = _exact(value)
-        while is_number(value) and self._by_threshold and self._by_threshold[0].at_least <= value:
-            if (waiter := heapq.heappop(self._by_threshold).waiter) in self.conditions:
+        """Remove and return the waiters whose condition holds for this value."""
+        met: list[T] = []
+        for group in self._groups.values():
+            if is_met(group.condition, value):
+                met += group.waiters
+        while self._heap and is_number(value) and self._heap[0].at_least <= _exact(value):
+            if (waiter := heapq.heappop(self._heap).waiter) in self._group_of:
                 met.append(waiter)
         for waiter in met:
-            self.remove(waiter)
+            self.discard(waiter)
         return met
 
 
-def _index_of(value: Nest, most: int = _INDEXED_ITEMS) -> Hashable:
-    """Values that are the `same` have one index. So may others, if they differ only far inside."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-        value = _exact(np.asarray(value)[()]) if value.dtype.kind in "biufcSUO" else _UNINDEXED
-    if isinstance(value, dict) and 0 < len(value) <= most:
-        return frozenset((key, _index_of(item, most // len(value))) for key, item in value.items())
-    if isinstance(value, tuple | list | np.ndarray) and len(value) and most:
-        first = value[:most]
-        return len(value), *(_index_of(item, most // len(first)) for item in first)
-    is_simple = value is None or isinstance(value, str | bytes | int | float | complex)
-    return value if is_simple and value == value else _UNINDEXED
+def is_met(condition: Condition, value: Nest) -> bool:
+    if "equals" in condition:
+        return _same(value, condition["equals"])
+    if "at_least" in condition:
+        return is_number(value) and _exact(value) >= _exact(condition["at_least"])
+    return True
 
 
-def _checksum(value: Nest, crc: int = 0) -> int:
-    """Of all its leaves. Values that are the `same` have one, whatever their types."""
-    if isinstance(value, np.ndarray | np.generic):
-        return _array_checksum(np.asarray(value).reshape(-1), crc)
-    if isinstance(value, tuple | list):
-        for item in value:
-            crc = _checksum(item, crc)
-        return crc
-    if isinstance(value, dict):  # A sum, since the order of its keys does not count.
-        value = str(sum(hash((key, _checksum(item))) for key, item in value.items()))
-    if isinstance(value, str):
-        value = value.encode(errors="replace")
-    if isinstance(value, bytes):  # NumPy's own strings drop the NULs at their end.
-        return zlib.crc32(b",", zlib.crc32(value.rstrip(b"\0"), crc))
-    if value is None or (isinstance(value, int) and value.bit_length() > 1023):
-        return _checksum(hash(value), crc)
-    return zlib.crc32(struct.pack("d", value.real + math.pi * value.imag + 0.0), crc)
+def is_number(value: object) -> bool:
+    is_duration = isinstance(value, np.timedelta64)  # which NumPy counts as an integer
+    return isinstance(value, int | float | np.integer | np.floating) and not is_duration
 
 
-def _array_checksum(items: Array, crc: int) -> int:
-    """The same as for a list of them. Adding 0.0 turns -0.0 into 0.0."""
-    kind = items.dtype.kind
-    if kind in "SUO":
-        return _checksum(items.tolist(), crc)
-    for start in range(0, len(items), _CHUNK_ITEMS):
-        chunk = items[start : start + _CHUNK_ITEMS]
-        if kind in "Mm":
-            chunk = chunk.astype(f"{kind}8[ns]").view(np.int64)
-        with np.errstate(all="ignore"):
-            numbers = chunk.real.astype(float) + math.pi * chunk.imag.astype(float) + 0.0
-        crc = zlib.crc32(numbers.tobytes(), crc)
-    return crc
+def _exact(number: Any) -> Any:
+    """As a Python number, which compares with any integer. NumPy's numbers overflow."""
+    if isinstance(number, np.floating):
+        return float(number)  # `item` would leave a long double as it is.
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _same(left: Nest, right: Nest) -> bool:
+    """Compare two nests by value. Values that NumPy cannot compare are not the same."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return len(left) == len(right) and all(map(_same, left, right))
+    if isinstance(left, np.ndarray | np.generic) or isinstance(right, np.ndarray | np.generic):
+        try:
+            return np.array_equal(left, right)
+        except (TypeError, ValueError, OverflowError):
+            return False
+    return bool(left == right)

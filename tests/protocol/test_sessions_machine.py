@@ -94,6 +94,9 @@ class World:
     def introduce(self, wire):
         return {"broadcast": "", "catalog": {}, "door": None, "identity": ""}
 
+    def evict(self, client, cause):
+        raise AssertionError(cause)
+
     def always_admitted(self, name):
         return 1
 
@@ -202,7 +205,7 @@ class World:
         assert self.waiting() == []
         assert (self.client.sent, self.client.credit.used, self.client.unsettled) == ({}, {}, 0)
         session = self.server.clients["client"]["calls"]
-        assert (session.records, session.credit.used, session._reply_bytes) == ({}, {}, 0)
+        assert (session.records, session.credit.used, session._unread_bytes) == ({}, {}, 0)
         assert self.holds.total() == 0
 
         for service in ("store", "queue"):

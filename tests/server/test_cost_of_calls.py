@@ -45,31 +45,6 @@ async def wait_on_thresholds(_, client, count):
     await waits
 
 
-async def wait_on_values(_, client, count):
-    waits = asyncio.gather(*(client.store.wait("n", equals=n + 2) for n in range(count)))
-    for _ in range(count + 1):
-        await client.store.increment("n")
-    await waits
-
-
-async def wait_on_nests(_, client, count):
-    nests = [{"phase": "play", "at": (np.array([0, n]), None)} for n in range(count)]
-    waits = asyncio.gather(*(client.store.wait("n", equals=nest) for nest in nests))
-    await client.store.set("n", None)
-    for n in range(count):
-        await client.store.set("n", {"at": [[0.0, n], None], "phase": "play"})
-    await waits
-
-
-async def wait_on_long_values(_, client, count):
-    arrays = [np.append(np.zeros(300), n) for n in range(count)]
-    waits = asyncio.gather(*(client.store.wait("n", equals=array) for array in arrays))
-    await client.store.set("n", None)
-    for array in arrays:
-        await client.store.set("n", array.astype(int))
-    await waits
-
-
 async def wait_on_nan(_, client, count):
     waits = asyncio.gather(*(client.store.wait("n", equals=(math.nan,)) for _ in range(count)))
     for _ in range(count):
@@ -107,9 +82,6 @@ async def wait_and_leave(server, client, count):
     ("waiting", "credit"),
     [
         (wait_on_thresholds, 1 << 25),
-        (wait_on_values, 1 << 25),
-        (wait_on_nests, 1 << 25),
-        (wait_on_long_values, 1 << 25),
         (wait_on_nan, 1 << 25),
         (wait_to_put, 1 << 25),
         (wait_to_put, 5000),

@@ -94,7 +94,7 @@ async def test_a_numpy_count_does_not_overflow_the_limit(server, client):
 async def test_a_sample_that_finds_no_memory_is_an_error():
     async with served(None, message_bytes=1 << 62) as (server, client):
         server.add_replay("r", holding(1.0))
-        with pytest.raises(asyncrl.RequestError, match=r"no memory for this replay\.sample"):
+        with pytest.raises(asyncrl.RequestError, match=r"no memory for replay\.sample"):
             await client.replay("r").sample(1 << 50, min_size=1)
         assert (await client.replay("r").sample(1)).items == [1.0]
 
@@ -104,7 +104,7 @@ async def test_a_sample_that_finds_no_memory_is_an_error():
     [
         ("sample", lambda client: client.replay("r").sample(100_000)),
         ("add_many", lambda client: client.replay("r").add_many(np.zeros(100_000))),
-        ("add_many", lambda client: client.replay("r").add_many(["ragged"] * 1000)),
+        ("add_many", lambda client: client.replay("r").add_many(["ragged"] * 50_000)),
         ("add", lambda client: client.replay("r").add(FRAMES)),
         ("prioritize", lambda client: client.replay("r").prioritize(np.arange(100_000), 1)),
         ("state_dict", lambda client: client.checkpoint()),
@@ -157,26 +157,6 @@ async def test_a_large_ragged_sample_arrives_as_it_was_added(server, client):
         replay.add(item)
     server.add_replay("r", replay)
     assert_same((await client.replay("r").sample(600)).items, items)
-
-
-async def test_samples_that_waited_are_drawn_only_as_their_client_reads():
-    """All of them may run once there is an item, and their replies would take 128 MB."""
-    async with served(None, credit_bytes=1 << 20) as (server, client):
-        server.add_replay("r", Replay(1))
-        arrived = 0
-        ahead = []
-
-        async def sample():
-            nonlocal arrived
-            await client.replay("r").sample(1)
-            arrived += 1
-            ahead.append(server.stats()["replays"]["r"]["samples"] - arrived)
-
-        samples = asyncio.gather(*(sample() for _ in range(64)))
-        await until(lambda: server.stats()["replays"]["r"]["waiting_samples"] == 64)
-        await client.replay("r").add(FRAMES[0])
-        await samples
-    assert max(ahead) < 16
 
 
 def test_large_requests_repeat_on_a_serial_loop():

@@ -1,4 +1,4 @@
-"""A client that stops reading: little is made for it, others go on, and it loses nothing."""
+"""A client that stops reading: its requests wait, others go on, and past a cap it is ended."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 import pytest
-from fakes import Scale, running, served, stat_is, until
+from fakes import Scale, served, stat_is, until
 from wire_client import WireClient, call_frame, route
 
 import asyncrl
@@ -15,6 +15,8 @@ CREDIT = 1 << 20
 LARGE = 1 << 18
 FITTING = 4 * CREDIT // LARGE
 """How many large replies fill a client's budget."""
+CAPPED = 3 * FITTING
+"""How many fill its cap, in `three`."""
 COUNT = 300
 
 
@@ -36,7 +38,7 @@ def not_reading(client):
 async def three():
     """A server, a client that will stop reading, and one that will not."""
     async with (
-        served(credit_bytes=CREDIT) as (server, other),
+        served(credit_bytes=CREDIT, message_bytes=8 * CREDIT) as (server, other),
         asyncrl.connect(server.address, timeout=3600) as slow,
     ):
         await slow.stats()
@@ -60,10 +62,9 @@ def render(numbers):
     return np.stack([large(int(number)) for number in numbers])
 
 
-@pytest.mark.parametrize("max_batch", [4, 1024])
-async def test_model_outputs_are_not_made_for_a_client_that_does_not_read(three, max_batch):
+async def test_model_outputs_are_not_made_for_a_client_that_does_not_read(three):
     server, slow, other = three
-    server.bind("f", render, max_batch=max_batch)
+    server.bind("f", render, max_batch=4)
     await slow.call("f", 0)
     with not_reading(slow):
         calls = asyncio.gather(*(slow.call("f", n) for n in range(COUNT)))
@@ -74,17 +75,13 @@ async def test_model_outputs_are_not_made_for_a_client_that_does_not_read(three,
     assert_all_came(await calls)
 
 
-async def test_many_unfinished_answers_do_not_grow_side_by_side(three):
-    server, slow, other = three
+async def test_unfinished_answers_count_towards_the_cap(three):
+    server, client, _ = three
     server.bind("f", lambda numbers, name: render(numbers), max_batch=2)
-    model = slow.model("f")
-    await model.options(name=0)(0)
-    with not_reading(slow):
-        calls = asyncio.gather(*(model.options(name=n).many(np.full(12, n)) for n in range(30)))
-        await until(lambda: server.stats()["keys"]["f"]["rows"] > FITTING)
-        await stat_is(other, "keys.f.waiting_rows", 0)
-        assert server.stats()["keys"]["f"]["rows"] < 4 * FITTING
-    assert [rows[-1, -1] for rows in await calls] == list(range(30))
+    calls = [client.model("f").options(name=n).many(np.full(12, n)) for n in range(30)]
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert all(isinstance(outcome, asyncrl.SessionLost) for outcome in outcomes)
+    assert server.stats()["keys"]["f"]["rows"] < 2 * CAPPED
 
 
 async def test_one_many_cannot_ask_for_an_answer_of_any_size():
@@ -96,128 +93,53 @@ async def test_one_many_cannot_ask_for_an_answer_of_any_size():
         assert (await client.model("f").many(np.arange(32)))[:, -1].tolist() == list(range(32))
 
 
-async def test_tasks_are_not_leased_for_a_client_that_does_not_read(three):
-    async def handler(number):
-        handled.append(number)
-        return large(number)
-
-    _, slow, other = three
-    handled = []
-    with not_reading(slow):
-        results = asyncio.create_task(slow.jobs("j").map(range(COUNT)))
-        await until(lambda: three[0].stats()["jobs"].get("j", {}).get("waiting") == COUNT)
-        work = asyncio.create_task(other.jobs("j").work(handler, concurrency=2))
-        await other.jobs("j").map([0])
-        assert len(handled) < 2 * FITTING
-    async with running(asyncio.wait_for(work, None)):
-        assert_all_came(await results)
-
-
-@pytest.mark.parametrize("kind", ["plain", "async", "async that yields"])
-async def test_a_function_is_not_run_for_a_client_that_does_not_read(three, kind):
-    def plain(number):
-        made.append(number)
-        return large(number)
-
-    async def awaiting(number):
-        if kind == "async that yields":
-            await asyncio.sleep(0)
-        return plain(number)
-
+async def test_new_requests_wait_until_the_client_has_read(three):
     server, slow, other = three
-    made = []
-    server.expose("f", plain if kind == "plain" else awaiting)
-    await slow.call("f", 0)
+    await other.store.update({str(n): large(n) for n in range(20)})
     with not_reading(slow):
-        calls = asyncio.gather(*(slow.call("f", n) for n in range(COUNT)))
-        await until(lambda: len(made) > FITTING)
-        for _ in range(20):
-            await other.call("f", 0)
-        assert len(made) < 20 + COUNT // 2
-    assert_all_came(await calls)
+        values = asyncio.gather(*(slow.store.get(str(n % 20)) for n in range(COUNT)))
+        await until(lambda: unanswered(server, slow.id) == COUNT - FITTING)
+        assert (await other.store.get("7"))[0] == 7
+    assert [value[0] for value in await values] == [n % 20 for n in range(COUNT)]
 
 
-async def test_calls_that_wait_for_each_other_all_start_whatever_they_return(three):
-    async def meet(number):
-        if number >= 0:
-            await barrier.wait()
-        return large(number)
-
-    server, client, _ = three
-    barrier = asyncio.Barrier(COUNT)
-    server.expose("meet", meet)
-    await client.call("meet", -1)
-    assert_all_came(await asyncio.gather(*(client.call("meet", n) for n in range(COUNT))))
-
-
-async def test_results_far_beyond_the_budget_fail_by_name():
-    async def meet():
-        await barrier.wait()
-        return large(0)
-
-    barrier = asyncio.Barrier(60)
-    async with served(credit_bytes=CREDIT, message_bytes=CREDIT) as (server, client):
-        server.expose("meet", meet)
-        calls = (client.call("meet") for _ in range(60))
-        outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    errors = [str(one) for one in outcomes if isinstance(one, asyncrl.RequestError)]
-    assert 60 - 2 * FITTING - 2 <= len(errors) < 60 - FITTING
-    assert all("message_bytes" in error for error in errors)
-
-
-async def test_one_write_is_not_copied_for_each_wait_of_a_client_that_does_not_read(three):
+async def test_a_wait_past_the_cap_fails_and_never_gets_a_later_value(three):
     server, slow, other = three
     with not_reading(slow):
-        waits = asyncio.gather(*(slow.store.wait("k") for _ in range(COUNT)))
+        waits = [asyncio.create_task(slow.store.wait("k")) for _ in range(COUNT)]
         await until(lambda: unanswered(server, slow.id) == COUNT)
-        await other.store.set("k", bytes(LARGE))
-        await other.store.delete("k")
-        assert unanswered(server, slow.id) > COUNT - 2 * FITTING
-    assert await waits == [bytes(LARGE)] * COUNT
+        await other.store.set("k", large(1))
+        await other.store.set("k", "later")
+        assert not server.session(slow.id).is_connected()
+    outcomes = await asyncio.gather(*waits, return_exceptions=True)
+    lost = [outcome for outcome in outcomes if isinstance(outcome, asyncrl.SessionLost)]
+    assert [outcome[0] for outcome in outcomes[:CAPPED]] == [1] * CAPPED
+    assert len(lost) == COUNT - CAPPED
+    assert "unread; ask for less at once" in str(lost[0])
+    assert await slow.store.get("k") == "later"
 
 
-async def test_samples_that_waited_are_not_all_drawn_for_a_client_that_does_not_read(three):
+async def test_the_items_of_a_reader_that_passes_the_cap_stay_in_their_queue(three):
     server, slow, other = three
-    server.add_replay("r", asyncrl.Replay(10))
-    count = 200  # Credit lets no more than 256 out.
+    server.add_queue("q", COUNT)
     with not_reading(slow):
-        samples = asyncio.gather(*(slow.replay("r").sample(1) for _ in range(count)))
-        await until(lambda: unanswered(server, slow.id) == count)
-        await other.replay("r").add(large(7))
-        for _ in range(count // 10):  # They wait their turn behind any that may be drawn.
-            await other.replay("r").sample(1)
-        assert unanswered(server, slow.id) > count // 2
-    assert [sample.items[0, -1] for sample in await samples] == [7] * count
+        gets = [asyncio.create_task(slow.queue("q").get()) for _ in range(CAPPED + 1)]
+        await stat_is(other, "queues.q.waiting_gets", len(gets))
+        for number in range(len(gets)):
+            await other.queue("q").put(large(number))
+        items = await other.queue("q").get_many(len(gets))
+    assert [item[0] for item in items] == list(range(len(gets)))
+    assert isinstance(
+        (await asyncio.gather(*gets, return_exceptions=True))[-1], asyncrl.SessionLost
+    )
 
 
-async def test_values_that_the_store_has_dropped_are_kept_only_within_a_budget(three):
-    server, slow, other = three
-    with not_reading(slow):
-        waits = [asyncio.create_task(slow.store.wait(str(n))) for n in range(60)]
-        await until(lambda: unanswered(server, slow.id) == 60)
-        for n in range(60):
-            await other.store.set(str(n), large(n))
-            await other.store.delete(str(n))
-        await other.store.set("59", "later")
-    *earlier, deleted, last = await asyncio.gather(*waits, return_exceptions=True)
-    assert [value[0] for value in earlier[: FITTING + 9]] == list(range(FITTING + 9))
-    assert "'58' was set, and deleted again" in str(deleted)
-    assert last == "later"
-
-
-async def test_a_reader_that_is_behind_leaves_a_queue_to_the_others(three):
-    server, slow, other = three
-    server.add_queue("q", 2 * FITTING)
-    queue = other.queue("q")
-    with not_reading(slow):
-        gets = asyncio.gather(*(slow.queue("q").get() for _ in range(40)))
-        await stat_is(other, "queues.q.waiting_gets", 40)
-        for number in range(FITTING + 2):
-            await queue.put(large(number))
-        assert (await asyncio.wait_for(queue.get_many(2), 20))[-1][0] == FITTING + 1
-    for _ in range(40 - FITTING):
-        await queue.put(large(99))
-    assert [item[0] for item in await gets] == [*range(FITTING), *[99] * (40 - FITTING)]
+async def test_weights_may_be_larger_than_the_cap():
+    async with served(credit_bytes=CREDIT, message_bytes=CREDIT) as (server, client):
+        for key in "abc":
+            server.bind(key, Scale(3, CREDIT))
+        found = await asyncio.gather(*(client.model(key).weights() for key in "abc"))
+    assert [weights["factor"][-1] for weights, _ in found] == [3, 3, 3]
 
 
 async def test_requests_for_weights_that_overlap_share_one_copy(server, client):

@@ -7,8 +7,6 @@ import pytest
 from fakes import assert_same
 
 import asyncrl
-from asyncrl.server.store_values import same
-from asyncrl.server.store_waits import Waits
 
 
 async def test_get_set_update_and_delete(client):
@@ -104,26 +102,17 @@ async def test_the_store_counts_the_memory_that_its_values_take(value):
         assert taken < server.stats()["store"]["bytes"] < 2.5 * taken
 
 
-def test_a_wait_is_found_by_every_value_that_equals_its_own():
-    head = [0] * 300
-    values = [
-        *([*head, last] for last in (0, -0.0, 1, True, 1 + 0j, 1j, np.float32(1), 2**70, 10**400)),
-        *([*head, last] for last in (None, "a", b"a", np.str_("a"), np.inf, (), [], np.array(1))),
-        *(np.array([*head, 1], dtype) for dtype in (bool, "u1", "f2", ">i8", "c8", "g")),
-        *(np.array(["a"] * 300 + ["é"], dtype) for dtype in (str, object)),
-        *(np.datetime64("2020-01-01", unit) for unit in ("Y", "D", "ms")),
-        *(np.timedelta64(*amount) for amount in [(1, "s"), (1000, "ms"), (1, "ms")]),
-        ["a"] * 300 + ["é"],
-        np.array([*head, np.inf]),
-        np.arange(600).reshape(2, 300),
-        np.asfortranarray(np.arange(600).reshape(2, 300)),
-        np.arange(600).reshape(2, 300).tolist(),
-        {n: n for n in range(300)},
-        {n: float(n) for n in reversed(range(300))},
-    ]
-    for value in values:
-        waits = Waits()
-        for number, wanted in enumerate(values):
-            waits.add(number, {"equals": wanted})
-        equal = [number for number, wanted in enumerate(values) if same(value, wanted)]
-        assert waits.pop_met(value) == equal
+@pytest.mark.parametrize(
+    ("wanted", "other", "equal"),
+    [
+        (1, "1", np.float32(1)),
+        ([0, 1], [0, [1]], np.arange(2)),
+        ({"a": 1, "b": 2}, {"a": 1}, {"b": 2.0, "a": True}),
+        (np.datetime64("2020", "Y"), 10**400, np.datetime64("2020-01-01")),
+    ],
+)
+async def test_a_wait_is_met_by_an_equal_value_of_any_type(client, wanted, other, equal):
+    wait = asyncio.create_task(client.store.wait("k", equals=wanted))
+    await asyncio.create_task(client.store.set("k", other))
+    await client.store.set("k", equal)
+    assert_same(await wait, equal)

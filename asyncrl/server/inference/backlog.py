@@ -3,9 +3,6 @@
 Rows can share a batch if they are in one *bucket*. Clients take turns to choose the bucket, and
 each client's buckets take turns too, so that neither a flood nor many shapes can starve a caller.
 A bucket that `min_batch` holds back gives up its turns until it gets more rows or its time is up.
-
-An answer is sent only when it is whole. So a client whose unfinished answers have grown large uses
-its turns to finish one, before it begins any more.
 """
 
 import heapq
@@ -110,8 +107,6 @@ class Backlog:
         while self._turns:
             client, buckets = next(iter(self._turns.items()))
             bucket = next(iter(buckets))
-            if client.unfinished_bytes > client.reply_budget:
-                bucket = max(buckets, key=lambda one: next(iter(one.lines[client])).answered_bytes)
             if (due := bucket.due(rules)) <= now:
                 return self._fill(bucket, client, rules.max_batch)
             self._end_turns(bucket, client)

@@ -28,14 +28,13 @@ from asyncrl.models.model import Model
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.frames import APART, WHOLE, Part
-from asyncrl.protocol.records import Call, Requester
+from asyncrl.protocol.records import Call
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
 from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, still_wanted
 from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
 
 _LARGE_ROWS = 32
-_LARGE_ROW_BYTES = 1 << 16
 _HUNG_SECONDS = 3.0  # at least
 _HUNG_FACTOR = 10  # times as long as its slow batches have lately taken
 _WATCH_SECONDS = 0.25
@@ -60,11 +59,7 @@ class Batcher:
         self._hung: list[Threads] = []
         self._stuck: set[Batch] = set()
         """Those that were given up and have not returned, until a later batch ends."""
-        self._behind: set[Requester] = set()
-        """Sessions that have just been answered, and have too much to read."""
         self._ceiling = Ceiling()
-        self._rows_in_budget = math.inf
-        """How many rows' outputs fill a client's budget for replies, if they were lately large."""
         self._is_capped = False
         self._start_is_due = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -184,7 +179,7 @@ class Batcher:
 
     def _rules_at(self, now: float) -> Batching:
         """The rules, with `max_batch` lowered to what has lately fitted in memory."""
-        most = min(self._ceiling.rows(now), self._rows_in_budget)
+        most = self._ceiling.rows(now)
         if most >= self.rules.max_batch:
             return self.rules
         return dataclasses.replace(self.rules, max_batch=max(int(most), self.rules.min_batch))
@@ -209,11 +204,7 @@ class Batcher:
         if self.rules.inline:
             self._on_done(batch, *outcome_of(batch.run))
             return
-        done = functools.partial(self._on_done, batch)
-        try:
-            self._threads.start(batch.run, done)
-        except (RuntimeError, MemoryError) as error:  # There is no memory for a thread.
-            self._loop.call_soon(done, None, error)
+        self._threads.start(batch.run, functools.partial(self._on_done, batch))
 
     def _start_soon(self) -> None:
         if not self._start_is_due:
@@ -245,10 +236,6 @@ class Batcher:
                 for index, part in enumerate(parts):
                     call, start, _ = batch.spans[index]
                     self._answer(call, start, part)
-                if self._is_capped or len(part.payload) > _LARGE_ROW_BYTES * part.rows:
-                    self._cap_outputs(part, call.session.reply_budget)
-            if self._behind:
-                self._postpone_calls()
         self._versions.release(batch.version)
         if self._backlog or self._retries:
             if self.rules.inline:
@@ -268,19 +255,8 @@ class Batcher:
             self._release(call)
         call.session.answer(call, parts)
         if call.session.is_behind:
-            self._behind.add(call.session)
-
-    def _cap_outputs(self, part: Part, budget: int) -> None:
-        """No batch may make far more than a client is allowed to leave unread."""
-        fitting = budget * max(1, part.rows) / max(1, len(part.payload))
-        self._rows_in_budget = min(fitting, 2 * max(1, self._rows_in_budget))
-        self._is_capped = True
-
-    def _postpone_calls(self) -> None:
-        while self._behind:
-            session = self._behind.pop()
-            for call in self._backlog.remove_client(session):
-                session.start(self._resume, call)
+            for waiting in self._backlog.remove_client(call.session):
+                call.session.start(self._resume, waiting)
 
     def _resume(self, call: Call) -> None:
         self._backlog.add(call)

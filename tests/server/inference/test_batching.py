@@ -116,8 +116,6 @@ async def test_cancelling_a_call_cancels_its_async_function(server, client):
 @dataclasses.dataclass(frozen=True)
 class Caller:
     name: str
-    unfinished_bytes: int = 0
-    reply_budget: int = 1
 
 
 def waiting(name, client, bucket, rows, arrived=0.0):
