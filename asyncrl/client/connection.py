@@ -16,6 +16,7 @@ from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.client_session import ClientSession, State
 from asyncrl.protocol.messages import ON_CALLS, Channel, Header, Notice, Op
+from asyncrl.protocol.open_requests import OpenRequests
 from asyncrl.protocol.pending import Pending
 from asyncrl.transport import dial
 from asyncrl.transport.addresses import Address, parse_address
@@ -96,9 +97,9 @@ class Connection:
         """End the sessions, so that the server frees what they hold at once."""
         closed = Disconnected("the client was closed")
         try:
-            self.calls.fail_all(closed)
-            self.bulk.fail_all(closed)
-            await self._until(lambda: not (self.bulk.responsive and self.bulk.unsettled))
+            self.calls.requests.fail_all(closed)
+            self.bulk.requests.fail_all(closed)
+            await self._until(lambda: not (self.bulk.responsive and self.bulk.requests.unsettled))
             if reachable := [one for one in (self.calls, self.bulk) if one.responsive]:
                 reachable[0].leave()  # One goodbye ends all of a client's sessions.
                 await self._until(lambda: self.lost is not None)
@@ -106,17 +107,17 @@ class Connection:
             self.calls.end(closed)
 
     def submit(self, pending: Pending) -> None:
-        self._session_of(pending).submit(pending)
+        self._requests_of(pending).submit(pending)
 
     def cancel(self, pending: Pending) -> None:
         """Stop the request if it still can be, and give up whatever it holds on the server."""
-        self._session_of(pending).cancel(pending)
+        self._requests_of(pending).cancel(pending)
 
     def confirm(self, pending: Pending) -> None:
-        self._session_of(pending).settle(Op.CONFIRM, pending)
+        self._requests_of(pending).settle(Op.CONFIRM, pending)
 
-    def _session_of(self, pending: Pending) -> ClientSession:
-        return self.calls if pending.lane[0] in ON_CALLS else self.bulk
+    def _requests_of(self, pending: Pending) -> OpenRequests:
+        return (self.calls if pending.lane[0] in ON_CALLS else self.bulk).requests
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -134,7 +135,7 @@ class Connection:
         elif self._heartbeat and not is_open:
             self._heartbeat.close()
             self._heartbeat = None
-        bulk_is_idle = self.bulk.state is State.OPEN and not self.bulk.sent
+        bulk_is_idle = self.bulk.state is State.OPEN and not self.bulk.requests.sent
         if bulk_is_idle and self.calls.state is State.DIALLING:
             self.bulk.redial()  # It sends no pings, so it would not notice the same break.
         if self.calls.lost:

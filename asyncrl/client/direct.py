@@ -54,13 +54,13 @@ class DirectLine:
                 self._start()
             message.done = self._on_answer
             message.floor = self._router.seen.get(key, 0)
-            session.submit(message)
+            session.requests.submit(message)
             while self._outcome is None:
                 self._wait()
         except BaseException:  # Such as Ctrl-C, which may have come in the middle of a send.
             self._generation = 0
             if message.id:
-                session.cancel(message)
+                session.requests.cancel(message)
             raise
         parts, error = self._outcome
         if error:

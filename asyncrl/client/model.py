@@ -179,7 +179,6 @@ class ModelHandle:
         return (output, parts[0].version) if self._target.stamped else output
 
     async def _publish(self, body: Frames) -> int:
-        self._stacker.router.publishes += 1
         version, _ = await exchange(await self._home(), Op.PUBLISH, self.key, body)
         self._stacker.router.saw(self.key, version)
         return version

@@ -51,8 +51,6 @@ class Router:
         if not timeout > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r}")
         addresses = [_address_of(endpoint) for endpoint in endpoints]
-        self.publishes = 0
-        """How many this client has begun."""
         keys = None if all(address.in_process for address in addresses) else keys_for(secret)
         self.connections = [Connection(a, keys, timeout, self._on_change) for a in addresses]
         self.first = self.connections[0]
@@ -129,7 +127,7 @@ class Router:
         """Send it to any server that binds its key."""
         message.floor = self.seen.get(message.route.key, 0)
         if len(self.connections) == 1:
-            self.first.calls.submit(message)
+            self.first.calls.requests.submit(message)
             return
         key = message.route.key
         self._attempt(message, self._pick(key) or self.home(key))

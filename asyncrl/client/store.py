@@ -63,7 +63,7 @@ class StoreHandle:
 
     async def _wait(self, lane: str, body: Nest) -> Nest:
         """Each condition has its own credit, or many waits for one would hold up the others."""
-        crowded = len(self._connection.bulk.credit.used) > _MOST_LANES
+        crowded = len(self._connection.bulk.requests.credit.used) > _MOST_LANES
         return await request(self._connection, Op.STORE_WAIT, lane[:2] if crowded else lane, body)
 
     def _request(self, op: Op, body: Nest) -> Reply[Nest]:

@@ -3,6 +3,6 @@
 - What travels: `messages` (the kinds), `handshake`, `bodies` and `stats` (their records), `frames`
   and `routes` (model calls), and `stream` (bundles and pieces).
 - What both sides obey: `limits` and `credit`.
-- The client's side: `client_session`, with its `pending` requests and its `outbox`.
+- The client's side: `client_session`, with its `open_requests`, each of which is `pending`.
 - The server's side: `reception`, with each `server_session` and its `records`.
 """

@@ -80,6 +80,24 @@ class Introduction(TypedDict):
     identity: str
 
 
+@dataclasses.dataclass
+class Terms:
+    """What the server has said of itself and of the session."""
+
+    epoch: str | None = None
+    generation: int = 0
+    """Counts the sessions that the server has started for this channel."""
+    session_timeout: float = 0.0
+    limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    catalog: Catalog = dataclasses.field(default_factory=dict)
+    broadcast: str = ""
+    door: str | None = None
+    """Where a client on the same machine may hand over memory to share."""
+    shared: bool = False
+    """The server can see that memory."""
+    identity: str = ""
+
+
 def read_hello(nest: Nest) -> Hello:
     # The version comes first, since the hello of another protocol may have other fields.
     match nest:

@@ -33,6 +33,13 @@ class Pending:
         self.size = frame_bytes(body)
         self.done = done
 
+    def fail(self, error: Error) -> None:
+        """Give the caller its own copy of the error, unless the caller has left."""
+        done = self.done
+        self.done = None
+        if done:
+            done(None, type(error)(*error.args))
+
 
 class PendingRows(Pending):
     """One message of a model call. Its result is a list of `Part`."""

@@ -36,8 +36,10 @@ _CALL = bytes([CALL])
 
 
 class Host(Protocol):
-    def sender(self, link: Any) -> Callable[[Frames], bool]:
-        """What sends a message on the link, and returns False if that is gone."""
+    """Implemented by `server.frontend.Frontend`."""
+
+    def send(self, link: Any, frames: Frames) -> bool:
+        """False if the link is gone."""
 
     def defer(self, function: Callable[[], None]) -> object:
         """Run it once the work at hand has had the chance to send more."""
@@ -76,29 +78,10 @@ class Reception:
         try:
             if peer is None:
                 self._from_stranger(link, frames)
-                return
-            session = peer.session
-            session.heard = self.now
-            session.known = True
-            if frames[0][:1] == _CALL:
-                self._on_call(peer, frames[0])
-                return
-            try:
-                messages = peer.stream.receive(frames)
-            except Dropped as dropped:
-                self._on_dropped(peer, dropped)
-                return
-            for frame, *body in messages:
-                if session.peer is not peer:
-                    break
-                if frame[:1] == _CALL:
-                    self._on_call(peer, frame)
-                else:
-                    self._on_message(peer, Header.unpack(frame), body)
+            else:
+                peer.session.guard(self._on_frames, peer, frames)
         except RequestError as error:
             self._hang_up(link, error)
-        except MemoryError:  # It is not known which requests were lost, so the client sends all.
-            self._hang_up(link, no_memory("the server", "a message"))
 
     def share(self, label: bytes, memory: memoryview) -> None:
         """Take the memory that came with this `share_label`."""
@@ -140,6 +123,26 @@ class Reception:
         for name in list(self.clients):
             self.end_client(name)
 
+    def _on_frames(self, peer: Peer, frames: Frames) -> None:
+        session = peer.session
+        session.heard = self.now
+        session.known = True
+        if frames[0][:1] == _CALL:
+            self._on_call(peer, frames[0])
+            return
+        try:
+            messages = peer.stream.receive(frames)
+        except Dropped as dropped:
+            self._on_dropped(peer, dropped)
+            return
+        for frame, *body in messages:
+            if session.peer is not peer:
+                break
+            if frame[:1] == _CALL:
+                self._on_call(peer, frame)
+            else:
+                self._on_message(peer, Header.unpack(frame), body)
+
     def _on_call(self, peer: Peer, frame: Frame, refusal: RequestError | None = None) -> None:
         """Read the frame of a model call, which `frames.CALL_HEADER` describes, and start it."""
         try:
@@ -172,9 +175,6 @@ class Reception:
         except RequestError as error:
             self._refuse(peer, number, error)
             return
-        except MemoryError:
-            self._refuse(peer, number, no_memory("the server", f"a call of {len(frame):,} bytes"))
-            return
         call.route = route
         call.rows = rows
         call.flags = flags
@@ -197,7 +197,7 @@ class Reception:
 
     def _on_dropped(self, peer: Peer, dropped: Dropped) -> None:
         """Refuse the request. Its acks and its definition still count."""
-        refusal = no_memory("the server", f"a request of {dropped.size:,} bytes")
+        refusal = RequestError(no_memory("the server", f"a request of {dropped.size:,} bytes"))
         if dropped.head[:1] == _CALL:
             self._on_call(peer, dropped.head, refusal)
         else:
@@ -231,7 +231,7 @@ class Reception:
     def _hang_up(self, link: Hashable, cause: RequestError) -> None:
         if peer := self._peers.get(link):
             self._detach(peer.session)
-        self._host.sender(link)(message(Notice.CLOSING, str(cause)))
+        self._host.send(link, message(Notice.CLOSING, str(cause)))
 
     def _run(self, session: Session, body: Frames, record: Record) -> None:
         op, _ = record.lane
@@ -258,7 +258,7 @@ class Reception:
             for session in self.clients.get(header.name, {}).values():
                 session.heard = self.now
         else:
-            self._host.sender(link)(message(Notice.STRANGER))
+            self._host.send(link, message(Notice.STRANGER))
 
     def _welcome(self, link: Hashable, client: str, hello: Hello) -> None:
         channel = hello.channel.value
@@ -287,23 +287,21 @@ class Reception:
         peer.stream.send(message(Notice.WELCOME, welcome.as_nest()))
 
     def _attach(self, link: Hashable, session: Session) -> Peer:
-        send = self._host.sender(link)
+        has_gap = False
 
         def transmit(frames: Frames) -> None:
-            nonlocal send
-            try:
-                is_sent = send(frames)
-            except MemoryError:
-                is_sent = False
-            if not is_sent:
-                # Nothing may follow a gap. The client connects again, and is sent what it missed.
-                send = _discard
-                if session.peer and session.peer.stream is stream:
-                    self._detach(session)
+            nonlocal has_gap
+            # Nothing may follow a gap. The client connects again, and is sent what it missed.
+            has_gap = has_gap or not self._host.send(link, frames)
+            if has_gap and session.peer is peer:
+                self._detach(session)
+
+        def defer(function: Callable[[], None]) -> None:
+            self._host.defer(functools.partial(session.guard, function))
 
         limits = self._limits
         largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)
-        stream = Stream(transmit, self._host.defer, largest)
+        stream = Stream(transmit, defer, largest)
         routes = Table(functools.partial(read_route, depth=limits.nest_depth))
         peer = Peer(link, session, stream, routes, Slots())
         session.peer = self._peers[link] = peer
@@ -317,10 +315,6 @@ class Reception:
             del self._peers[peer.link]
             peer.stream.clear()
         return peer
-
-
-def _discard(_: Frames) -> bool:
-    return False
 
 
 def _shared_chunks(session: Session, payload: Frame, size: int, row_bytes: int) -> list[Any]:

@@ -103,6 +103,13 @@ class Session:
                 f"or raise the limit message_bytes ({self.limits.message_bytes:,})"
             )
 
+    def guard(self, function: Callable[..., object], *args: Any) -> None:
+        """If sending or receiving runs out of memory, any request may be lost, so all fail."""
+        try:
+            function(*args)
+        except MemoryError:
+            self._evict(no_memory("the server", "a message"))
+
     def forget(self, numbers: Iterable[int]) -> None:
         """The client has these replies, or no longer waits for them."""
         for number in numbers:
@@ -128,7 +135,7 @@ class Session:
 
     def fail(self, record: Record, error: BaseException) -> None:
         if isinstance(error, MemoryError):
-            error = no_memory("the server", "{} on {!r}".format(*record.lane))
+            error = RequestError(no_memory("the server", "{} on {!r}".format(*record.lane)))
         elif not isinstance(error, Error):
             error = raised_by("{} on {!r}".format(*record.lane), error)
         record.reply = message(Notice.FAILURE, to_failure(error), record.id)
@@ -210,7 +217,7 @@ class Session:
         record.reply_bytes = size
         if self._unread_bytes > self._unread_budget:
             self.is_behind = True
-        self._send(record, size)
+        self.guard(self._send, record, size)
 
     def _send(self, record: Record, size: int) -> None:
         """A peer that has gone gets the reply when it asks again."""
@@ -222,17 +229,11 @@ class Session:
             return
         if not (isinstance(record, Call) and record.parts):
             return
-        try:
-            if size > PIECE_BYTES:
-                peer.stream.send_chunks(answer_chunks(record.id, record.parts, peer.layouts))
-            else:
-                peer.stream.send_frame(
-                    b"".join(answer_chunks(record.id, record.parts, peer.layouts))
-                )
-        except MemoryError as error:
-            peer.layouts.clear()  # The answer may have had a definition.
-            record.parts = None
-            self.fail(record, error)
+        chunks = answer_chunks(record.id, record.parts, peer.layouts)
+        if size > PIECE_BYTES:
+            peer.stream.send_chunks(chunks)
+        else:
+            peer.stream.send_frame(b"".join(chunks))
 
 
 @dataclass(slots=True)

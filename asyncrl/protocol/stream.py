@@ -9,7 +9,6 @@ the wire, and lets a ping pass. Later messages wait behind it, so all arrive in 
 they were sent. A receiver that has no memory for one keeps only its head, which says whose it was.
 """
 
-import contextlib
 import mmap
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,8 +36,8 @@ class Dropped(Exception):
         self.size = size
 
 
-def no_memory(who: str, what: str) -> RequestError:
-    return RequestError(f"{who} has no memory for {what}; send less at once, or give it more")
+def no_memory(who: str, what: str) -> str:
+    return f"{who} has no memory for {what}; send less at once, or give it more"
 
 
 class Stream:
@@ -50,7 +49,10 @@ class Stream:
         defer: Callable[[Callable[[], None]], object],
         max_bytes: float,
     ) -> None:
-        """`defer` runs a function once the sender has had the chance to send more."""
+        """`transmit` is the socket's `send`.
+
+        `defer` runs a function once the sender has had the chance to send more.
+        """
         self._transmit = transmit
         self._defer = defer
         self._max_bytes = max_bytes
@@ -107,10 +109,9 @@ class Stream:
             self._bundle = []
             self._bundle_bytes = 0
             if len(messages) > 1:
-                with contextlib.suppress(MemoryError):  # They can travel one by one.
-                    messages = [[_BUNDLE, msgpack.packb(messages)]]
-            for message in messages:
-                self._send_in_order(message)
+                self._send_in_order([_BUNDLE, msgpack.packb(messages)])
+            else:
+                self._send_in_order(messages[0])
 
     def clear(self) -> None:
         """Free the large messages of a connection that has ended."""

@@ -1,22 +1,21 @@
 """The server's sockets and clock, between the protocol's `Reception` and the services."""
 
 import asyncio
-import functools
 import types
 from collections.abc import Callable
-from typing import Any, Protocol
 
 from asyncrl.concurrency.clock import Ticker
-from asyncrl.errors import RequestError
+from asyncrl.errors import RequestError, unknown_name
 from asyncrl.log import log
 from asyncrl.nests.codec import Frames, encode
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol.handshake import Catalog, Introduction
+from asyncrl.protocol.handshake import Introduction, catalog_as_nest
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Notice, message, read_topic, topic
-from asyncrl.protocol.reception import Reception
+from asyncrl.protocol.messages import Channel, Notice, message, read_topic, topic
+from asyncrl.protocol.reception import Host, Reception
 from asyncrl.protocol.records import Call, Record
 from asyncrl.protocol.server_session import Request
+from asyncrl.server.services import Services
 from asyncrl.transport import Listener, listen
 from asyncrl.transport.addresses import Address
 from asyncrl.transport.door import Door, open_door
@@ -26,29 +25,13 @@ _Link = tuple[Listener, bytes]
 """A listener, and a peer's identity on it."""
 
 
-class Backend(Protocol):
-    def handler(self, op: str, name: str) -> Callable[[Request], Any]:
-        """What answers a request, with a nest that nothing will change, or an awaitable of one."""
-
-    def infer(self, call: Call) -> None: ...
-
-    def catalog(self) -> Catalog: ...
-
-    def always_admitted(self, name: str) -> int:
-        """How many requests to `name` a client may have open, whatever their size."""
-
-    def on_subscription(self, service: str, name: str) -> None: ...
-
-
-class Frontend:
-    """The `Host` of its reception."""
-
-    def __init__(self, backend: Backend, limits: Limits, session_timeout: float) -> None:
+class Frontend(Host):
+    def __init__(self, services: Services, limits: Limits, session_timeout: float) -> None:
         self.reception = Reception(self, limits, session_timeout)
-        self.infer = backend.infer
-        self.always_admitted = backend.always_admitted
+        self.services = services
+        services.announce = self.announce
+        services.clients = self.reception.clients
         self.identity = ""
-        self._backend = backend
         self._session_timeout = session_timeout
         self._listeners: list[Listener] = []
         self._door: Door | None = None
@@ -62,7 +45,7 @@ class Frontend:
         self, address: Address, broadcast: Address | None = None, keys: Keys | None = None
     ) -> Address:
         def on_subscription(frame: bytes) -> None:
-            self._backend.on_subscription(*read_topic(frame))
+            self.services.on_subscription(*read_topic(frame))
 
         listener = listen(address, broadcast, keys, self.reception.receive, on_subscription)
         self._listeners.append(listener)
@@ -75,6 +58,10 @@ class Frontend:
         frames = [topic(service, name), *encode([self.reception.epoch, number])]
         for listener in self._listeners:
             listener.announce(frames)
+
+    def send_catalog(self) -> None:
+        catalog = catalog_as_nest(self.services.catalog())
+        self.reception.notify_all(Notice.CATALOG, catalog, Channel.CALLS)
 
     def is_connected(self, client: str) -> bool:
         """A send to a peer whose process has died fails, and that detaches it."""
@@ -93,9 +80,21 @@ class Frontend:
         if self._running:
             await asyncio.wait(self._running, timeout=1.0)
 
-    def sender(self, link: _Link) -> Callable[[Frames], bool]:
+    # What the reception asks of its host
+
+    def infer(self, call: Call) -> None:
+        keys = self.services.keys
+        if (key := keys.get(call.route.key)) is None:
+            raise unknown_name("model", call.route.key, self.services.address, keys)
+        key.infer(call)
+
+    def send(self, link: _Link, frames: Frames) -> bool:
         listener, identity = link
-        return functools.partial(listener.send, identity)
+        return listener.send(identity, frames)
+
+    def always_admitted(self, name: str) -> int:
+        keys = self.services.keys
+        return keys[name].largest_min_batch if name in keys else 1
 
     def evict(self, client: str, cause: str) -> None:
         log.warning("a client's session ended", cause=cause)
@@ -108,7 +107,7 @@ class Frontend:
         listener, _ = link
         return Introduction(
             broadcast=str(listener.broadcast),
-            catalog=self._backend.catalog(),
+            catalog=self.services.catalog(),
             door=self._door.name if self._door and not listener.address.in_process else None,
             identity=self.identity,
         )
@@ -116,7 +115,7 @@ class Frontend:
     def run(self, record: Record, request: Request) -> None:
         """Reply with the handler's result: at once, or when its awaitable is done."""
         session = request.session
-        result = self._backend.handler(*record.lane)(request)
+        result = self.services.answer(request, record.lane[1])
         if isinstance(result, asyncio.Future) and result.done() and not result.exception():
             result = result.result()
         if not isinstance(result, asyncio.Future | types.CoroutineType):

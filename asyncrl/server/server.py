@@ -23,6 +23,7 @@ from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.messages import EVERY_METHOD
 from asyncrl.replay.buffer import Replay
 from asyncrl.server.archive import Archive
+from asyncrl.server.frontend import Frontend
 from asyncrl.server.functions import Function
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Collate, Hooks, Split
@@ -89,9 +90,10 @@ class Server:
             None if directory is None else Path(directory).expanduser().absolute(), keep_checkpoints
         )
         following = str(self._primary.first.address) if self._primary else None
-        self._services = Services(self._archive, limits, session_timeout, following)
+        self._services = Services(self._archive, limits, following)
+        self._frontend = Frontend(self._services, limits, session_timeout)
         self._services.address = str(self._public or self._private)
-        self._services.frontend.identity = identity
+        self._frontend.identity = identity
         self._read_only = trained is not None
         if trained is not None:
             # Copies of the dicts, since restoring empties them.
@@ -106,6 +108,9 @@ class Server:
         self._closing: asyncio.Task[None] | None = None
         self._closed = asyncio.Event()
         self._fault: BaseException | None = None
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.address}>"
 
     @property
     def address(self) -> str:
@@ -146,10 +151,10 @@ class Server:
             Batching(max_batch, min_batch, max_wait, inline),
             Hooks(_by_method(collate), _by_method(split)),
             self._limits,
-            functools.partial(self._services.frontend.announce, "model", key),
+            functools.partial(self._frontend.announce, "model", key),
         )
         if self._primary and not isinstance(served, FunctionModel):
-            bound: Key = ReplicaKey(self._primary, self._services.send_catalog, *settings)
+            bound: Key = ReplicaKey(self._primary, self._frontend.send_catalog, *settings)
         else:
             bound = Key(*settings)
         if self._read_only:
@@ -157,7 +162,7 @@ class Server:
         if self._loop:
             self._start(bound)
         self._services.keys[key] = bound
-        self._services.send_catalog()
+        self._frontend.send_catalog()
 
     def expose(self, name: str, function: Callable[..., Any]) -> None:
         """Serve a function that runs once for each call. A plain one runs off the loop."""
@@ -165,7 +170,7 @@ class Server:
         if not callable(function):
             raise ConfigError(f"cannot expose {name!r}: a {type(function).__name__} is no function")
         self._services.functions[name] = Function(name, function)
-        self._services.send_catalog()
+        self._frontend.send_catalog()
 
     def add_queue(self, name: str, capacity: int = 64) -> None:
         """Serve a first-in, first-out queue of at most `capacity` items."""
@@ -200,7 +205,7 @@ class Server:
         bound.configure(**changes)
         if self._loop:
             self._loop.call_soon_threadsafe(bound.batcher.start_batches)
-            self._loop.call_soon_threadsafe(self._services.send_catalog)
+            self._loop.call_soon_threadsafe(self._frontend.send_catalog)
 
     async def checkpoint(self, name: str | None = None) -> Path:
         """What `client.checkpoint()` does, without a request."""
@@ -228,7 +233,7 @@ class Server:
         """A handle to the client whose `id` this is."""
         if not isinstance(client_id, str):
             raise ConfigError(f"session takes a client's id, not a {type(client_id).__name__}")
-        return SessionHandle(self._services.frontend, client_id)
+        return SessionHandle(self._frontend, client_id)
 
     async def serve_forever(self) -> None:
         """Wait until the server stops. A fault that stopped it is raised on leaving the context."""
@@ -237,7 +242,7 @@ class Server:
     async def __aenter__(self) -> Self:
         if self._loop or self._closing:
             raise ConfigError("a Server can be entered only once; make a new one")
-        frontend = self._services.frontend
+        frontend = self._frontend
         try:
             self._exits.push_async_callback(self._archive.close)
             await self._archive.open()
@@ -296,7 +301,7 @@ class Server:
         return self._closing
 
     async def _stop_listening(self) -> None:
-        await self._services.frontend.close(f"it stopped: {self._fault}" if self._fault else None)
+        await self._frontend.close(f"it stopped: {self._fault}" if self._fault else None)
         await self._archive.idle()
 
     async def _stop_threads(self) -> None:

@@ -19,12 +19,10 @@ from asyncrl.nests.nest import Nest
 from asyncrl.protocol.bodies import ServerCheckpoint
 from asyncrl.protocol.handshake import Catalog, catalog_as_nest
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Channel, Notice, Op
-from asyncrl.protocol.records import Call
+from asyncrl.protocol.messages import Op
 from asyncrl.protocol.server_session import Request
 from asyncrl.protocol.stats import ServerStats
 from asyncrl.server.archive import Archive
-from asyncrl.server.frontend import Frontend
 from asyncrl.server.functions import Function
 from asyncrl.server.inference.key import Key
 from asyncrl.server.jobs import Jobs
@@ -37,13 +35,14 @@ _ON_REPLICAS = ("server", "model", "function")
 
 
 class Services:
-    """The `Backend` of its frontend."""
+    announce: Callable[[str, str, int], None]
+    clients: Mapping[str, object]
+    """The `Frontend` sets these two."""
 
-    def __init__(
-        self, archive: Archive, limits: Limits, session_timeout: float, primary_address: str | None
-    ) -> None:
+    def __init__(self, archive: Archive, limits: Limits, primary_address: str | None) -> None:
         self.address = ""
-        self.frontend = Frontend(self, limits, session_timeout)
+        self.read_only_clients: dict[str, str] = {}
+        """Those that may no longer publish, commit or take checkpoints, each with the reason."""
         self.keys: dict[str, Key] = {}
         self.functions: dict[str, Function] = {}
         self.queues: dict[str, Queue] = {}
@@ -62,7 +61,13 @@ class Services:
             "jobs": self.jobs,
         }
 
-    def handler(self, op: str, name: str) -> Callable[[Request], Any]:
+    def answer(self, request: Request, name: str) -> Any:
+        """A nest that nothing will change, or an awaitable of one."""
+        if request.op == Op.PUBLISH:
+            self._check_may_write(request.session.client)
+        return self._handler(request.op, name)(request)
+
+    def _handler(self, op: str, name: str) -> Callable[[Request], Any]:
         if op not in _SERVICE_AND_ACTION:
             raise RequestError(f"unknown request {op!r}")
         service, action = _SERVICE_AND_ACTION[op]
@@ -73,7 +78,7 @@ class Services:
             )
         if service == "jobs" and name not in self.jobs:
             self._sweep_jobs()
-            self.jobs[name] = Jobs(name, functools.partial(self.frontend.announce, "jobs", name))
+            self.jobs[name] = Jobs(name, functools.partial(self.announce, "jobs", name))
         if service not in self._named:
             return getattr(self.store if service == "store" else self, action)
         if name not in self._named[service]:
@@ -87,21 +92,9 @@ class Services:
                 del self.jobs[idle]
             self._sweep_at = 2 * len(self.jobs)
 
-    def infer(self, call: Call) -> None:
-        if (key := self.keys.get(call.route.key)) is None:
-            raise unknown_name("model", call.route.key, self.address, self.keys)
-        key.infer(call)
-
     def catalog(self) -> Catalog:
         keys = {name: key.entry() for name, key in self.keys.items()}
         return dict.fromkeys(self.functions) | keys
-
-    def send_catalog(self) -> None:
-        catalog = catalog_as_nest(self.catalog())
-        self.frontend.reception.notify_all(Notice.CATALOG, catalog, Channel.CALLS)
-
-    def always_admitted(self, name: str) -> int:
-        return self.keys[name].largest_min_batch if name in self.keys else 1
 
     def on_subscription(self, service: str, name: str) -> None:
         """Announce again, since a change may have come while the subscription was on its way."""
@@ -121,7 +114,7 @@ class Services:
             address=self.address,
             seconds=time.perf_counter() - self._started,
             loop_seconds=runnable_seconds(),
-            clients=len(self.frontend.reception.clients),
+            clients=len(self.clients),
             keys={name: key.batcher.stats() for name, key in self.keys.items()},
             queues={name: queue.stats() for name, queue in self.queues.items()},
             replays={name: replay.stats() for name, replay in self.replays.items()},
@@ -147,6 +140,11 @@ class Services:
         return await self._archive.take(self.keys.values(), self.replays, store, name)
 
     def _commit(self, client: str, changes: Mapping[str, Nest]) -> None:
+        self._check_may_write(client)
         self.store.set_all(changes)
         for key in self.keys.values():
             key.commit(client)
+
+    def _check_may_write(self, client: str) -> None:
+        if client in self.read_only_clients:
+            raise RequestError(self.read_only_clients[client])

@@ -14,6 +14,9 @@ class SessionHandle:
         self.id = client
         self._frontend = frontend
 
+    def __repr__(self) -> str:
+        return "<SessionHandle>"
+
     def is_connected(self) -> bool:
         """False as soon as its process has died, long before its session times out."""
         return self._frontend.is_connected(self.id)
@@ -30,6 +33,10 @@ class SessionHandle:
             return None
         records = (record for session in sessions.values() for record in session.records.values())
         return {record.lane for record in records if not record.over}
+
+    def refuse_publishes(self, reason: str) -> None:
+        """From now on, the client's publishes, commits and checkpoints fail with this reason."""
+        self._frontend.services.read_only_clients[self.id] = reason
 
     def end(self) -> None:
         """Free its pins, leases and reserved items now. A live client starts a new session."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import asyncrl
-from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
+from asyncrl.server.inference.recovery import Ceiling, is_out_of_memory
 
 ERRORS = {
     "card": lambda: torch.OutOfMemoryError("no room"),
@@ -43,7 +43,7 @@ class Hungry:
 def clock(monkeypatch):
     """The batches' clock, which moves only when a test moves it."""
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr("asyncrl.server.inference.batcher.this_clock", lambda: lambda: clock.now)
+    monkeypatch.setattr("asyncrl.server.inference.recovery.now", lambda: clock.now)
     return clock
 
 

@@ -74,12 +74,12 @@ def fail_once(monkeypatch):
         "asyncrl.protocol.server_session.answer_chunks",
     ],
 )
-async def test_a_call_fails_alone(server, client, fail_once, place):
+async def test_a_call_fails_with_the_cause(server, client, fail_once, place):
     server.bind("f", lambda x: x)
     await client.call("f", 1)
     fail_once(place)
     async with asyncio.timeout(20):
-        with pytest.raises(asyncrl.RequestError, match="has no memory"):
+        with pytest.raises(asyncrl.SessionLost, match="has no memory"):
             await client.call("f", 1.5)
         assert await client.call("f", 2.5) == 2.5
 
@@ -113,7 +113,7 @@ async def test_an_item_whose_reply_finds_no_memory_stays_in_its_queue(
     await client.queue("q").put(np.ones(2 * PIECE_BYTES, np.uint8))
     fail_once(place, when)
     async with asyncio.timeout(20):
-        with pytest.raises(asyncrl.RequestError, match="has no memory"):
+        with pytest.raises(asyncrl.Error, match="has no memory"):
             await client.queue("q").get()
         await stat_is(client, "queues.q.size", 1)
         assert (await client.queue("q").get()).all()
@@ -128,8 +128,15 @@ async def test_an_item_whose_reply_finds_no_memory_stays_in_its_queue(
     ],
     ids=["of requests", "of replies", "to be sent"],
 )
-async def test_a_bundle_that_finds_no_memory_loses_nothing(client, fail_once, place, when):
+async def test_a_bundle_that_finds_no_memory_leaves_no_request_hanging(
+    client, fail_once, place, when
+):
     await client.stats()
     fail_once(place, when)
-    counts = asyncio.gather(*(client.store.increment("n") for _ in range(9)))
-    assert await asyncio.wait_for(counts, 20) == list(range(1, 10))
+    counts = asyncio.gather(
+        *(client.store.increment("n") for _ in range(9)), return_exceptions=True
+    )
+    for outcome in await asyncio.wait_for(counts, 20):
+        assert isinstance(outcome, asyncrl.SessionLost)
+        assert "has no memory" in str(outcome)
+    assert await client.store.increment("other") == 1

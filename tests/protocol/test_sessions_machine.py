@@ -88,8 +88,8 @@ class World:
     def settled(self):
         pass
 
-    def sender(self, wire):
-        return functools.partial(wire.carry, "down")
+    def send(self, wire, frames):
+        return wire.carry("down", frames)
 
     def introduce(self, wire):
         return {"broadcast": "", "catalog": {}, "door": None, "identity": ""}
@@ -144,11 +144,11 @@ class World:
             else:
                 assert result == expected
                 if pending.lane[0] == Op.QUEUE_GET:
-                    self.client.settle(Op.CONFIRM, pending)
+                    self.client.requests.settle(Op.CONFIRM, pending)
 
         pending.done = done
         self.pendings.append(pending)
-        self.client.submit(pending)
+        self.client.requests.submit(pending)
 
     def waiting(self):
         return [p for p in self.pendings if p not in self.outcomes and p not in self.cancelled]
@@ -198,12 +198,13 @@ class World:
             if wire.linked and not (wire.up or wire.down or self.deferred):
                 self.tick()  # Its ping carries the last acks, or finds that the session has gone.
                 self.exchange()
-                if self.client.state is State.OPEN and not (self.client.sent or wire.up):
+                if self.client.state is State.OPEN and not (self.client.requests.sent or wire.up):
                     break
 
     def check(self):
         assert self.waiting() == []
-        assert (self.client.sent, self.client.credit.used, self.client.unsettled) == ({}, {}, 0)
+        requests = self.client.requests
+        assert (requests.sent, requests.credit.used, requests.unsettled) == ({}, {}, 0)
         session = self.server.clients["client"]["calls"]
         assert (session.records, session.credit.used, session._unread_bytes) == ({}, {}, 0)
         assert self.holds.total() == 0
@@ -241,7 +242,7 @@ class Sessions(RuleBasedStateMachine):
     def cancel(self, which):
         if waiting := self.world.waiting():
             self.world.cancelled.add(pending := waiting[which % len(waiting)])
-            self.world.client.cancel(pending)
+            self.world.client.requests.cancel(pending)
 
     @rule(rounds=st.integers(1, 6))
     def exchange(self, rounds):

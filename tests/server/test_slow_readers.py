@@ -46,7 +46,7 @@ async def three():
 
 
 def unanswered(server, client):
-    sessions = server._services.frontend.reception.clients[client].values()
+    sessions = server._frontend.reception.clients[client].values()
     return sum(not record.over for one in sessions for record in one.records.values())
 
 
@@ -179,5 +179,5 @@ async def test_a_flood_from_a_client_that_does_not_read_is_not_kept(three, flood
         wire.socket.send(call(1, count=1, rows=b"\0"))
         await stat_is(other, "keys.f.rows", 1)
         await asyncio.to_thread(send, wire)
-        (session,) = server._services.frontend.reception.clients[wire.session].values()
+        (session,) = server._frontend.reception.clients[wire.session].values()
         assert len(session._postponed) + len(session.peer.stream._outgoing) < 10

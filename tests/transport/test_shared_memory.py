@@ -169,7 +169,7 @@ async def test_the_model_never_sees_memory_that_a_cancelled_call_gave_back(serve
     await until(reading.is_set)
     call.cancel()
     await asyncio.wait([call])
-    await until(lambda: not client._router.first.calls.sent)
+    await until(lambda: not client._router.first.calls.requests.sent)
     go_on.set()
     assert await client.model("f").many(row(2)[None]) == [2]
     assert seen == [0, 2]

@@ -4,9 +4,7 @@ A call waits in the backlog until the model is free. `start_batches` then hands 
 thread, and `_on_done` answers it. That is the whole way of a call that goes well. An *inline* key
 has no thread: `start_batches` runs one batch itself, and the loop gets a turn before the next.
 
-A batch that raises is halved and run again until the bad row is alone. A batch that hangs is given
-up once one of its callers has left, and its other rows run again on a new thread. The calls
-of a client that is behind with reading its answers leave the backlog until it has caught up.
+`Recovery` decides what becomes of a batch that fails or hangs.
 """
 
 import asyncio
@@ -14,15 +12,14 @@ import dataclasses
 import functools
 import math
 import time
-import traceback
-from collections import Counter, deque
-from collections.abc import Awaitable
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asyncrl.concurrency.clock import this_clock
 from asyncrl.concurrency.tasks import awaited
 from asyncrl.concurrency.threads import Threads, outcome_of
-from asyncrl.errors import DeviceError, RequestError, raised_by
+from asyncrl.errors import DeviceError, RequestError
 from asyncrl.log import log
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version, Versions
@@ -31,14 +28,20 @@ from asyncrl.protocol.frames import APART, WHOLE, Part
 from asyncrl.protocol.records import Call
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
-from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, still_wanted
-from asyncrl.server.inference.ceiling import Ceiling, is_out_of_memory
+from asyncrl.server.inference.batch import Batch, Hooks, still_wanted
+from asyncrl.server.inference.recovery import Recovery
 
 _LARGE_ROWS = 32
-_HUNG_SECONDS = 3.0  # at least
-_HUNG_FACTOR = 10  # times as long as its slow batches have lately taken
 _WATCH_SECONDS = 0.25
-_MOST_HUNG_THREADS = 32
+
+
+@dataclasses.dataclass(slots=True)
+class _Totals:
+    rows: int = 0
+    batches: int = 0
+    forward_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    logged_passes: int = 0
 
 
 class Batcher:
@@ -48,28 +51,17 @@ class Batcher:
         self._key = key
         self._versions = versions
         self._backlog = Backlog()
-        self._retries: deque[tuple[list[Span], Version[Model]]] = deque()
-        """Rows to run again, before any others. Each holds its version."""
+        self._recovery = Recovery(key, versions)
         self._running: dict[Batch, asyncio.Task[None] | None] = {}
         """Oldest first. An async model's batch has the task that awaits it."""
         traits = versions.newest.traits
         self._overlap = 1 if rules.inline else traits.overlap
         self._most_running = self._overlap + 1 if traits.computes_only else self._overlap
         self._threads = Threads(key, self._overlap)
-        self._hung: list[Threads] = []
-        self._stuck: set[Batch] = set()
-        """Those that were given up and have not returned, until a later batch ends."""
-        self._ceiling = Ceiling()
-        self._is_capped = False
         self._start_is_due = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._passes = traits.passes
-        self._passes_logged = 0
-        self._rows = self._batches = 0
-        self._forward_seconds = 0.0
-        self._wait_seconds = 0.0
-        self._slow_seconds = 0.0
-        """Sets when a batch counts as hung. A slow batch raises it, and each other halves it."""
+        self._totals = _Totals()
 
     def open(self) -> None:
         """On the server's loop, before any call."""
@@ -87,6 +79,8 @@ class Batcher:
             tasks = [task for task in self._running.values() if task]
             self._give_up_running()
             await asyncio.gather(self._threads.close(), *tasks, return_exceptions=True)
+
+    # Starting a batch
 
     def submit(self, call: Call) -> None:
         route = call.route
@@ -109,12 +103,15 @@ class Batcher:
 
     def start_batches(self) -> None:
         self._start_is_due = False
-        while self._retries and len(self._running) < self._overlap and not self._start_is_due:
-            spans, version = self._retries.popleft()
+        retries = self._recovery.retries
+        while retries and len(self._running) < self._overlap and not self._start_is_due:
+            spans, version = retries.popleft()
             self._start(self._without_withdrawn(spans), version)
-        while self._backlog and not (self._retries or self._start_is_due) and self._has_room():
+        while self._backlog and not (retries or self._start_is_due) and self._has_room():
             now = self._now()
-            rules = self._rules_at(now) if self._is_capped else self.rules
+            rules = self.rules
+            if self._recovery.has_run_out_of_memory:
+                rules = self._recovery.within_memory(rules)
             spans = self._backlog.take(rules, now)
             if not spans:
                 self._set_timer("max_wait", self._backlog.deadline() - now, self.start_batches)
@@ -122,47 +119,11 @@ class Batcher:
             version = self._versions.hold(spans[0][0].version or self._versions.newest)
             any_withdrawn = False
             for call, start, stop in spans:
-                self._wait_seconds += (now - call.arrived) * (stop - start)
+                self._totals.wait_seconds += (now - call.arrived) * (stop - start)
                 any_withdrawn = any_withdrawn or bool(call.withdrawn)
             if call.taken < call.rows and call.flags & WHOLE:
                 self._keep_on_version(version, call)
             self._start(self._without_withdrawn(spans) if any_withdrawn else spans, version)
-
-    def watch_for_hangs(self) -> None:
-        """While a batch that a caller has left is under way, see whether it is long overdue."""
-        if "hangs" not in self._timers:
-            self._set_timer("hangs", _WATCH_SECONDS, self._look_for_hangs)
-
-    def stats(self) -> KeyStats:
-        paths: Counter[str] = Counter()
-        device = ""
-        for a_pass, count in list(self._passes.items()):
-            paths[a_pass.path] += count
-            device = a_pass.device
-        rules = self._rules_at(self._now()) if self._is_capped else self.rules
-        return KeyStats(
-            version=self._versions.newest.number,
-            versions=self._versions.numbers(),
-            max_batch=rules.max_batch,
-            min_batch=rules.min_batch,
-            max_wait=rules.max_wait,
-            inline=rules.inline,
-            device=device,
-            paths=dict(paths),
-            rows=self._rows,
-            batches=self._batches,
-            forward_seconds=self._forward_seconds,
-            wait_seconds=self._wait_seconds,
-            waiting_rows=self._backlog.rows,
-            busy_seconds_now=self._busy_seconds_now(),
-        )
-
-    def _busy_seconds_now(self) -> float:
-        batches = [*self._running, *self._stuck]
-        starts = [batch.started for batch in batches if batch.started is not None]
-        return time.perf_counter() - min(starts) if starts else 0.0
-
-    # Starting a batch
 
     def _has_room(self) -> bool:
         """One batch may queue behind those that run, so that their thread never goes to sleep.
@@ -176,13 +137,6 @@ class Batcher:
         if len(self._running) >= self._most_running or rows < min(_LARGE_ROWS, most):
             return False
         return rows >= min(max([batch.rows for batch in self._running]), most)
-
-    def _rules_at(self, now: float) -> Batching:
-        """The rules, with `max_batch` lowered to what has lately fitted in memory."""
-        most = self._ceiling.rows(now)
-        if most >= self.rules.max_batch:
-            return self.rules
-        return dataclasses.replace(self.rules, max_batch=max(int(most), self.rules.min_batch))
 
     def _keep_on_version(self, version: Version[Model], call: Call) -> None:
         """The rest of a `many` runs on the version that it began on, and waits for no one."""
@@ -217,27 +171,23 @@ class Batcher:
         if not (parts is None or type(parts) is list):
             self._await(batch, parts)
             return
-        self._forward_seconds += batch.seconds / self._overlap
-        if batch.given_up:
-            self._on_late_return(batch)
-        else:
+        self._totals.forward_seconds += batch.seconds / self._overlap
+        self._recovery.on_return(batch)
+        if not batch.given_up:
             del self._running[batch]
-            self._stuck.clear()
-            self._slow_seconds = max(batch.seconds, self._slow_seconds / 2)
             if error:
                 self._on_failure(batch, error)
             elif parts is None:
-                self._retry([batch.spans], batch.version)
+                self._recovery.retry([batch.spans], batch.version)
             else:
-                self._rows += batch.rows
-                self._batches += 1
-                if len(self._passes) > self._passes_logged:
+                self._totals.rows += batch.rows
+                self._totals.batches += 1
+                if len(self._passes) > self._totals.logged_passes:
                     self._log_new_passes()
-                for index, part in enumerate(parts):
-                    call, start, _ = batch.spans[index]
+                for (call, start, _), part in zip(batch.spans, parts, strict=True):
                     self._answer(call, start, part)
         self._versions.release(batch.version)
-        if self._backlog or self._retries:
+        if self._backlog or self._recovery.retries:
             if self.rules.inline:
                 self._start_soon()
             else:
@@ -254,7 +204,7 @@ class Batcher:
         if call.version or call.taken < call.rows or call.answered:
             self._release(call)
         call.session.answer(call, parts)
-        if call.session.is_behind:
+        if call.session.is_behind:  # Its other calls wait until it has read.
             for waiting in self._backlog.remove_client(call.session):
                 call.session.start(self._resume, waiting)
 
@@ -278,58 +228,19 @@ class Batcher:
             self._on_done(batch, parts, failure)
 
         task = self._loop.create_task(wait())
-        task.add_done_callback(lambda _: self._stuck.discard(batch))
+        task.add_done_callback(lambda _: self._recovery.stuck.discard(batch))
         if batch.given_up:
             self._loop.call_soon(task.cancel)
         else:
             self._running[batch] = task
 
-    def _log_new_passes(self) -> None:
-        for a_pass in list(self._passes)[self._passes_logged :]:
-            self._passes_logged += 1
-            fields = {"key": self._key, "method": a_pass.method, "device": a_pass.device}
-            if a_pass.cause:
-                log.warning(f"a key runs {a_pass.path}", **fields, cause=a_pass.cause)
-            else:
-                log.info(f"a key runs {a_pass.path}", **fields)
-
-    # When it fails
-
     def _on_failure(self, batch: Batch, error: Exception) -> None:
         if isinstance(error, DeviceError):
             if not self._fault.done():
                 self._fault.set_exception(error)
-            return
-        if too_large := is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
-            self._on_out_of_memory(batch.rows)
-        callers = batch.callers()
-        if isinstance(error, BadOutput) and len(callers) > 1:
-            # An output of a fixed, wrong length could pass for right in some half of the batch.
-            self._retry([[caller] for caller in callers], batch.version)
-        elif len(callers) > 1 or (too_large and batch.rows > 1):
-            self._retry(batch.halves(), batch.version)
-        else:
-            if not isinstance(error, BadOutput):
-                error = raised_by(batch.label + batch.describe_row(), error)
+        elif part := self._recovery.on_failure(batch, error):
             call, start, _ = batch.spans[0]
-            self._answer(call, start, Part.failed(batch.rows, batch.version.number, error))
-
-    def _retry(self, batches: list[list[Span]], version: Version[Model]) -> None:
-        for spans in reversed(batches):
-            self._retries.appendleft((spans, self._versions.hold(version)))
-
-    def _on_out_of_memory(self, rows: int) -> None:
-        if rows <= 1:
-            self._ceiling.lift()
-            return
-        lowest = self._ceiling.lowest
-        now = self._now()
-        self._ceiling.lower(rows, now)
-        self._is_capped = True
-        if self._ceiling.lowest < lowest:
-            most = self._rules_at(now).max_batch
-            log.warning("a batch ran out of memory", key=self._key, rows=rows, max_batch=most)
+            self._answer(call, start, part)
 
     # When its callers leave
 
@@ -355,34 +266,20 @@ class Batcher:
                 self._answer(call, row, Part.failed(1, 0, RequestError("the row was withdrawn")))
         return still_wanted(spans)
 
-    def _hung_after_seconds(self) -> float:
-        return max(_HUNG_SECONDS, _HUNG_FACTOR * self._slow_seconds)
-
-    def _on_late_return(self, batch: Batch) -> None:
-        """It was given up, but may have been slow and not hung. So it doubles the time allowed."""
-        self._stuck.discard(batch)
-        doubled = 2 * self._hung_after_seconds() / _HUNG_FACTOR
-        self._slow_seconds = max(self._slow_seconds, min(batch.seconds, doubled))
+    def watch_for_hangs(self) -> None:
+        """While a batch that a caller has left is under way, see whether it is long overdue."""
+        if "hangs" not in self._timers:
+            self._set_timer("hangs", _WATCH_SECONDS, self._look_for_hangs)
 
     def _look_for_hangs(self) -> None:
         deserted = [batch for batch in self._running if batch.has_lost_a_caller()]
-        if not deserted:
-            return
-        overdue = time.perf_counter() - self._hung_after_seconds()
-        self._hung = [threads for threads in self._hung if threads.alive()]
-        is_hung = any(batch.started is not None and batch.started < overdue for batch in deserted)
-        if not is_hung or len(self._hung) >= _MOST_HUNG_THREADS:
+        if self._recovery.should_give_up(deserted):
+            self._recovery.give_up(list(self._running), self._threads)
+            self._give_up_running()
+            self._threads = Threads(self._key, self._overlap)
+            self.start_batches()
+        elif deserted:
             self.watch_for_hangs()
-            return
-        log.warning("giving up a batch that hangs, and that a caller has left", key=self._key)
-        for batch in reversed(self._running):
-            self._retry([batch.spans], batch.version)
-        self._give_up_running()
-        self._versions.newest.traits.abandon()
-        self._threads.dismiss()
-        self._hung.append(self._threads)
-        self._threads = Threads(self._key, self._overlap)
-        self.start_batches()
 
     def _give_up_running(self) -> None:
         """Each keeps its version until its thread comes back, if that ever happens."""
@@ -390,10 +287,9 @@ class Batcher:
             batch.given_up = True
             if task:
                 task.cancel()
-        self._stuck.update(self._running)
         self._running.clear()
 
-    def _set_timer(self, name: str, seconds: float, callback: Any) -> None:
+    def _set_timer(self, name: str, seconds: float, callback: Callable[[], None]) -> None:
         def ring() -> None:
             del self._timers[name]
             callback()
@@ -402,3 +298,43 @@ class Batcher:
             timer.cancel()
         if seconds < math.inf and not self._fault.done():
             self._timers[name] = self._loop.call_later(max(seconds, 0.001), ring)
+
+    # What it reports
+
+    def stats(self) -> KeyStats:
+        paths: Counter[str] = Counter()
+        device = ""
+        for a_pass, count in list(self._passes.items()):
+            paths[a_pass.path] += count
+            device = a_pass.device
+        rules = self._recovery.within_memory(self.rules)
+        return KeyStats(
+            version=self._versions.newest.number,
+            versions=self._versions.numbers(),
+            max_batch=rules.max_batch,
+            min_batch=rules.min_batch,
+            max_wait=rules.max_wait,
+            inline=rules.inline,
+            device=device,
+            paths=dict(paths),
+            rows=self._totals.rows,
+            batches=self._totals.batches,
+            forward_seconds=self._totals.forward_seconds,
+            wait_seconds=self._totals.wait_seconds,
+            waiting_rows=self._backlog.rows,
+            busy_seconds_now=self._busy_seconds_now(),
+        )
+
+    def _busy_seconds_now(self) -> float:
+        batches = [*self._running, *self._recovery.stuck]
+        starts = [batch.started for batch in batches if batch.started is not None]
+        return time.perf_counter() - min(starts) if starts else 0.0
+
+    def _log_new_passes(self) -> None:
+        for a_pass in list(self._passes)[self._totals.logged_passes :]:
+            self._totals.logged_passes += 1
+            fields = {"key": self._key, "method": a_pass.method, "device": a_pass.device}
+            if a_pass.cause:
+                log.warning(f"a key runs {a_pass.path}", **fields, cause=a_pass.cause)
+            else:
+                log.info(f"a key runs {a_pass.path}", **fields)

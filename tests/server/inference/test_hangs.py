@@ -11,7 +11,7 @@ from fakes import stat_is, until
 from proxy import Proxy
 
 import asyncrl
-from asyncrl.server.inference import batch, batcher
+from asyncrl.server.inference import batch, batcher, recovery
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
@@ -28,7 +28,7 @@ async def test_a_hung_row_fails_alone(server, client, kind, monkeypatch):
             await asyncio.Event().wait()
         return 2 * x
 
-    monkeypatch.setattr(batcher, "_HUNG_SECONDS", 0.1)
+    monkeypatch.setattr(recovery, "_HUNG_SECONDS", 0.1)
     hung, freed = [], threading.Event()
     server.bind("f", blocking if kind == "sync" else awaiting, min_batch=5, max_wait=math.inf)
     try:
@@ -53,7 +53,7 @@ async def test_a_hung_row_is_withdrawn_again_when_its_message_goes_to_a_new_sess
             await asyncio.Event().wait()
         return 2 * x
 
-    monkeypatch.setattr(batcher, "_HUNG_SECONDS", 0.1)
+    monkeypatch.setattr(recovery, "_HUNG_SECONDS", 0.1)
     server.bind("f", model, min_batch=3, max_wait=math.inf)
     async with Proxy(server.address) as proxy, asyncrl.connect(proxy.address) as client:
         good, bad = (asyncio.create_task(client.call("f", x)) for x in (1, -1))
@@ -72,8 +72,9 @@ def clock(monkeypatch):
     clock = types.SimpleNamespace(hours=0)
     clock.perf_counter = lambda: time.perf_counter() + 3600 * clock.hours
     monkeypatch.setattr(batcher, "time", clock)
+    monkeypatch.setattr(recovery, "time", clock)
     monkeypatch.setattr(batch, "time", clock)
-    monkeypatch.setattr(batcher, "_HUNG_SECONDS", 0.1)
+    monkeypatch.setattr(recovery, "_HUNG_SECONDS", 0.1)
     return clock
 
 
@@ -139,7 +140,7 @@ async def test_stats_show_a_hung_pass_even_after_it_is_given_up(server, client, 
         clock.hours += 1
         assert 3600 < (await client.stats())["keys"]["f"]["busy_seconds_now"] < 7200
         bad.cancel()
-        await until(lambda: server._services.keys["f"].batcher._hung)
+        await until(lambda: server._services.keys["f"].batcher._recovery.stuck)
         assert busy_seconds() > 3600
         if ending == "it returns":
             freed.set()
