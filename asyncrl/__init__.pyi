@@ -54,6 +54,6 @@ from asyncrl.rollout.teams import Transitions as Transitions
 from asyncrl.run.launch.from_python import train as train
 from asyncrl.run.policy import Policy as Policy
 from asyncrl.run.policy import load_policy as load_policy
-from asyncrl.server.blocking import serve_blocking as serve_blocking
 from asyncrl.server.server import Server as Server
+from asyncrl.server.server import serve_blocking as serve_blocking
 from asyncrl.server.session_handle import SessionHandle as SessionHandle

@@ -47,14 +47,14 @@ def connect_blocking(
         line = None if others or first.address.in_process else DirectLine(router)
         if line:
             exits.callback(line.close)
-        bridge = _Bridge(exits.enter_context(LoopThread("client")), line)
+        bridge = Bridge(exits.enter_context(LoopThread("client")), _HANDLES, line)
         yield exits.enter_context(bridge.entered(client))
 
 
 class Blocking:
-    """A client or one of its handles, with the same attributes and no `await`."""
+    """A client, a server or one of their handles, with the same attributes and no `await`."""
 
-    def __init__(self, target: Any, bridge: "_Bridge") -> None:
+    def __init__(self, target: Any, bridge: "Bridge") -> None:
         self._target = target
         self._bridge = bridge
 
@@ -80,7 +80,7 @@ class Blocking:
 
 
 class BlockingClient(Blocking):
-    def __init__(self, client: Client, bridge: "_Bridge") -> None:
+    def __init__(self, client: Client, bridge: "Bridge") -> None:
         super().__init__(client, bridge)
         self._models: dict[str, BlockingModel] = {}
 
@@ -96,7 +96,7 @@ class BlockingClient(Blocking):
 
 
 class BlockingModel(Blocking):
-    def __init__(self, handle: ModelHandle, bridge: "_Bridge") -> None:
+    def __init__(self, handle: ModelHandle, bridge: "Bridge") -> None:
         super().__init__(handle, bridge)
         self._line = bridge.line
         self._flags = 0
@@ -154,10 +154,16 @@ def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda task: in_thread("handler", handler, task)
 
 
-class _Bridge:
-    """Turns what the client's loop gives into what a plain thread can use."""
+class Bridge:
+    """Turns what a loop in another thread gives into what a plain thread can use.
 
-    def __init__(self, thread: LoopThread, line: DirectLine | None) -> None:
+    Instances of `handles` come wrapped in `Blocking`.
+    """
+
+    def __init__(
+        self, thread: LoopThread, handles: tuple[type, ...], line: DirectLine | None = None
+    ) -> None:
+        self._handles = handles
         self.thread = thread
         self.line = line
 
@@ -166,7 +172,7 @@ class _Bridge:
             return BlockingClient(value, self)
         if isinstance(value, ModelHandle):
             return BlockingModel(value, self)
-        if isinstance(value, _HANDLES):
+        if isinstance(value, self._handles):
             return Blocking(value, self)
         if isinstance(value, contextlib.AbstractAsyncContextManager):
             return self.entered(value)

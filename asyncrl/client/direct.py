@@ -18,7 +18,7 @@ from asyncrl.protocol.client_session import ClientSession, State
 from asyncrl.protocol.frames import Part
 from asyncrl.protocol.messages import Channel
 from asyncrl.protocol.pending import PendingRows
-from asyncrl.transport import BlockingSocket, dial_blocking
+from asyncrl.transport.sockets import BlockingDealer
 
 
 class DirectLine:
@@ -38,7 +38,7 @@ class DirectLine:
         self.sharing = Sharing([self._session])
         self._tick_seconds = min(0.5, connection.timeout / 8)
         self._now = 0.0
-        self._socket: BlockingSocket
+        self._socket: BlockingDealer
         self._must_greet = False
         self._generation = 0
         """That of the connection's own session, when this one last dialled."""
@@ -77,9 +77,7 @@ class DirectLine:
 
     def dial(self) -> Callable[[Frames], object]:
         connection = self._connection
-        self._socket = dial_blocking(
-            connection.address, connection.keys, self._tick_seconds, connection.timeout / 2
-        )
+        self._socket = BlockingDealer(connection.address, connection.keys, self._tick_seconds)
         self._must_greet = True
         return self._socket.send
 
@@ -130,8 +128,6 @@ class DirectLine:
         elif frames:
             session.receive(frames)
         else:
-            if self._socket.broken:
-                session.redial()
             self._now += self._tick_seconds
             session.tick(self._now)
 

@@ -21,8 +21,7 @@ from asyncrl.monitoring import status
 from asyncrl.monitoring.exported import Collector
 from asyncrl.monitoring.records import Reading
 from asyncrl.monitoring.stalls import stalls_of
-from asyncrl.transport.addresses import parse_address
-from asyncrl.transport.families import host_to_bind
+from asyncrl.transport.addresses import host_to_bind, parse_address
 
 _ANSWER_SECONDS = 5.0
 _SHUTDOWN_SECONDS = 0.05

@@ -83,7 +83,7 @@ class Storage:
 
     @contextlib.contextmanager
     def limiting_sample(self, n: int, steps: int, limit: int) -> Iterator[None]:
-        """Hold the sample of the block to the limit. Ragged items are measured as they are drawn."""
+        """Hold the block's sample to the limit. Ragged items are measured as they are drawn."""
         self.check_sample(n, steps, limit)
         self._room = limit - _index_bytes(n, steps)
         try:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Self, TypeVar
@@ -14,7 +14,9 @@ import msgspec
 
 from asyncrl.checkpoints.folder import KEPT
 from asyncrl.checkpoints.format import Checkpoint
+from asyncrl.client.blocking import Blocking, Bridge
 from asyncrl.client.router import Router, Target
+from asyncrl.concurrency.loop_thread import LoopThread
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.log import log
 from asyncrl.models.model import FunctionModel, Model
@@ -317,6 +319,21 @@ class Server:
             raise ConfigError(f"the name {name!r} is taken already")
         if self._closing:
             raise ConfigError(f"cannot add {name!r}: the server has stopped")
+
+
+@contextlib.contextmanager
+def serve_blocking(address: str | None = None, **options: Any) -> Iterator[Blocking]:
+    """A `Server` with these arguments, as a plain context manager. It runs in its own thread.
+
+    It has the same methods, which block, and are safe from any thread.
+    """
+    server = Server(address, **options)
+    with LoopThread("server") as thread:
+        thread.run(server.__aenter__)
+        try:
+            yield Blocking(server, Bridge(thread, handles=(SessionHandle,)))
+        finally:
+            thread.run(server.__aexit__)
 
 
 def _listenable(text: str | None, insecure: bool) -> Address | None:

@@ -1,8 +1,10 @@
-"""Reading the addresses that people type."""
+"""Reading the addresses that people type, and looking up the host names in them."""
 
+import dataclasses
 import ipaddress
 import os
 import re
+import socket
 from dataclasses import dataclass
 
 from asyncrl.errors import ConfigError
@@ -11,6 +13,7 @@ DEFAULT_ADDRESS = "tcp://127.0.0.1:7750"
 _TCP = re.compile(
     r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+|\*)):(?P<port>\d{1,5})", re.ASCII
 )
+_CONNECT_SECONDS = 1.0
 _MAX_SOCKET_PATH = 107  # bytes in sockaddr_un, less the terminator
 
 
@@ -77,3 +80,27 @@ def parse_address(text: str) -> Address:
     if scheme == "inproc" and rest:
         return Address("inproc", rest)
     raise ConfigError(f"cannot read the address {text!r}; use tcp://HOST:PORT or ipc://PATH")
+
+
+def host_to_bind(address: Address) -> str:
+    """Blocks. A name's IPv4 address, or its IPv6 address if it has no other."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError:  # Python's answer to a name such as "a..b"
+        raise OSError(0, "that is not a host name") from None
+    hosts = {family: str(place[0]) for family, _, _, _, place in reversed(found)}
+    return hosts.get(socket.AF_INET) or hosts[socket.AF_INET6]
+
+
+def resolved(address: Address) -> Address | None:
+    """Blocks. The address with an IP in place of a name, or None while no server answers there.
+
+    ZeroMQ would look a name up for IPv4 or for IPv6, and never try the other.
+    """
+    if not address.named:
+        return address
+    try:
+        with socket.create_connection((address.host, address.port), _CONNECT_SECONDS) as probe:
+            return dataclasses.replace(address, host=probe.getpeername()[0])
+    except (OSError, UnicodeError):
+        return None

@@ -5,10 +5,9 @@ import socket
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from asyncrl.transport.addresses import Address
-from asyncrl.transport.families import wants_ipv6
+from asyncrl.transport.addresses import Address, resolved
 from asyncrl.transport.secret import VARIABLE, Keys
-from asyncrl.transport.sockets import open_client
+from asyncrl.transport.sockets import connect, open_client
 
 _SECONDS = 1.0
 _GREETING_START = b"\xff\0\0\0\0\0\0\0\x01\x7f\x03"  # ZMTP 3, up to the major version
@@ -48,9 +47,9 @@ def _mechanism(address: Address) -> bytes | None:
 
 
 def _refuses(address: Address, keys: Keys | None) -> bool:
-    with open_client(zmq.DEALER, address, keys, ipv6=wants_ipv6(address)) as dealer:
+    with open_client(zmq.DEALER, keys) as dealer:
         with dealer.get_monitor_socket(_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
-            dealer.connect(str(address))
+            connect(dealer, resolved(address) or address)
             heard = monitor.poll(int(_SECONDS * 1000))
             refused = heard and recv_monitor_message(monitor)["event"] & _FAILED
             dealer.disable_monitor()

@@ -15,8 +15,7 @@ from asyncrl.concurrency.threads import in_thread
 from asyncrl.errors import ConfigError
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.stream import PIECE_BYTES
-from asyncrl.transport.addresses import Address, parse_address
-from asyncrl.transport.families import host_to_bind
+from asyncrl.transport.addresses import Address, host_to_bind, parse_address
 from asyncrl.transport.secret import Keys
 from asyncrl.transport.sockets import Socket, open_socket, public_key
 from asyncrl.transport.watched import RouterSocket, Watched
@@ -83,7 +82,7 @@ class SocketListener:
         await in_thread("closing", self._context.term)
 
     def _bind(self, kind: int, address: Address, **options: int) -> tuple[Socket, Address]:
-        opened = open_socket(kind, address, self._context, **options)
+        opened = open_socket(kind, self._context, **options)
         if self._keys:
             opened.curve_server = True
             opened.curve_secretkey = self._keys.server

@@ -14,8 +14,7 @@ from zmq.utils import z85
 
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.nests.codec import Frames
-from asyncrl.transport.addresses import Address
-from asyncrl.transport.families import Ipv6Search, wants_ipv6
+from asyncrl.transport.addresses import Address, resolved
 from asyncrl.transport.secret import Keys
 
 # Plain integers, because arithmetic on pyzmq's enums costs as much as a send.
@@ -37,18 +36,16 @@ def _shared_context(_pid: int) -> _Context:
     return context
 
 
-def open_socket(
-    kind: int, address: Address, context: _Context | None = None, **options: int
-) -> Socket:
+def open_socket(kind: int, context: _Context | None = None, **options: int) -> Socket:
     opened = (context or _shared_context(os.getpid())).socket(kind)
-    defaults = {"linger": 0, "ipv6": address.ipv6, "tcp_keepalive": 1, "reconnect_ivl": 25}
+    defaults = {"linger": 0, "tcp_keepalive": 1, "reconnect_ivl": 25}
     for name, value in (defaults | {"reconnect_ivl_max": 200} | options).items():
         setattr(opened, name, value)
     return opened
 
 
-def open_client(kind: int, address: Address, keys: Keys | None, **options: int) -> Socket:
-    opened = open_socket(kind, address, None, **options)
+def open_client(kind: int, keys: Keys | None, **options: int) -> Socket:
+    opened = open_socket(kind, None, **options)
     if keys:
         opened.curve_serverkey = public_key(keys.server)
         opened.curve_publickey = public_key(keys.client)
@@ -56,9 +53,8 @@ def open_client(kind: int, address: Address, keys: Keys | None, **options: int) 
     return opened
 
 
-def redial_over_ipv6(opened: Socket, address: Address) -> None:
-    opened.disconnect(str(address))
-    opened.ipv6 = True
+def connect(opened: Socket, address: Address) -> None:
+    opened.ipv6 = address.ipv6
     opened.connect(str(address))
 
 
@@ -89,15 +85,11 @@ def receive_frames(opened: Socket, flags: int = 0) -> Frames:
 class BlockingDealer:
     """A client's socket for a thread without a loop. It queues what is sent until it connects."""
 
-    broken = False
-    """ZeroMQ connects again by itself."""
-
     def __init__(self, address: Address, keys: Keys | None, seconds: float) -> None:
         """`receive` waits for `seconds` at most."""
-        options = {"ipv6": wants_ipv6(address), "sndhwm": 0, "rcvhwm": 0}
-        self._socket = open_client(zmq.DEALER, address, keys, **options)
+        self._socket = open_client(zmq.DEALER, keys, sndhwm=0, rcvhwm=0)
         self._socket.rcvtimeo = max(1, int(1000 * seconds))
-        self._socket.connect(str(address))
+        connect(self._socket, resolved(address) or address)
         self.send = functools.partial(send_frames, self._socket)
         self.close = self._socket.close
 
@@ -121,15 +113,11 @@ class Heartbeat:
         self._stopped.set()
 
     def _beat(self, address: Address, keys: Keys | None, message: bytes, interval: float) -> None:
-        must_move = threading.Event()
-        with (
-            open_client(zmq.DEALER, address, keys, sndhwm=4) as opened,
-            contextlib.closing(Ipv6Search(address, must_move.set)),
-        ):
-            opened.connect(str(address))
+        while not (found := resolved(address)):
+            if self._stopped.wait(interval):
+                return
+        with open_client(zmq.DEALER, keys, sndhwm=4) as opened:
+            connect(opened, found)
             while not self._stopped.wait(interval):
-                if must_move.is_set():
-                    must_move.clear()
-                    redial_over_ipv6(opened, address)
                 with contextlib.suppress(zmq.Again):
                     opened.send(message, _NOW)

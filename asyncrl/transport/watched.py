@@ -6,20 +6,19 @@ change of state, so each wake-up reads until the socket is empty, and a send ask
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 
 import zmq
 
+from asyncrl.concurrency.threads import in_thread
 from asyncrl.nests.codec import Frames
-from asyncrl.transport.addresses import Address
-from asyncrl.transport.families import Ipv6Search
+from asyncrl.transport.addresses import Address, resolved
 from asyncrl.transport.secret import Keys
 from asyncrl.transport.sockets import (
     Socket,
+    connect,
     open_client,
     receive_frames,
-    redial_over_ipv6,
     send_frames,
 )
 
@@ -28,6 +27,7 @@ _NOW = int(zmq.DONTWAIT)
 _EVENTS = int(zmq.EVENTS)
 _IN = int(zmq.POLLIN)
 _OUT = int(zmq.POLLOUT)
+_LOOK_UP_SECONDS = 0.2  # between two tries of a host name
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
 _LARGE_FRAME_BYTES = 1 << 20  # ends a turn, or the pieces of a large message would keep the loop
 
@@ -107,26 +107,26 @@ class RouterSocket(Watched):
 
 
 class _Dialled(Watched):
-    """A socket that connects to a server, over the family of addresses on which that answers."""
+    """A socket that connects to a server. A host name is looked up first, off the loop."""
 
     def __init__(self, opened: Socket, address: Address, receive: Callable[[Frames], None]) -> None:
-        opened.connect(str(address))
         super().__init__(opened, receive)
         self._address = address
-        self._search = Ipv6Search(address, self._on_found)
+        if address.named:
+            self._look_up()
+        else:
+            connect(opened, address)
 
-    def close(self, linger: int = 0) -> None:
-        self._search.close()
-        super().close(linger)
+    def _look_up(self) -> None:
+        if not self._closed:
+            in_thread("look-up", resolved, self._address).add_done_callback(self._on_looked_up)
 
-    def _on_found(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._move_to_ipv6)
-
-    def _move_to_ipv6(self) -> None:
-        if not self._socket.closed:
-            redial_over_ipv6(self._socket, self._address)
+    def _on_looked_up(self, looking: asyncio.Future[Address | None]) -> None:
+        if (found := looking.result()) and not self._closed:
+            connect(self._socket, found)
             self._drain_soon()
+        else:
+            self._loop.call_later(_LOOK_UP_SECONDS, self._look_up)
 
 
 class Dealer(_Dialled):
@@ -140,14 +140,10 @@ class Dealer(_Dialled):
         linked: Callable[[bool], None],
     ) -> None:
         # With `immediate` and no high-water mark, the socket is writable exactly while connected.
-        opened = open_client(zmq.DEALER, address, keys, immediate=1, sndhwm=0, rcvhwm=0)
+        opened = open_client(zmq.DEALER, keys, immediate=1, sndhwm=0, rcvhwm=0)
         self._linked = linked
         self._connected = False
         super().__init__(opened, address, receive)
-
-    def _move_to_ipv6(self) -> None:
-        if not self._connected:  # A server on both families may have started between two probes.
-            super()._move_to_ipv6()
 
     def _readable(self) -> bool:
         events: int = self._socket.get(_EVENTS)  # type: ignore[assignment]
@@ -167,7 +163,7 @@ class Subscriber(_Dialled):
     def __init__(
         self, address: Address, keys: Keys | None, receive: Callable[[Frames], None]
     ) -> None:
-        super().__init__(open_client(zmq.SUB, address, keys), address, receive)
+        super().__init__(open_client(zmq.SUB, keys), address, receive)
 
     def subscribe(self, topic: bytes) -> None:
         self._socket.subscribe(topic)
