@@ -6,7 +6,7 @@ from asyncrl.errors import from_failure
 from asyncrl.nests.codec import decode
 from asyncrl.nests.nest import Nest, map_leaves
 from asyncrl.nests.plans import Stacked
-from asyncrl.nests.rows import stack
+from asyncrl.nests.rows import stack_or_list
 from asyncrl.protocol.frames import Part
 
 
@@ -29,7 +29,7 @@ def whole_output(parts: list[Part]) -> Nest:
         else:
             rows.extend(plan.read(payload, count))  # It may be an array, which += would add.
     if not batches:
-        return stack(rows)
+        return stack_or_list(rows)
     if len(batches) == 1:
         return batches[0]
     return map_leaves(lambda *arrays: np.concatenate(arrays), *batches)

@@ -11,10 +11,10 @@ import numpy as np
 
 from asyncrl.client.sharing import Sharing
 from asyncrl.errors import RequestError
+from asyncrl.nests.layouts import NO_KEYWORDS, Branch, Layout
 from asyncrl.nests.nest import Array, Nest
 from asyncrl.nests.plans import (
     LARGE_ROW_BYTES,
-    NO_KEYWORDS,
     OneArray,
     Packed,
     capture_ragged,
@@ -22,7 +22,7 @@ from asyncrl.nests.plans import (
     ragged_row,
     stacked_plan,
 )
-from asyncrl.nests.rows import Layout, capture, capture_columns, shared_length
+from asyncrl.nests.rows import capture, capture_columns, shared_length
 from asyncrl.protocol.frames import WHOLE
 from asyncrl.protocol.pending import PendingRows, Place
 from asyncrl.protocol.routes import Route, route_for
@@ -47,11 +47,12 @@ class RowWriter:
     def __init__(self, target: CallTarget, sharing: Sharing) -> None:
         self._target = target
         self._sharing = sharing
-        self._layout: Layout = None
+        self._layout: tuple[Layout, Layout] = None, None
+        """Of the last call's positional arguments, and of its keywords."""
         self._ragged = False
         self._route: Route
-        self._lone_array: Layout = None
-        """The layout's only leaf, if that is an array. Most calls are of this kind."""
+        self._lone_array: tuple[Any, Any] | None = None
+        """The shape and dtype of the layout's only leaf, if it has one. Most calls have."""
         self._is_small = False
         """That array is too small for shared memory."""
 
@@ -116,11 +117,12 @@ class RowWriter:
         (payload,) = plan.write_columns(columns, [count])
         return PendingRows(route, target.pin, count, WHOLE, payload)
 
-    def _use(self, layout: Layout, ragged: bool) -> None:
-        plan = (ragged_plan if ragged else stacked_plan)((tuple, layout))
+    def _use(self, layout: tuple[Layout, Layout], ragged: bool) -> None:
+        plan = (ragged_plan if ragged else stacked_plan)(Branch(tuple, layout))
         target = self._target
         self._route = route_for(target.key, target.method, target.options, plan)
         self._layout = layout
         self._ragged = ragged
-        self._lone_array = plan.leaves[0] if isinstance(plan, OneArray) else None
+        leaf = plan.leaves[0] if isinstance(plan, OneArray) else None
+        self._lone_array = leaf and (leaf.shape, leaf.dtype)
         self._is_small = isinstance(plan, OneArray) and plan.row_bytes < LARGE_ROW_BYTES

@@ -172,14 +172,3 @@ def leaves(nest: Nest) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield nest
-
-
-def size_of(nest: Nest) -> int:
-    """About how many bytes a plain nest holds."""
-    if isinstance(nest, dict):
-        return 8 + sum(size_of(key) + size_of(item) for key, item in nest.items())
-    if isinstance(nest, tuple | list):
-        return 8 + sum(map(size_of, nest))
-    if isinstance(nest, np.ndarray):
-        return sum(map(size_of, nest.flat)) if nest.dtype.hasobject else nest.nbytes
-    return 8 + len(nest) if isinstance(nest, str | bytes) else 8

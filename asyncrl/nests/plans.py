@@ -24,20 +24,21 @@ from msgspec.msgpack import encode as to_msgpack  # For a short list, a fifth of
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import decode, pack, unpack
-from asyncrl.nests.descriptions import describe_layout, read_layout
-from asyncrl.nests.nest import MAX_DEPTH, RAW_KINDS, Array, Nest, leaves, map_leaves, too_deep
-from asyncrl.nests.rows import (
+from asyncrl.nests.layouts import (
+    NO_KEYWORDS,
     TEXT,
+    Branch,
     Layout,
-    assemble,
-    capture,
+    RaggedLeaf,
+    describe_layout,
     leaves_of,
-    own_rows,
     plain_keys,
+    read_layout,
     rebuild,
     rebuild_rows,
-    unstack,
 )
+from asyncrl.nests.nest import MAX_DEPTH, RAW_KINDS, Array, Nest, leaves, too_deep
+from asyncrl.nests.rows import assemble, capture, own_rows, unstack
 
 Chunk = Any
 """Some rows: bytes for a `Packed` plan, or else a list with an item for each."""
@@ -45,11 +46,9 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 LARGE_ROW_BYTES = 4096
 """From this size a row's copies cost more than the Python around them."""
-NO_KEYWORDS: Layout = dict, (), ()
 
-# The leaves of a ragged layout, besides `("array", dtype)` and `("scalar", dtype)`.
-_PLAIN = ("plain", None)
-_NEST = ("nest", None)
+_PLAIN = RaggedLeaf("plain")
+_NEST = RaggedLeaf("nest")
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _LONGEST_RECORD = 16  # A longer tuple or dict is taken for data, whose length may vary.
 _ARRAY: Callable[..., Array] = np.ndarray
@@ -104,7 +103,8 @@ class Packed(Stacked):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._fields = []
-        for shape, dtype in self.leaves:
+        for leaf in self.leaves:
+            shape, dtype = leaf.shape, leaf.dtype
             strides = [dtype.itemsize * math.prod(shape[n + 1 :]) for n in range(len(shape))]
             self._fields.append((shape, dtype, self.row_bytes, strides))
             self.row_bytes += dtype.itemsize * math.prod(shape)
@@ -148,8 +148,8 @@ class Packed(Stacked):
         if len(chunks) == 1 and allocate is np.empty:
             return rebuild(self.layout, map(np.ndarray.copy, self._views(chunks[0], count)))
         columns = []
-        for shape, dtype in self.leaves:
-            columns.append(allocate((count, *shape), dtype))
+        for leaf in self.leaves:
+            columns.append(allocate((count, *leaf.shape), leaf.dtype))
         start = 0
         for chunk in chunks if self.row_bytes else ():
             stop = start + len(chunk) // self.row_bytes
@@ -172,8 +172,10 @@ class OneArray(Packed):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        ((self._shape, self._dtype),) = self.leaves
-        self._is_call = layout != self.leaves[0]
+        (leaf,) = self.leaves
+        self._shape = leaf.shape
+        self._dtype = leaf.dtype
+        self._is_call = layout != leaf
 
     def read(self, payload: Any, count: int) -> Iterable[Nest]:
         if self._is_call or not self._shape or len(payload) != count * self.row_bytes:
@@ -195,12 +197,12 @@ class WithText(Stacked):
 
     def open(self, payload: Any, count: int) -> Chunk:
         rows = _unpack_rows(payload, count, len(self.leaves))
-        for cells, (shape, dtype) in zip(zip(*rows, strict=True), self.leaves, strict=False):
-            if dtype == TEXT:
-                _require(cells, {list}, math.prod(shape))
+        for cells, leaf in zip(zip(*rows, strict=True), self.leaves, strict=False):
+            if leaf.dtype == TEXT:
+                _require(cells, {list}, math.prod(leaf.shape))
                 _require([text for cell in cells for text in cell], {str, bytes})
             else:
-                _require(cells, {bytes}, math.prod(shape) * dtype.itemsize)
+                _require(cells, {bytes}, math.prod(leaf.shape) * leaf.dtype.itemsize)
         return rows
 
     def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
@@ -217,7 +219,7 @@ class WithText(Stacked):
 
     def gather(self, chunks: list[Chunk], count: int, allocate: Allocate = np.empty) -> Nest:
         rows = [row for chunk in chunks for row in chunk]
-        return map_leaves(np.ndarray.copy, assemble(self.layout, rows))
+        return assemble(self.layout, rows)
 
 
 class Ragged(Plan):
@@ -226,10 +228,10 @@ class Ragged(Plan):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._cell_types: list[Any] = []
-        for kind, _ in self.leaves:
-            if kind == "array":
+        for leaf in self.leaves:
+            if leaf.kind == "array":
                 self._cell_types.append({list})  # its shape
-            self._cell_types.append(_PLAIN_TYPES if kind == "plain" else {bytes})
+            self._cell_types.append(_PLAIN_TYPES if leaf.kind == "plain" else {bytes})
 
     def open(self, payload: Any, count: int) -> Chunk:
         rows = _unpack_rows(payload, count, len(self._cell_types))
@@ -242,7 +244,8 @@ class Ragged(Plan):
             return ()
         cells = zip(*chunk, strict=True)
         columns: list[Iterable[Any]] = []
-        for kind, dtype in self.leaves:
+        for leaf in self.leaves:
+            kind, dtype = leaf.kind, leaf.dtype
             if kind == "array":
                 views: Iterable[Array] = map(_ARRAY, next(cells), repeat(dtype), next(cells))
                 columns.append(map(np.ndarray.copy, views))
@@ -258,9 +261,10 @@ class Ragged(Plan):
 @functools.lru_cache(maxsize=1024)
 def stacked_plan(layout: Layout) -> Stacked:
     found = leaves_of(layout)
-    if any(dtype == TEXT for _, dtype in found):
+    if any(leaf.dtype == TEXT for leaf in found):
         return WithText(layout)
-    if len(found) == 1 and layout in (found[0], (tuple, ((tuple, (found[0],)), NO_KEYWORDS))):
+    as_a_call = Branch(tuple, (Branch(tuple, tuple(found)), NO_KEYWORDS))
+    if len(found) == 1 and layout in (found[0], as_a_call):
         return OneArray(layout)
     return Packed(layout)
 
@@ -274,7 +278,7 @@ def capture_ragged(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layou
     if kind is np.ndarray and (dtype := row.dtype).kind in RAW_KINDS:
         cells.append(row.shape)
         cells.append(row.tobytes())
-        return "array", dtype
+        return RaggedLeaf("array", dtype)
     if kind is float or (kind is int and -(1 << 63) <= row < 1 << 63) or kind is bool:
         cells.append(row)
         return _PLAIN
@@ -286,14 +290,14 @@ def capture_ragged(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layou
         for item in row.values() if kind is dict else row:
             children.append(capture_ragged(item, cells, depth - 1))
         if kind is dict:
-            return dict, tuple(children), plain_keys(*row)
-        return tuple, tuple(children)
+            return Branch(dict, tuple(children), plain_keys(*row))
+        return Branch(tuple, tuple(children))
     if row is None or kind is bytes or (kind is str and row.isascii()):
         cells.append(row)
         return _PLAIN
     if isinstance(row, np.number | np.bool):
         cells.append(row.tobytes())
-        return "scalar", row.dtype
+        return RaggedLeaf("scalar", row.dtype)
     cells.append(pack(row, depth))
     return _NEST
 
@@ -303,7 +307,7 @@ ragged_row = to_msgpack
 
 def write_ragged(rows: Sequence[Nest]) -> tuple[Plan, bytes]:
     """A plan and a payload for any rows. If their layouts differ, each travels as a whole nest."""
-    layouts = set()
+    layouts: set[Layout] = set()
     written = []
     for row in rows:
         cells: list[Any] = []

@@ -12,6 +12,7 @@ import msgpack
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import unpack
+from asyncrl.nests.layouts import Branch, Layout
 from asyncrl.nests.plans import Plan, read_plan
 from asyncrl.protocol.messages import LONGEST_NAME, Op
 
@@ -37,9 +38,9 @@ class Route:
         """Their layout. They are stacked even where the other arguments are collated."""
 
 
-def _keywords_of(layout: Any) -> Any:
+def _keywords_of(layout: Layout) -> Layout:
     match layout:
-        case (_, (_, keywords)):
+        case Branch(children=(_, keywords)):
             return keywords
     return None
 

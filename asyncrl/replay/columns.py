@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from asyncrl.nests.layouts import Branch, Layout
 from asyncrl.nests.nest import Array, Nest, leaves, map_leaves, plain
-from asyncrl.nests.rows import Layout, cut, layout_of
+from asyncrl.nests.rows import cut, layout_of
 from asyncrl.replay.pages import release
 
 BLOCK_BYTES = 4 << 20
@@ -41,9 +42,9 @@ def row_bytes(batch: Nest) -> int | None:
 
 def in_order_of(layout: Layout, nest: Nest) -> Nest:
     """`nest` with the keys of its dicts in the layout's order, wherever they are the same keys."""
-    if layout is None or type(layout[0]) is not type:
+    if not isinstance(layout, Branch):
         return nest
-    kind, children = layout[:2]
+    kind, children, keys = layout.kind, layout.children, layout.keys
     nest = plain(nest)
     # A plain tuple fits a named one, since a checkpoint of format 1 may have no names.
     are_tuples = isinstance(nest, tuple) and issubclass(kind, tuple)
@@ -52,7 +53,6 @@ def in_order_of(layout: Layout, nest: Nest) -> Nest:
         return nest
     if kind is not dict:
         return getattr(kind, "_make", kind)(map(in_order_of, children, nest))
-    keys = layout[2]
     if set(map(repr, nest)) != set(map(repr, keys)):  # `True` is not the key 1.
         return nest
     return {key: in_order_of(child, nest[key]) for key, child in zip(keys, children, strict=True)}

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import pack
-from asyncrl.nests.nest import Array, Nest, leaves
-from asyncrl.nests.rows import Layout, capture, cut, leaves_of, rebuild, unstack
+from asyncrl.nests.nest import Array, Nest
+from asyncrl.nests.rows import UnlikeRows, capture, cut, stack, unstack
 from asyncrl.replay.columns import BLOCK_BYTES, blank, in_order_of, row_bytes
 
 _ROWS_AT_ONCE = 256
@@ -27,19 +26,23 @@ def pack_rows(batch: Nest, count: int) -> list[bytes]:
 
 def stack_alike(rows: Sequence[Nest]) -> Nest:
     """Stack rows whose shapes and dtypes agree, whatever the order of their keys, or list them."""
-    stacked = _stacked(rows)
-    return list(rows) if stacked is None else stacked[0]
+    try:
+        return _stack_in_any_order(rows)
+    except (UnlikeRows, RequestError):  # The second is for an integer that no array holds.
+        return list(rows)
 
 
 def stack_window(steps: Sequence[Nest], present: Array) -> Nest:
     """Stack the steps of one episode, with zeros for those that are not present."""
-    if (stacked := _stacked(steps)) is None:
+    try:
+        stacked = _stack_in_any_order(steps)
+    except (UnlikeRows, RequestError):
         raise RequestError(
             "a window's steps cannot be stacked; they need the same shapes and dtypes, and "
             "integers that fit int64"
-        )
-    blank(stacked[0], ~present)
-    return stacked[0]
+        ) from None
+    blank(stacked, ~present)
+    return stacked
 
 
 def decoded_bytes(nest: Nest) -> int:
@@ -55,27 +58,14 @@ def decoded_bytes(nest: Nest) -> int:
     return size
 
 
-def _stacked(rows: Sequence[Nest]) -> tuple[Nest] | None:
-    """In a tuple, since rows that are all None stack to None."""
-    try:
-        layout = _layout(rows[0])
-        alike = []
-        for row in rows:
-            if _layout(row) != layout:
-                row = in_order_of(layout, row)
-                if _layout(row) != layout:
-                    return None
-            alike.append(row)
-    except RequestError:  # An integer that no array holds.
-        return None
-    arrays = [np.empty((len(rows), *shape), dtype) for shape, dtype in leaves_of(layout)]
-    for index, row in enumerate(alike):
-        given = [leaf for leaf in leaves(row) if leaf is not None]
-        for array, leaf in zip(arrays, given, strict=True):
-            array[index, ...] = leaf
-    return (rebuild(layout, iter(arrays)),)
-
-
-def _layout(row: Nest) -> Layout:
-    cells: list[Any] = []
-    return capture(row, cells, lend=0)
+def _stack_in_any_order(rows: Sequence[Nest]) -> Nest:
+    """It stops at the first row that is unlike the others, as most rows of a ragged replay are."""
+    layout = capture(rows[0], [], lend=0)
+    alike = []
+    for row in rows:
+        if capture(row, [], lend=0) != layout:
+            row = in_order_of(layout, row)
+            if capture(row, [], lend=0) != layout:
+                raise UnlikeRows
+        alike.append(row)
+    return stack(alike)

@@ -18,7 +18,7 @@ from asyncrl.config.tables import suggest
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.models.model import Model, Traits, misfits, with_extra_state
 from asyncrl.nests.nest import snapshot
-from asyncrl.nests.rows import as_batch, stack, unstack
+from asyncrl.nests.rows import as_batch, stack_or_list, unstack
 from asyncrl.run.folder import trained
 from asyncrl.server.server import Server
 
@@ -59,7 +59,7 @@ class Policy:
         calls = [(snapshot(observation),)]
         batched = (self._collate or stack)(calls)
         args = batched if isinstance(batched, tuple) else (batched,)
-        output = self._model.run(_METHOD, args, stack([keywords]))
+        output = self._model.run(_METHOD, args, stack_or_list([keywords]))
         (result,) = self._split(output, calls) if self._split else unstack(as_batch(output, 1), 1)
         return snapshot(result)
 

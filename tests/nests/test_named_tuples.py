@@ -18,7 +18,7 @@ from asyncrl.agent import kept
 from asyncrl.nests import named
 from asyncrl.nests.codec import decode, encode
 from asyncrl.nests.plans import read_plan
-from asyncrl.nests.rows import stack
+from asyncrl.nests.rows import stack, stack_or_list
 
 Output = collections.namedtuple("Output", "logits count")
 Swapped = collections.namedtuple("Output", "count logits")
@@ -122,7 +122,7 @@ def test_plain_tuples_of_an_older_checkpoint_still_stack_with_named_ones():
 
 
 def test_tuples_whose_fields_differ_are_never_stacked_by_position():
-    assert type(stack([Output(1, 2), (1, 2), Swapped(1, 2)])) is list
+    assert type(stack_or_list([Output(1, 2), (1, 2), Swapped(1, 2)])) is list
 
 
 def test_a_stand_in_does_what_a_named_tuple_does():

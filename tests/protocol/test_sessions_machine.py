@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 from asyncrl import Disconnected, Limits, SessionLost
 from asyncrl.nests.codec import encode
+from asyncrl.nests.layouts import Leaf
 from asyncrl.nests.plans import stacked_plan
 from asyncrl.protocol import routes, stream
 from asyncrl.protocol.client_session import ClientSession, State
@@ -127,7 +128,7 @@ class World:
 
     def call(self, width):
         row = np.full(width, len(self.pendings), np.int16)
-        route = routes.route_for("key", "forward", b"", stacked_plan((row.shape, row.dtype)))
+        route = routes.route_for("key", "forward", b"", stacked_plan(Leaf(row.shape, row.dtype)))
         self.submit(PendingRows(route, None, 1, 0, row.tobytes()), row.tolist())
 
     def submit(self, pending, expected):

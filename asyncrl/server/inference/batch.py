@@ -162,11 +162,11 @@ class Batch:
             return plan.gather(chunks, self.rows, self.version.traits.allocate)
         calls = self._calls()
         if collate is None:
-            return _stack_alike(calls)
+            return stack(calls)
         batched = collate([args for args, _ in calls])
         args = batched if isinstance(batched, tuple) else (batched,)
         keywords = [kwargs for _, kwargs in calls]
-        return args, _stack_alike(keywords) if any(keywords) else {}
+        return args, stack(keywords) if any(keywords) else {}
 
     def _calls(self) -> list[Nest]:
         """Each row's `(args, kwargs)`."""
@@ -195,9 +195,3 @@ def still_wanted(spans: list[Span]) -> list[Span]:
 _is_awaitable: Callable[[type], bool] = functools.lru_cache(maxsize=64)(
     lambda kind: issubclass(kind, Awaitable)
 )
-
-
-def _stack_alike(rows: list[Nest]) -> Nest:
-    if isinstance(stacked := stack(rows), list):
-        raise ValueError("rows of different shapes cannot be stacked")
-    return stacked
