@@ -4,13 +4,20 @@ The state of an optimiser or a scheduler includes its settings, so restoring it 
 one. But a schedule changes them too, and that must be restored. To tell the two apart, a checkpoint
 also has the values that the object was made with. Where it is now made with others, the user has
 changed them.
+
+Most schedulers work each rate out from the one before, so a restored rate would outlive the
+settings that led to it: one that had fallen to zero would stay there. So a scheduler with new
+settings is not restored, but stepped to where the old one was.
 """
 
+import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from asyncrl.errors import CheckpointError
 from asyncrl.nests.nest import Nest
 
 Place = tuple[str | int, ...]
@@ -72,3 +79,27 @@ def _set(state: Nest, place: Place, value: Any) -> None:
         state = state[key]
     old = state[place[-1]]
     state[place[-1]] = np.full_like(old, value) if isinstance(old, np.ndarray) else value
+
+
+def goes_by_steps(kept: Any) -> bool:
+    """Whether it is a scheduler whose rate follows from the number of its steps alone."""
+    schedulers = sys.modules.get("torch.optim.lr_scheduler")
+    if not (schedulers and isinstance(kept, schedulers.LRScheduler)):
+        return False
+    return hasattr(kept, "last_epoch") and not isinstance(kept, schedulers.ReduceLROnPlateau)
+
+
+def advance_scheduler(name: str, scheduler: Any, last_epoch: int) -> None:
+    apply_rates(scheduler)  # Its optimiser may have been restored already.
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped
+            for _ in range(last_epoch - scheduler.last_epoch):
+                scheduler.step()
+    except ValueError as error:
+        raise CheckpointError(f"the new {name} cannot reach step {last_epoch}: {error}") from error
+
+
+def apply_rates(scheduler: Any) -> None:
+    """Give the optimiser the scheduler's present rates."""
+    for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+        group["lr"] = rate

@@ -10,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent import schedules
-from asyncrl.agent.fingerprints import fingerprint
-from asyncrl.agent.hyperparameters import change, hyperparameters_in
+from asyncrl.agent.hyperparameters import (
+    advance_scheduler,
+    apply_rates,
+    change,
+    goes_by_steps,
+    hyperparameters_in,
+)
 from asyncrl.errors import CheckpointError, ConfigError, RunError
 from asyncrl.models.model import Weights, misfits, renamed_to_fit
 from asyncrl.nests.nest import Nest, map_leaves, tuple_like
@@ -31,13 +35,10 @@ class Kept:
     def state(self) -> Nest:
         return state_of(self._name, self._value) | {"made_with": list(self._made_with.items())}
 
-    def fingerprint(self) -> Any:
-        return fingerprint(_own_state(self._name, self._value))
-
     def restore(self, saved: Nest, device: Callable[[], Any]) -> None:
         made_with = dict(saved["made_with"])
-        if made_with != self._made_with and schedules.goes_by_steps(self._value):
-            schedules.advance(self._name, self._value, saved["state"]["last_epoch"])
+        if made_with != self._made_with and goes_by_steps(self._value):
+            advance_scheduler(self._name, self._value, saved["state"]["last_epoch"])
             self._has_new_schedule = True
             return
         change(saved["state"], made_with, self._made_with)
@@ -46,7 +47,7 @@ class Kept:
     def settle(self) -> None:
         """Call it once the others are restored too, since an optimiser brings its old rate."""
         if self._has_new_schedule:
-            schedules.apply(self._value)
+            apply_rates(self._value)
 
     def start_from(self, offers: Mapping[str, Weights]) -> None:
         """Give a module the weights of its name, or of that after its last "/", or any that fit."""

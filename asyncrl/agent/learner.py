@@ -5,26 +5,24 @@ A learner's state is whole only between two updates, which is where it calls `re
 that it has published. Every checkpoint has the last commit, so one can be taken at any time, even
 if the learner is in the middle of an update, hung or dead.
 
-Commits cost time, so a quick learner skips most of them. If it then has to wait, and has changed
-and published nothing since its report, that commit is made up for.
+A learner commits at its first report, at a later one when the coordinator asks, and at a stop.
 """
 
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
 from asyncrl.agent import names
 from asyncrl.agent.kept import Kept
 from asyncrl.agent.metrics import Means, as_gauges
-from asyncrl.agent.pace import CommitPace
 from asyncrl.agent.reports import Gauges, LearnerOrder, LearnerReport
 from asyncrl.client.client import Client
 from asyncrl.concurrency import clock
-from asyncrl.concurrency.executor import CountingExecutor
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError, SessionLost
@@ -33,11 +31,28 @@ from asyncrl.nests.nest import Nest
 
 _REPORT_SECONDS = 0.1
 _TICK_SECONDS = 0.1
-_LATE_COMMIT_TICKS = 5
 _IDLE_TICKS = 20  # without a report, after which a stopping learner is left where it is
 _UNCOMMITTED_TICKS = 50  # in their place, if that would lose updates
 
+T = TypeVar("T")
 Learn: TypeAlias = Callable[["Learner"], Coroutine[Any, Any, None]]
+
+
+class CountingExecutor(ThreadPoolExecutor):
+    """As a loop's default executor, it knows whether `asyncio.to_thread` has work under way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfinished: set[Future[Any]] = set()
+
+    def is_working(self) -> bool:
+        return bool(self._unfinished)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = super().submit(function, *args, **kwargs)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
 
 
 class Learner:
@@ -55,9 +70,8 @@ class Learner:
         """The run's count when this learner joined. The next three count on from it."""
         self._updates = self._sent_updates = self._committed_updates = 0
         self._next_report = 0.0
-        self._pace = CommitPace(clock.now())
-        self._as_reported: object = None
-        """The fingerprint at the last report, if that was not committed."""
+        self._commit_seconds = 0.0
+        """How long the last commit took."""
         self._stopping = False
         self._at_rest = asyncio.Event()
 
@@ -101,37 +115,16 @@ class Learner:
         if self._stopping:
             self._at_rest.set()
             await asyncio.Future()  # `_run` cancels us here, and commits.
-        is_wanted = False
+        must_commit = self._committed_updates == self._first_updates
         if clock.now() >= self._next_report:
             self._next_report = clock.now() + _REPORT_SECONDS
-            is_wanted = (await self._send_metrics()).commit
-        began = clock.now()
-        if self._pace.allows(began):
+            must_commit |= (await self._send_metrics()).commit
+        if must_commit:
             await self._commit()
-            self._pace.spend(clock.now() - began)
-        elif is_wanted:
-            await self._commit()
-        else:
-            self._as_reported = self._fingerprint()
 
     async def stop_run(self) -> None:
         """Stop the run as a `[stop]` rule does. Return from `learn` next, or report once more."""
         await self._client.call(names.LEARNER_STOP, self._token)
-
-    def _fingerprint(self) -> object:
-        kept = [one.fingerprint() for one in self._kept.values()]
-        return self._updates, self._client._router.publishes, kept
-
-    async def _make_up_for_commits(self, threads: CountingExecutor) -> NoReturn:
-        idle_ticks, updates = 0, self._updates
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            is_idle = updates == self._updates and not threads.is_working()
-            idle_ticks, updates = idle_ticks + 1 if is_idle else 0, self._updates
-            is_due = idle_ticks == _LATE_COMMIT_TICKS and self._committed_updates < updates
-            if is_due and self._fingerprint() == self._as_reported:
-                await self._commit()
-                await self._send_metrics()
 
     def _state(self) -> dict[str, Nest]:
         state = {names.KEPT + name: kept.state() for name, kept in self._kept.items()}
@@ -139,13 +132,16 @@ class Learner:
 
     async def _commit(self) -> None:
         updates = self._updates
+        began = clock.now()
         await self._client.commit(self._state())
+        self._commit_seconds = clock.now() - began
         self._committed_updates = updates
 
     async def _send_metrics(self) -> LearnerOrder:
         news = self._updates - self._sent_updates
         self._sent_updates = self._updates
-        report = LearnerReport(self._token, news, self._metrics.take_totals(), self._gauges)
+        metrics = self._metrics.take_totals()
+        report = LearnerReport(self._token, news, metrics, self._gauges, self._commit_seconds)
         answer = await self._client.call(names.LEARNER_REPORT, *report)
         order = msgspec.convert(answer, LearnerOrder)
         self.env_steps, self.episodes = order.env_steps, order.episodes
@@ -155,8 +151,7 @@ class Learner:
         self._token = await self._client.call(names.LEARNER_JOIN, self._client.id)
         self._first_updates = (await self._send_metrics()).updates
         self._updates = self._sent_updates = self._committed_updates = self._first_updates
-        chores = self._come_to_rest(threads), self._make_up_for_commits(threads)
-        async with running(learn(self), *chores) as tasks:
+        async with running(learn(self), self._come_to_rest(threads)) as tasks:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             has_returned = tasks[0].done()
         await self._send_metrics()

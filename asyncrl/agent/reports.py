@@ -72,6 +72,8 @@ class LearnerReport(NamedTuple):
     updates: int
     metrics: Totals
     gauges: Gauges
+    commit_seconds: float
+    """How long its last commit took."""
 
 
 class LearnerOrder(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,4 +81,4 @@ class LearnerOrder(msgspec.Struct, frozen=True, kw_only=True):
     episodes: int
     updates: int
     commit: bool
-    """A checkpoint waits for its state."""
+    """The coordinator asks for a commit."""

@@ -9,7 +9,6 @@ import typer
 
 from asyncrl.cli import inspecting, league, running
 from asyncrl.concurrency.allocation import tune_process
-from asyncrl.concurrency.streams import unblock_output
 from asyncrl.errors import (
     ConfigError,
     Error,
@@ -19,6 +18,7 @@ from asyncrl.errors import (
     trace_of,
 )
 from asyncrl.log import one_entry
+from asyncrl.output import unblock_output
 from asyncrl.run.logs import log_to_stderr, logs_are_json
 from asyncrl.run.unawaited import explain_unawaited_calls
 

@@ -27,8 +27,8 @@ from typing import NamedTuple, NoReturn
 
 from asyncrl.concurrency import remote_messages
 from asyncrl.concurrency.lifeline import leave_the_terminal_to_the_parent
-from asyncrl.concurrency.streams import drain_output, unblock_output
 from asyncrl.errors import ConfigError
+from asyncrl.output import drain_output, unblock_output
 
 _REQUEST = struct.Struct("<Q")
 """A child's number. With its three descriptors it asks for that child, and alone for its end."""

@@ -2,43 +2,58 @@
 
 import asyncio
 import contextlib
+import gc
+import itertools
 import sys
 import threading
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from asyncrl.concurrency.clock import ListeningClock
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.log import log
 
 _LOOKS = 15  # in each period of patience
+_WAITS_FOR_TASKS = "wait", "wait_for", "TaskGroup.__aexit__"
+
+
+class _Wait(NamedTuple):
+    awaitable: object
+    """The innermost. Each `await` makes a new one."""
+    since: float
 
 
 class StuckTasks:
     """Finds tasks that stay in one await of the user's own code.
 
     A wait inside asyncrl does not count. It has a timeout, or else it is for another part of the
-    run, which is watched by itself.
+    run, which is watched by itself. A task that waits for other tasks counts once all the tasks
+    that the user's code has started stand still too.
     """
+
+    _all_watched: ClassVar[set[asyncio.Task[Any]]] = set()
 
     def __init__(self, seconds: float) -> None:
         self.description = ""
-        """Of those that were stuck at the last look."""
+        """Of the tasks that were stuck at the last look."""
         self._seconds = seconds
-        self._waits: dict[asyncio.Task[Any], tuple[list[Any], float]] = {}
-        """What each task and its subtasks waited for at the last look, and since when."""
+        self._watched: set[asyncio.Task[Any]] = set()
+        self._waits: dict[asyncio.Task[Any], _Wait] = {}
+        """Of every task on the loop, at the last look."""
 
     @contextlib.contextmanager
     def watching_this_task(self) -> Iterator[None]:
         task = asyncio.current_task()
         assert task is not None
-        self._waits[task] = [None], 0.0
+        self._watched.add(task)
+        self._all_watched.add(task)
         try:
             yield
         finally:
-            del self._waits[task]
+            self._watched.discard(task)
+            self._all_watched.discard(task)
 
     async def keep_looking(self) -> None:
         interval = self._seconds / _LOOKS
@@ -48,39 +63,29 @@ class StuckTasks:
             self._look(clock.read())
 
     def _look(self, now: float) -> None:
-        places = []
-        for task, (before, since) in self._waits.items():
-            family = list(_with_subtasks(task)) if _awaited_by(task) is before[0] else [task]
-            awaited = list(map(_awaited_by, family))
-            if None in awaited or awaited != before:
-                self._waits[task] = awaited, now
-            elif now - since > self._seconds:
-                places += list(filter(None, map(_users_await, family)))[:1]
+        before, self._waits = self._waits, {}
+        for task in asyncio.all_tasks() if self._watched else ():
+            _, awaitable = _stack_of(task)
+            is_same = (
+                awaitable is not None and task in before and before[task].awaitable is awaitable
+            )
+            self._waits[task] = before[task] if is_same else _Wait(awaitable, now)
+        still = {task for task, wait in self._waits.items() if now - wait.since > self._seconds}
+        places = self._places_of(still) if still & self._watched else []
         others = f", and so have {len(places) - 1:,} more" if len(places) > 1 else ""
         waited = f"it has waited over {self._seconds:g} s"
         self.description = f"{waited} at {places[0]}{others}" if places else ""
 
-
-def _awaited_by(task: asyncio.Task[Any]) -> Any:
-    return task._fut_waiter  # type: ignore[attr-defined]  # asyncio has no public name for it.
-
-
-def _with_subtasks(future: Any) -> Iterator[asyncio.Task[Any]]:
-    """The unfinished tasks that it stands for or waits for, by any of asyncio's means."""
-    inner = list(getattr(future, "_children", ()))  # of a `gather`
-    if isinstance(future, asyncio.Task) and not future.done():
-        yield future
-        inner.append(_awaited_by(future))
-        for frame in filter(_is_standard, _frames_of(future)[0]):
-            if _waits_for_tasks(frame):
-                own = frame.f_locals
-                inner += own["self"]._tasks if "self" in own else own.get("fs", [own.get("fut")])
-    for one in inner:
-        yield from _with_subtasks(one)
+    def _places_of(self, still: set[asyncio.Task[Any]]) -> list[str]:
+        suspects = still & self._watched
+        subtasks = set(filter(_runs_users_code, self._waits.keys() - self._all_watched))
+        if subtasks <= still and any(map(_waits_for_tasks, suspects)):
+            suspects |= subtasks
+        return sorted(filter(None, map(_users_await, suspects)))
 
 
-def _frames_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
-    """From the outermost, and what the innermost awaits."""
+def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
+    """Its frames from the outermost, and what the innermost awaits."""
     frames: list[FrameType] = []
     coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
@@ -89,23 +94,28 @@ def _frames_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
     return frames, coroutine
 
 
+def _runs_users_code(task: asyncio.Task[Any]) -> bool:
+    """Whether it was started on a coroutine of the user's, and not by a launcher of the run."""
+    frames, _ = _stack_of(task)
+    packages = [_package_of(frame) for frame in frames if not _is_standard(frame)]
+    return bool(packages) and packages[0] != "asyncrl"
+
+
+def _waits_for_tasks(task: asyncio.Task[Any]) -> bool:
+    frames, awaitable = _stack_of(task)
+    innermost = itertools.takewhile(_is_standard, reversed(frames))
+    if any(frame.f_code.co_qualname in _WAITS_FOR_TASKS for frame in innermost):
+        return True
+    # The awaitable of a plain future refers to it. That of a task or a `gather` has a subclass.
+    return asyncio.Future not in map(type, gc.get_referents(awaitable))
+
+
 def _users_await(task: asyncio.Task[Any]) -> str | None:
-    """None if it waits in asyncrl, or for other tasks."""
-    awaited = _awaited_by(task)
-    frames, coroutine = _frames_of(task)
-    standard = [frame for frame in frames if _is_standard(frame)]
-    if len(standard) == len(frames):
+    """Where it waits, or None if that is in asyncrl or for other tasks."""
+    frames = [frame for frame in _stack_of(task)[0] if not _is_standard(frame)]
+    if not frames or _package_of(frames[-1]) == "asyncrl" or _waits_for_tasks(task):
         return None
-    last = next(frame for frame in reversed(frames) if frame not in standard)
-    is_for_tasks = type(awaited) is not asyncio.Future or any(map(_waits_for_tasks, standard))
-    is_hidden = type(coroutine).__name__.startswith("async_generator")
-    if is_for_tasks or is_hidden or _package_of(last) == "asyncrl":
-        return None
-    return _place(last)
-
-
-def _waits_for_tasks(frame: FrameType) -> bool:
-    return frame.f_code.co_qualname in ("wait", "wait_for", "TaskGroup.__aexit__")
+    return _place(frames[-1])
 
 
 def _place(frame: FrameType) -> str:

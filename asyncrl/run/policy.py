@@ -57,7 +57,7 @@ class Policy:
 
     def _run(self, observation: Any, keywords: dict[str, Any]) -> Any:
         calls = [(snapshot(observation),)]
-        batched = (self._collate or stack)(calls)
+        batched = (self._collate or stack_or_list)(calls)
         args = batched if isinstance(batched, tuple) else (batched,)
         output = self._model.run(_METHOD, args, stack_or_list([keywords]))
         (result,) = self._split(output, calls) if self._split else unstack(as_batch(output, 1), 1)

@@ -54,3 +54,15 @@ async def test_a_hook_changes_the_checkpoint_and_not_the_store(server):
         await client.store.set("single", 4)
         assert await saved(client) == {"policy": 0, "other": 0, "double": 8}
         assert await client.store.get("single") == 4
+
+
+async def test_a_client_that_was_replaced_can_neither_publish_nor_commit(server):
+    async with asyncrl.connect(server) as old, asyncrl.connect(server) as new:
+        server.bind("g", Scale(0))
+        await new.model("g").publish(factor(2))
+        server.session(old.id).refuse_publishes("it was replaced")
+        for request in old.model("g").publish(factor(1)), old.commit({"n": 1}), old.checkpoint():
+            with pytest.raises(asyncrl.RequestError, match="it was replaced"):
+                await request
+        assert await old.call("g", 1.0) == 2
+        assert await new.store.get("n", None) is None

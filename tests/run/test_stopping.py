@@ -170,36 +170,22 @@ def test_a_serial_run_that_hangs_says_at_sigterm_why_it_cannot_save(tmp_path):
     assert "changed_toy.py:7, in learn" in train.err
 
 
-def test_a_quick_learner_that_runs_out_of_data_is_saved_with_its_last_update(tmp_path):
+def test_a_learner_that_runs_out_of_data_is_saved_with_the_commit_that_was_last_asked(tmp_path):
     starving = """
-    await learner.keep(slow_to_commit=np.ones(50 << 20, np.uint8))
+    await asyncio.sleep(1.2)
     for _ in range(30):
         state["first"] = state["last"] = state["last"] + 1
         await publish(client, state["last"])
         await learner.report()
+    state["first"] += 1
     (HERE / "waiting").touch()
     await client.store.wait("never")"""
-    with learner_that(tmp_path, 0, starving) as train:
+    with learner_that(tmp_path, 1, starving) as train:
         train.until((tmp_path / "waiting").exists)
         train.process.terminate()
         train.ends_with(130)
-    assert saved(tmp_path / "run") == (30, 30, 30, 30)
-
-
-@pytest.mark.parametrize("half", ["state['first'] += 1", "await publish(client, 99)"])
-def test_a_skipped_commit_is_not_made_up_for_in_the_middle_of_an_update(tmp_path, half):
-    starving = f"""
-    learner._pace.spend(1e6)
-    await learner.report()
-    {half}
-    await asyncio.sleep(1.5)
-    (HERE / "waiting").touch()
-    await client.store.wait("never")"""
-    with learner_that(tmp_path, 1, starving, checkpoint__every_seconds=0.1) as train:
-        train.until((tmp_path / "waiting").exists)
-        before = checkpoints(tmp_path / "run")
-        train.until(lambda: len(set(checkpoints(tmp_path / "run")) - set(before)) > 1)
-    assert saved(tmp_path / "run")[:3] == (1, 1, 1)
+    (update,) = set(saved(tmp_path / "run"))
+    assert update >= 2
 
 
 def test_a_stop_in_the_first_update_after_a_resume_saves_none_of_it(tmp_path):

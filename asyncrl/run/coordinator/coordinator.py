@@ -199,7 +199,8 @@ class Coordinator:
             env_steps=self._progress.env_steps,
             episodes=self._progress.episodes,
             updates=self._progress.updates,
-            commit=self._checkpoints.is_waiting,
+            commit=self._learners.asks_for_commit(report.commit_seconds)
+            or self._checkpoints.is_waiting,
         )
         return msgspec.to_builtins(order)
 

@@ -1,16 +1,23 @@
 """Which learner a run has.
 
-Only one may publish. Each that joins gets a new token, and the calls of an older one then fail.
+Only one may publish. Each learner that joins gets a new token. The server then refuses the reports,
+the publishes and the commits of the one that it replaces.
 """
 
 import asyncio
+import math
 
 from asyncrl.agent import names
+from asyncrl.concurrency import clock
 from asyncrl.concurrency.tasks import running
 from asyncrl.log import log
 from asyncrl.run.coordinator.stopping import Stopping
 from asyncrl.server.server import Server
 from asyncrl.server.session_handle import SessionHandle
+
+_REPLACED = "another learner has joined this run, and only one may publish"
+_COMMIT_EVERY_SECONDS = 1.0  # at most
+_COMMIT_SHARE = 0.01  # of the learner's time, since a commit copies all that it keeps
 
 
 class Learners:
@@ -19,12 +26,14 @@ class Learners:
         self._stopping = stopping
         self._session: SessionHandle | None = None
         self._token = 0
+        self._asked_at = -math.inf
         self._changed = asyncio.Event()
         """Set, and replaced, when a learner joins or leaves."""
 
     def join(self, session: str) -> int:
         if self._session and self._session.id != session:
             log.warning("a new learner replaces the last one")
+            self._session.refuse_publishes(_REPLACED)
             if not self._session.is_connected():  # Free its reserved items without the usual wait.
                 self._session.end()
         self._token += 1
@@ -47,7 +56,15 @@ class Learners:
 
     def check(self, token: int) -> None:
         if token != self._token:
-            raise RuntimeError("another learner has joined this run, and only one may publish")
+            raise RuntimeError(_REPLACED)
+
+    def asks_for_commit(self, last_commit_seconds: float) -> bool:
+        """Ask often enough that a crash or a stop costs few updates."""
+        interval = max(_COMMIT_EVERY_SECONDS, last_commit_seconds / _COMMIT_SHARE)
+        if clock.now() - self._asked_at < interval:
+            return False
+        self._asked_at = clock.now()
+        return True
 
     @property
     def has_returned(self) -> bool:

@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 
 from asyncrl.concurrency.serial import SerialLoop
-from asyncrl.concurrency.streams import unblocked_stderr
 from asyncrl.concurrency.tasks import resolve, running
 from asyncrl.concurrency.threads import in_thread
 from asyncrl.config.ineffective import Command, warn_of_ineffective
@@ -21,6 +20,7 @@ from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError, Error
 from asyncrl.log import log
 from asyncrl.monitoring.records import Line, Summary
+from asyncrl.output import unblocked_stderr
 from asyncrl.run.launch.launcher import Watcher
 from asyncrl.run.launch.local import run_in_children, run_serially
 from asyncrl.run.launch.start import PathLike, Start

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 
-from asyncrl.concurrency.streams import unblocked
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.log import log
+from asyncrl.output import unblocked
 from asyncrl.run.roles.records import Closing, Event, Failed, Role
 
 E = TypeVar("E", bound=Event)

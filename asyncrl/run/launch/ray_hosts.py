@@ -17,10 +17,9 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from asyncrl.concurrency.dropping import DroppingQueue
-from asyncrl.concurrency.outlet import warn_of_dropped
 from asyncrl.errors import RunError
 from asyncrl.log import log
+from asyncrl.output import MOST_WAITING_BYTES, warn_of_dropped
 from asyncrl.run.launch.child_process import Child
 from asyncrl.run.launch.launcher import Launched, Watcher
 from asyncrl.run.launch.packing import Need, Placement
@@ -59,13 +58,19 @@ class _News(Watcher):
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._items: DroppingQueue[_Item] = DroppingQueue()
+        self._items: list[_Item] = []
+        self._bytes = 0
         self._dropped = 0
         self._has_items = asyncio.Event()
 
     def add(self, item: _Item) -> None:
-        keep = not isinstance(item, str | Measured)
-        self._dropped += len(self._items.add(item, len(str(item)), keep))
+        if self._bytes > MOST_WAITING_BYTES:
+            kept = [one for one in self._items if not isinstance(one, str | Measured)]
+            self._dropped += len(self._items) - len(kept)
+            self._items = list(kept)
+            self._bytes = 0
+        self._items.append(item)
+        self._bytes += len(str(item))
         self._has_items.set()
 
     def on_event(self, event: Event) -> None:
@@ -79,7 +84,8 @@ class _News(Watcher):
         await self._has_items.wait()
         self._has_items.clear()
         dropped, self._dropped = self._dropped, 0
-        items = self._items.take_all()
+        items, self._items = self._items, []
+        self._bytes = 0
         return [_Dropped(dropped), *items] if dropped else items
 
 

@@ -16,8 +16,6 @@ import uvloop
 
 from asyncrl.concurrency.allocation import tune_process
 from asyncrl.concurrency.lifeline import exit_with_parent
-from asyncrl.concurrency.outlet import Outlet
-from asyncrl.concurrency.streams import unblock_output
 from asyncrl.errors import (
     NO_PROMPT,
     ConfigError,
@@ -28,10 +26,11 @@ from asyncrl.errors import (
     explain_missing_torch,
     trace_of,
 )
+from asyncrl.output import MOST_WAITING_BYTES, Writer, unblock_output
 from asyncrl.run.logs import log_to_stderr
 from asyncrl.run.roles.assignment import STOP_SIGNALS, Assignment, from_line, to_line
 from asyncrl.run.roles.dispatch import run_role
-from asyncrl.run.roles.records import Emit, Event, Failed, Measured
+from asyncrl.run.roles.records import Diagnosed, Emit, Event, Failed, Measured
 from asyncrl.run.unawaited import explain_unawaited_calls
 from asyncrl.transport.secret import FILE_VARIABLE, VARIABLE
 
@@ -42,10 +41,13 @@ def main() -> None:
     _adopt(assignment)
     parent = socket.socket(fileno=int(sys.argv[1]))
     parent.set_inheritable(False)
-    events = Outlet(parent.fileno(), "progress")
+    events = Writer(parent.fileno(), "progress")
 
     def emit(event: Event) -> None:
-        events.write(to_line(event).encode(), keep=not isinstance(event, Measured))
+        # The events that repeat leave room for the others, which must never be dropped.
+        is_crowded = len(events.waiting) > MOST_WAITING_BYTES // 2
+        if not (is_crowded and isinstance(event, Measured | Diagnosed)):
+            events.write(to_line(event).encode())
 
     status = 0
     try:
