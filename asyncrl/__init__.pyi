@@ -1,14 +1,6 @@
 # The public names. Type checkers read this list, and so does __init__.py.
 
 from asyncrl import search as search
-from asyncrl.agent.arena import Verdict as Verdict
-from asyncrl.agent.arena import arena as arena
-from asyncrl.agent.arena import work_arena as work_arena
-from asyncrl.agent.episodes import Episode as Episode
-from asyncrl.agent.episodes import mean_metrics as mean_metrics
-from asyncrl.agent.episodes import run_episodes as run_episodes
-from asyncrl.agent.episodes import work_episodes as work_episodes
-from asyncrl.agent.learner import Learner as Learner
 from asyncrl.checkpoints.folder import load_checkpoint as load_checkpoint
 from asyncrl.checkpoints.format import Checkpoint as Checkpoint
 from asyncrl.checkpoints.weights_file import load_weights as load_weights
@@ -20,7 +12,6 @@ from asyncrl.client.model import ModelHandle as ModelHandle
 from asyncrl.config.agents import Requirements as Requirements
 from asyncrl.config.loading import load_config as load_config
 from asyncrl.config.objects import load_object as load_object
-from asyncrl.config.objects import names_code as names_code
 from asyncrl.config.schema import Config as Config
 from asyncrl.errors import CheckpointError as CheckpointError
 from asyncrl.errors import ConfigError as ConfigError
@@ -32,6 +23,14 @@ from asyncrl.errors import RequestError as RequestError
 from asyncrl.errors import RunError as RunError
 from asyncrl.errors import SessionLost as SessionLost
 from asyncrl.errors import TorchMissing as TorchMissing
+from asyncrl.learner.arena import Verdict as Verdict
+from asyncrl.learner.arena import arena as arena
+from asyncrl.learner.arena import work_arena as work_arena
+from asyncrl.learner.episodes import Episode as Episode
+from asyncrl.learner.episodes import mean_metrics as mean_metrics
+from asyncrl.learner.episodes import run_episodes as run_episodes
+from asyncrl.learner.episodes import work_episodes as work_episodes
+from asyncrl.learner.learner import Learner as Learner
 from asyncrl.models.model import Model as Model
 from asyncrl.models.torch.model import TorchModel as TorchModel
 from asyncrl.models.torch.sampling import sample_top_p as sample_top_p
@@ -44,13 +43,14 @@ from asyncrl.replay.buffer import Sample as Sample
 from asyncrl.rollout.actor import Actor as Actor
 from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
 from asyncrl.rollout.legal_actions import Masks as Masks
-from asyncrl.rollout.recorder import Recorder as Recorder
-from asyncrl.rollout.recorder import Steps as Steps
-from asyncrl.rollout.seats import Seats as Seats
+from asyncrl.rollout.seats.greedy import play_greedily as play_greedily
+from asyncrl.rollout.seats.recorder import Recorder as Recorder
+from asyncrl.rollout.seats.recorder import Steps as Steps
+from asyncrl.rollout.seats.seats import Seats as Seats
+from asyncrl.rollout.seats.teams import Ready as Ready
+from asyncrl.rollout.seats.teams import Transitions as Transitions
 from asyncrl.rollout.survey import Seat as Seat
 from asyncrl.rollout.survey import survey as survey
-from asyncrl.rollout.teams import Ready as Ready
-from asyncrl.rollout.teams import Transitions as Transitions
 from asyncrl.run.launch.from_python import train as train
 from asyncrl.run.policy import Policy as Policy
 from asyncrl.run.policy import load_policy as load_policy

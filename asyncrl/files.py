@@ -1,7 +1,9 @@
-"""Writing files that survive a crash, and keeping a folder to one process."""
+"""Reading text files, writing files that survive a crash, and keeping a folder to one process."""
 
 import asyncio
 import fcntl
+import io
+import json
 import os
 from pathlib import Path
 
@@ -55,3 +57,8 @@ def is_locked(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()

@@ -17,9 +17,9 @@ import torch
 from measuring import arguments, print_table, spread
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
 from asyncrl.agents import efficientzero
 from asyncrl.agents.efficientzero.network import Network
+from asyncrl.rollout.tally import Tally
 
 HIDDEN, ACTIONS = torch.zeros(1, 64, 6, 6), 6
 

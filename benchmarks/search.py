@@ -27,7 +27,7 @@ import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay import Settings
 from asyncrl.agents.selfplay.loading import rules_of
-from asyncrl.agents.selfplay.matches.thinking import Thinker
+from asyncrl.agents.selfplay.matches.evaluator import Evaluator
 
 GAMES, WIDTH, HIDDEN, WARM_UP_SECONDS = 256, 32, 64, 1.0
 
@@ -92,22 +92,24 @@ async def rate_of_games(client, work, count, seconds):
     rules, rng = rules_of(Settings(game=work.spiel, residual=True)), np.random.default_rng(0)
     done = 0
 
-    async def play(thinker):
+    async def play(evaluator):
         def expand(state, move):
             nonlocal done
             done += 1
-            return thinker.expand(state, move)
+            return evaluator.expand(state, move)
 
         while True:
             state = rules.start(rng)
             while rules.outcome(state) is None:
                 found = await search.gumbel(
-                    await thinker.node(state), expand, work.simulations, rng
+                    await evaluator.node(state), expand, work.simulations, rng
                 )
                 state = rules.play(state, found.action)
 
     async with asyncio.TaskGroup() as group:
-        games = [group.create_task(play(Thinker(rules, client.model("net")))) for _ in range(count)]
+        games = [
+            group.create_task(play(Evaluator(rules, client.model("net")))) for _ in range(count)
+        ]
         await asyncio.sleep(WARM_UP_SECONDS)
         done, start = 0, time.perf_counter()
         await asyncio.sleep(seconds)

@@ -8,7 +8,7 @@ from calling import drive
 from measuring import alternate, arguments, from_another_process, in_another_process, print_rates
 
 import asyncrl
-from asyncrl.agents.parts.padding import pad
+from asyncrl.agents.spaces.observations import pad
 
 ROW = np.ones(8, np.float32)
 

@@ -15,9 +15,9 @@ import uvloop
 from measuring import alternate, arguments, print_table, spread
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
 from asyncrl.agents.ppo.network import Network
-from asyncrl.rollout import lanes
+from asyncrl.rollout.seats import lanes
+from asyncrl.rollout.tally import Tally
 
 COUNT, TURNS = 64, 300
 ACTIONS = np.zeros(COUNT, int)

@@ -6,7 +6,7 @@ import torch
 from venvs import install_without_torch
 
 import asyncrl
-from asyncrl.concurrency.allocation import collect_rarely
+from asyncrl.process import collect_rarely
 
 if importlib.util.find_spec("hypothesis"):  # The GPU's tests run without it.
     from hypothesis import settings

@@ -16,7 +16,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 import asyncrl
-from asyncrl.agents.parts.observations import parts_of
+from asyncrl.agents.spaces.observations import parts_of
 from asyncrl.concurrency.serial import SerialLoop
 from asyncrl.run import evaluation
 from asyncrl.run.export import export_policy

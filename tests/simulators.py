@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
+from asyncrl.rollout.tally import Tally
 
 
 def config_of(factory, mode="inline", vector=None, **kwargs):

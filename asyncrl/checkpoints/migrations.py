@@ -28,14 +28,29 @@ class Migration(NamedTuple):
 # From format 1 to 2. The first runs of format 1 lack some keys that the later ones have.
 
 _ABSENT_ENV_KEYS = {"channel_axis": "shorter", "scale_wide_actions": False}
-_ABSENT_SETTINGS = {"ppo": {"masks": False}, "dqn": {"masks": False}}
+_ABSENT_SETTINGS: dict[str, Table] = {
+    "ppo": {"masks": False},
+    "dqn": {"masks": False, "epsilon_over": "worker"},
+    "selfplay": {"against": "length"},
+    "pathplan": {"view": "whole"},
+    "efficientzero": {"temperature_by": "episode", "first_priority": "error"},
+}
 """What those runs did. Any other key that they lack meant what its default means."""
+
+KEYS_WITH_EARLIER_DEFAULTS = [("env", key) for key in _ABSENT_ENV_KEYS] + [
+    ("settings", key) for settings in _ABSENT_SETTINGS.values() for key in settings
+]
+"""Each with its table. A config that stands in for a run's own takes these from the run."""
 
 
 def _config_from_1(config: Table) -> None:
     _fill_in(config, "env", _ABSENT_ENV_KEYS)
     _fill_in(config, "settings", _ABSENT_SETTINGS.get(str(config.get("agent")), {}))
     _remove(config, "rollout", "try_one_core")
+    settings: Any = config["settings"]
+    is_selfplay = config.get("agent") == "selfplay" and isinstance(settings, dict)
+    if is_selfplay and settings.get("game", "tsp") != "tsp":  # It did nothing, and would warn.
+        _remove(config, "settings", "against")
 
 
 def _store_from_1(store: Store) -> None:

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from asyncrl.cli import inspecting, league, running
-from asyncrl.concurrency.allocation import tune_process
 from asyncrl.errors import (
     ConfigError,
     Error,
@@ -19,8 +18,8 @@ from asyncrl.errors import (
 )
 from asyncrl.log import one_entry
 from asyncrl.output import unblock_output
+from asyncrl.process import explain_unawaited_calls, tune_process
 from asyncrl.run.logs import log_to_stderr, logs_are_json
-from asyncrl.run.unawaited import explain_unawaited_calls
 
 _RUNNING = "train", "serve", "rollout", "learn"
 """The other commands are run for their output, so they wait for it and fail without it."""

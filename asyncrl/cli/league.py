@@ -9,7 +9,7 @@ from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.config.agents import hook_of
 from asyncrl.config.loading import parse_overrides
 from asyncrl.run.folder import to_json, trained
-from asyncrl.run.roles.process_setup import prepare_process
+from asyncrl.run.roles.seeding import prepare_process
 
 app = typer.Typer()
 

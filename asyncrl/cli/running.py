@@ -24,7 +24,6 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.ineffective import Command, warn_of_ineffective
 from asyncrl.config.loading import (
     DEFAULT_CONFIG,
-    check_environment,
     config_with,
     load_config,
     parse_overrides,
@@ -34,6 +33,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.log import log
 from asyncrl.monitoring.records import Summary
 from asyncrl.monitoring.rendering import describe
+from asyncrl.rollout.survey import check_environment
 from asyncrl.run.folder import holds_run, run_config, trained
 from asyncrl.run.joining import servers_config
 from asyncrl.run.launch.child_process import in_children

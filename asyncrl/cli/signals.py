@@ -11,10 +11,10 @@ import typer
 import uvloop
 
 from asyncrl.concurrency.serial import SerialLoop
-from asyncrl.concurrency.stuck import place_of
 from asyncrl.concurrency.tasks import running
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.log import log
+from asyncrl.monitoring.stuck import place_of
 
 Stop = asyncio.Future[str]
 _ECHO_SECONDS = 0.2  # `timeout` and `make` pass on a signal that we got too

@@ -11,7 +11,6 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
-from asyncrl.client.answers import error_of, whole_output
 from asyncrl.client.client import Client
 from asyncrl.client.direct import DirectLine
 from asyncrl.client.jobs import JobsHandle
@@ -19,9 +18,9 @@ from asyncrl.client.model import ModelHandle
 from asyncrl.client.queue import QueueHandle, Slot
 from asyncrl.client.replay import ReplayHandle
 from asyncrl.client.router import Endpoint, Target
-from asyncrl.client.rows import RowWriter
+from asyncrl.client.rows import RowWriter, error_of, whole_output
 from asyncrl.client.store import StoreHandle
-from asyncrl.concurrency.loop_thread import LoopThread
+from asyncrl.concurrency.blocking import LoopThread
 from asyncrl.concurrency.threads import in_thread
 from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.nest import Nest, snapshot

@@ -10,7 +10,7 @@ import dataclasses
 import uuid
 from collections.abc import Callable
 
-from asyncrl.concurrency.clock import Ticker
+from asyncrl.concurrency.clocks import Ticker
 from asyncrl.concurrency.threads import in_thread
 from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.codec import Frames

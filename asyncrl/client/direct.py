@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl.client.router import Router
-from asyncrl.client.sharing import Sharing
+from asyncrl.client.rows import Sharing
 from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.client_session import ClientSession, State

@@ -6,10 +6,9 @@ import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
-from asyncrl.client.answers import whole_output
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import Reply, exchange, refuse, request
-from asyncrl.client.rows import CallTarget, Row, RowWriter
+from asyncrl.client.rows import CallTarget, Row, RowWriter, whole_output
 from asyncrl.client.stacker import Stacker
 from asyncrl.errors import Error, RequestError, SessionLost
 from asyncrl.models.model import Weights

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeAlias
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import request
-from asyncrl.client.sharing import Sharing
+from asyncrl.client.rows import Sharing
 from asyncrl.errors import ConfigError, Disconnected, Error, unknown_name
 from asyncrl.nests.codec import encode
 from asyncrl.nests.nest import Nest

@@ -1,4 +1,4 @@
-"""From a call's arguments to the bytes that travel.
+"""From a call's arguments to the bytes that travel, and from an answer's parts to its result.
 
 The arguments are copied at once, so the caller may change them before it awaits the call. A row
 becomes the bytes of its leaves. Its layout travels in the route, which is looked up again only when
@@ -9,26 +9,62 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.client.sharing import Sharing
-from asyncrl.errors import RequestError
-from asyncrl.nests.layouts import NO_KEYWORDS, Branch, Layout
-from asyncrl.nests.nest import Array, Nest
+from asyncrl.errors import RequestError, from_failure
+from asyncrl.nests.codec import decode
+from asyncrl.nests.layouts import NO_KEYWORDS, Container, Layout
+from asyncrl.nests.nest import Array, Nest, map_leaves
 from asyncrl.nests.plans import (
     LARGE_ROW_BYTES,
     OneArray,
     Packed,
+    Stacked,
     capture_ragged,
     ragged_plan,
     ragged_row,
     stacked_plan,
 )
-from asyncrl.nests.rows import capture, capture_columns, shared_length
-from asyncrl.protocol.frames import WHOLE
+from asyncrl.nests.rows import capture, capture_columns, shared_length, stack_or_list
+from asyncrl.protocol.client_session import ClientSession, State
+from asyncrl.protocol.frames import WHOLE, Part
+from asyncrl.protocol.messages import share_label
 from asyncrl.protocol.pending import PendingRows, Place
 from asyncrl.protocol.routes import Route, route_for
+from asyncrl.transport.fd_passing import hand_over
+from asyncrl.transport.shared_memory import SharedMemory, open_shared_memory
 
 Row = bytes | Place
 """Its bytes, or where they lie in shared memory."""
+
+
+class Sharing:
+    """The memory is made at the first large row, and offered once to each session.
+
+    Rows go through the socket until a server has taken it, and for good if none does.
+    """
+
+    def __init__(self, sessions: list[ClientSession]) -> None:
+        self._sessions = sessions
+        self._memory: SharedMemory | None = None
+        self._offered: dict[ClientSession, int] = {}
+        """The generation of each session when it was last offered the memory."""
+
+    def shared_memory(self) -> SharedMemory | None:
+        shared = False
+        for session in self._sessions:
+            terms = session.terms
+            shared = shared or terms.shared
+            is_new = self._offered.get(session) != terms.generation
+            if is_new and terms.door and session.state is State.OPEN:
+                self._offered[session] = terms.generation
+                self._memory = self._memory or open_shared_memory()
+                if self._memory:
+                    label = share_label(session.client, session.channel)
+                    hand_over(terms.door, label, self._memory.descriptor)
+        return self._memory if shared else None
+
+    def close(self) -> None:
+        self._sessions = []
+        self._memory = None
 
 
 class CallTarget(NamedTuple):
@@ -78,8 +114,8 @@ class RowWriter:
                 self._use(layout, ragged=False)
         route = self._route
         plan: Any = route.plan
-        if plan.row_bytes >= LARGE_ROW_BYTES and (arena := self._sharing.arena()):
-            return route, arena.write(cells, plan.row_bytes) or plan.row(cells)
+        if plan.row_bytes >= LARGE_ROW_BYTES and (shared_memory := self._sharing.shared_memory()):
+            return route, shared_memory.write(cells, plan.row_bytes) or plan.row(cells)
         return route, plan.row(cells)
 
     def ragged(self, args: Nest, kwargs: Nest, depth: int) -> tuple[Route, Row]:
@@ -109,16 +145,16 @@ class RowWriter:
         route = self._route
         plan: Any = route.plan
         size = count * plan.row_bytes
-        arena = self._sharing.arena() if size >= LARGE_ROW_BYTES else None
-        if arena and isinstance(plan, Packed) and (place := arena.reserve(size)):
+        shared_memory = self._sharing.shared_memory() if size >= LARGE_ROW_BYTES else None
+        if shared_memory and isinstance(plan, Packed) and (place := shared_memory.reserve(size)):
             _, offset, _ = place
-            plan.write_into(arena.memory[offset : offset + size], columns, count)
+            plan.write_into(shared_memory.memory[offset : offset + size], columns, count)
             return PendingRows(route, target.pin, count, WHOLE, place)
         (payload,) = plan.write_columns(columns, [count])
         return PendingRows(route, target.pin, count, WHOLE, payload)
 
     def _use(self, layout: tuple[Layout, Layout], ragged: bool) -> None:
-        plan = (ragged_plan if ragged else stacked_plan)(Branch(tuple, layout))
+        plan = (ragged_plan if ragged else stacked_plan)(Container(tuple, layout))
         target = self._target
         self._route = route_for(target.key, target.method, target.options, plan)
         self._layout = layout
@@ -126,3 +162,28 @@ class RowWriter:
         leaf = plan.leaves[0] if isinstance(plan, OneArray) else None
         self._lone_array = leaf and (leaf.shape, leaf.dtype)
         self._is_small = isinstance(plan, OneArray) and plan.row_bytes < LARGE_ROW_BYTES
+
+
+def error_of(part: Part) -> Exception:
+    return from_failure(decode([part.payload]))
+
+
+def whole_output(parts: list[Part]) -> Nest:
+    """The result of a `many`. Raises its error."""
+    batches: list[Nest] = []
+    rows: list[Nest] = []
+    for part in parts:
+        count = part.rows
+        plan = part.plan
+        payload = part.payload
+        if plan is None:
+            raise error_of(part)
+        if isinstance(plan, Stacked):
+            batches.append(plan.gather([plan.open(payload, count)], count))
+        else:
+            rows.extend(plan.read(payload, count))  # It may be an array, which += would add.
+    if not batches:
+        return stack_or_list(rows)
+    if len(batches) == 1:
+        return batches[0]
+    return map_leaves(lambda *arrays: np.concatenate(arrays), *batches)

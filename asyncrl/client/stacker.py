@@ -17,9 +17,8 @@ import weakref
 from itertools import repeat
 from typing import Any
 
-from asyncrl.client.answers import error_of
 from asyncrl.client.router import Router
-from asyncrl.client.rows import CallTarget, Row
+from asyncrl.client.rows import CallTarget, Row, error_of
 from asyncrl.concurrency.tasks import resolve
 from asyncrl.errors import Error, RequestError
 from asyncrl.nests.nest import Nest

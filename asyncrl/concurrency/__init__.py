@@ -1,1 +1,1 @@
-"""Threads, tasks, clocks, and the loop of a serial run."""
+"""Tasks, threads, clocks and the serial loop."""

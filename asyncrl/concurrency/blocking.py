@@ -1,12 +1,15 @@
-"""Waiting for another thread without `await`, and not for ever."""
+"""Waiting for another thread, or for a loop in another thread, without `await`."""
 
 import asyncio
 import concurrent.futures
+import inspect
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from asyncrl.concurrency.tasks import as_ordinary
+from asyncrl.concurrency.threads import start_thread
+from asyncrl.errors import Disconnected
 
 T = TypeVar("T")
 
@@ -35,3 +38,56 @@ def run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
     """On a loop and a thread of its own, since the caller's thread may be running a loop."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
+
+
+class LoopThread:
+    """`what` is what the loop serves, for the error that it gives once it has closed."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        self._thread = start_thread(self._what, self._main)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    def submit(self, function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        """Call on the loop, and await what it returns if that can be awaited."""
+
+        async def call() -> Any:
+            result = function()
+            return await result if inspect.isawaitable(result) else result
+
+        with self._lock:
+            if self._closed:
+                raise Disconnected(f"the {self._what} was closed")
+            return asyncio.run_coroutine_threadsafe(call(), self._loop)
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """The same, and wait for the outcome. Ctrl-C cancels the call."""
+        if threading.current_thread() is self._thread:
+            result = function()
+            if inspect.iscoroutine(result):
+                result.close()
+                raise RuntimeError(f"this would block the {self._what}'s own loop for ever")
+            return result
+        future = self.submit(function)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise Disconnected(f"the {self._what} was closed") from None
+        finally:
+            future.cancel()
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stop.wait())

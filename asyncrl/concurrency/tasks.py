@@ -89,3 +89,17 @@ def resolve(future: asyncio.Future[Any], result: Any, error: BaseException | Non
 def _as_coroutine(awaitable: Awaitable[T]) -> Coroutine[Any, Any, T]:
     """A user's function may return a future, which a group does not take."""
     return awaitable if isinstance(awaitable, Coroutine) else asyncio.wait_for(awaitable, None)
+
+
+async def despite_cancellation(work: Awaitable[Any]) -> None:
+    """For work with a time limit of its own. A cancellation is raised once it is done."""
+    task = asyncio.ensure_future(work)
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation
+    task.result()

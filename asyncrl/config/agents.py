@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
@@ -35,6 +34,8 @@ class Requirements:
     """Import and seed torch before `setup` and `learn`, if it is installed. That takes seconds."""
     learner_imports: tuple[str, ...] = ()
     """Modules that the learner's process imports while the server is still starting."""
+    server_settings: tuple[str, ...] = ()
+    """Settings that only the server and the learner read, so that a worker need not import them."""
 
     def __post_init__(self) -> None:
         if isinstance(self.learner_imports, str):
@@ -62,8 +63,7 @@ class Agent:
 
 
 def built_in_agents() -> list[str]:
-    folders = [module.name for module in pkgutil.iter_modules([str(_BUILT_IN)])]
-    return [name for name in folders if name != "parts"]
+    return sorted(settings.parent.name for settings in _BUILT_IN.glob("*/settings.py"))
 
 
 def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:

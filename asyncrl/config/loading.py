@@ -15,9 +15,9 @@ from asyncrl.checkpoints.migrations import is_readable, migrate_config, refusal
 from asyncrl.config.agents import built_in_agents, load_agent
 from asyncrl.config.objects import Given, named, named_agent, names_code
 from asyncrl.config.schema import Config
-from asyncrl.config.tables import UNSET, from_table, plain_value, suggest, to_table
+from asyncrl.config.tables import from_table, plain_value, suggest, to_table
 from asyncrl.errors import ConfigError
-from asyncrl.text import decode_text
+from asyncrl.files import decode_text
 
 DEFAULT_CONFIG = "cartpole"
 RUN_HEADING = "# asyncrl run, format "
@@ -165,26 +165,8 @@ def imports_of(table: Mapping[str, Any]) -> list[str]:
     if ":" in str(env.get("id")):
         found.append(env["id"])
     if isinstance(settings := table.get("settings"), dict):
-        if _is_name(network := settings.get("network")):
-            found.append(network)
-        if isinstance(game := settings.get("game"), str) and names_code(game):
-            found.append(game)
+        found += [name for name in settings.values() if isinstance(name, str) and names_code(name)]
     return found
-
-
-def check_environment(config: Config) -> None:
-    """Find a misspelt environment or a missing package before any process starts."""
-    is_required = load_agent(config.agent, config.import_paths).requirements.env
-    if config.env.id or config.env.factory or is_required:
-        from asyncrl.config import environments  # Agents with their own games skip Gymnasium.
-
-        environments.check(config.env.id, config.env.factory)
-    if config.env.id:  # Only making it shows wrong kwargs, or a package that it lacks.
-        config.spaces()
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and value.lower() not in ("", UNSET)
 
 
 def _path_of(source: str | os.PathLike[str]) -> Path:

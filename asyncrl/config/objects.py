@@ -119,7 +119,7 @@ def load_object(name: Any, key: str) -> Any:
         return name
     refuse_lost(name, key)
     module, _, attribute = name.rpartition(":")
-    if not module:
+    if not module or not names_code(name):
         raise ConfigError(f'{key} must look like "module:name", not {name!r}')
     found = getattr(import_module(module.removesuffix(".py"), key), attribute, None)
     if not callable(found):

@@ -1,14 +1,12 @@
 """A run's config, with a class for each table. docs/config.md describes the keys."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from asyncrl.config.registered import CarriedId
-from asyncrl.config.spaces import look_at_env, spaces_of
 from asyncrl.protocol.limits import Limits
 
 Count = Annotated[int, Meta(ge=0)]
@@ -33,10 +31,6 @@ class EnvTable:
     def start_seconds(self, failures: int) -> float:
         """The default grows with each failure in a row, since the simulator may only be slow."""
         return self.start_timeout or 10 * max(self.timeout, 1.0) * 2.0**failures
-
-    def for_its_process(self) -> "EnvTable":
-        """To be pickled for the process of `mode = "process"`."""
-        return replace(self, id=self.id and CarriedId(self.id))
 
 
 @dataclass
@@ -119,11 +113,11 @@ class Config:
     run_dir: Path | None = None
     """The run's folder, in the processes that were started with it. It is not a key of the file."""
 
+    # These import late: a worker needs no torch, and an agent with its own game no Gymnasium.
+
     def make_env(self) -> Any:
         """A new environment as Gymnasium or the factory makes it, for reading the spaces."""
-        from asyncrl.config.environments import (
-            make_env,  # Agents with their own games skip Gymnasium.
-        )
+        from asyncrl.rollout.making import make_env
 
         return make_env(self.env.id, self.env.factory, self.env.kwargs)
 
@@ -131,13 +125,13 @@ class Config:
         """What an actor plays: `make_env()`, or a vector of them if `env.vector` is set."""
         if not self.env.vector:
             return self.make_env()
-        from asyncrl.config.environments import make_vector
+        from asyncrl.rollout.making import make_vector
 
         return make_vector(self.env.id, self.env.kwargs, self.env.vector, self.make_env)
 
     def served(self, module: Any, methods: Iterable[str] = ()) -> Any:
         """A `TorchModel` of the module, with the options of `[server]`."""
-        from asyncrl.models.torch.model import TorchModel  # Workers never load torch.
+        from asyncrl.models.torch.model import TorchModel
 
         table = self.server
         return TorchModel(
@@ -151,4 +145,6 @@ class Config:
 
     def spaces(self) -> tuple[Any, Any]:
         """The observation space and the action space, from an environment that is closed again."""
+        from asyncrl.rollout.survey import look_at_env, spaces_of
+
         return look_at_env(self, spaces_of)

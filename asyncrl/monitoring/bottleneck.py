@@ -10,8 +10,8 @@ the limit: the room of a queue, or round trips.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from asyncrl.agent.reports import WorkerSeconds
 from asyncrl.monitoring.records import KeyRates
+from asyncrl.reports import WorkerSeconds
 
 # Shares of the time
 _ALWAYS_BUSY = 0.9

@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from asyncrl.agent.reports import WorkerSeconds
 from asyncrl.protocol.stats import JobsStats, QueueStats, ReplayStats, ServerStats
+from asyncrl.reports import WorkerSeconds
 
 Line: TypeAlias = dict[str, int | float | str | None]
 """A line of the metrics: the `Figures`, then the agent's own and an evaluation's, by name."""

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from asyncrl.agent import names
-from asyncrl.agent.reports import WorkerSeconds
+from asyncrl import names
 from asyncrl.client.client import Client
 from asyncrl.monitoring.bottleneck import Observed, bottleneck, busy_shares
 from asyncrl.monitoring.records import KeyRates, Load, Reading, RunStatus, Status
 from asyncrl.monitoring.stalls import stalls_of
 from asyncrl.protocol.stats import KeyStats
+from asyncrl.reports import WorkerSeconds
 
 _WINDOW_SECONDS = 2.0
 _MOST_WINDOWS = 5  # to wait for a report from workers whose loops are held up

@@ -34,7 +34,7 @@ class RaggedLeaf(msgspec.Struct, frozen=True):
     dtype: np.dtype[Any] | None = None
 
 
-class Branch(msgspec.Struct, frozen=True):
+class Container(msgspec.Struct, frozen=True):
     kind: Any
     """`tuple`, `list`, `dict`, or the stand-in of a named tuple."""
     children: tuple["Layout", ...]
@@ -42,9 +42,9 @@ class Branch(msgspec.Struct, frozen=True):
     """Of a dict."""
 
 
-Layout: TypeAlias = Leaf | RaggedLeaf | Branch | None
+Layout: TypeAlias = Leaf | RaggedLeaf | Container | None
 
-NO_KEYWORDS = Branch(dict, ())
+NO_KEYWORDS = Container(dict, ())
 
 
 class _KeysWithBools(tuple[str | int, ...]):
@@ -74,7 +74,7 @@ def shared_layout(one: Layout, other: Layout) -> Layout:
     """
     if one == other:
         return one
-    if not (isinstance(one, Branch) and isinstance(other, Branch)):
+    if not (isinstance(one, Container) and isinstance(other, Container)):
         return None
     named = {one.kind, other.kind} - {tuple}
     kind = named.pop() if named else tuple
@@ -86,19 +86,19 @@ def shared_layout(one: Layout, other: Layout) -> Layout:
         children.append(shared_layout(*pair))
         if children[-1] is None and pair != (None, None):
             return None
-    return Branch(kind, tuple(children), one.keys)
+    return Container(kind, tuple(children), one.keys)
 
 
 def leaves_of(layout: Layout) -> list[Any]:
     """Each `Leaf`, or each `RaggedLeaf`, in order. None is no leaf."""
-    if isinstance(layout, Branch):
+    if isinstance(layout, Container):
         return [leaf for child in layout.children for leaf in leaves_of(child)]
     return [] if layout is None else [layout]
 
 
 def rebuild(layout: Layout, leaves: Iterator[Any]) -> Nest:
     """The nest of this layout, with `leaves` in the places of its own."""
-    if type(layout) is not Branch:
+    if type(layout) is not Container:
         return None if layout is None else next(leaves)
     children = []
     for child in layout.children:
@@ -114,7 +114,7 @@ def rebuild_rows(layout: Layout, columns: Iterator[Iterable[Any]], count: int) -
 
     No Python runs for a row, which is what makes a large message cheap.
     """
-    if type(layout) is not Branch:
+    if type(layout) is not Container:
         return repeat(None, count) if layout is None else next(columns)
     children = [rebuild_rows(child, columns, count) for child in layout.children]
     rows = zip(*children, strict=True) if children else repeat((), count)
@@ -128,7 +128,7 @@ def rebuild_rows(layout: Layout, columns: Iterator[Iterable[Any]], count: int) -
 
 def describe_layout(layout: Layout) -> Any:
     match layout:
-        case Branch(kind, children, keys):
+        case Container(kind, children, keys):
             described = [describe_layout(child) for child in children]
             if kind is dict:
                 return ["dict", described, keys]
@@ -151,7 +151,7 @@ def read_layout(described: Any, stacks: bool, depth: int) -> Layout:
             if depth == 0:
                 raise too_deep()
             read = tuple(read_layout(child, stacks, depth - 1) for child in children)
-            return _read_branch(_CONTAINERS[name], read, rest)
+            return _read_container(_CONTAINERS[name], read, rest)
         case ["array", str(dtype), list(shape)] if stacks and _is_shape(shape):
             return Leaf(tuple(shape), dtype_named(dtype))
         case ["text", list(shape)] if stacks and _is_shape(shape):
@@ -163,18 +163,18 @@ def read_layout(described: Any, stacks: bool, depth: int) -> Layout:
     raise ValueError("a part of it is neither a container nor a leaf")
 
 
-def _read_branch(kind: Any, children: tuple[Layout, ...], rest: list[Any]) -> Branch:
+def _read_container(kind: Any, children: tuple[Layout, ...], rest: list[Any]) -> Container:
     """`rest` has a dict's keys, or a named tuple's label."""
     if kind is dict:
         keys = plain_keys.__wrapped__(*rest[0])
         if len(keys) == len(children):
-            return Branch(dict, children, keys)
+            return Container(dict, children, keys)
     elif kind is tuple and len(rest) == 1 and isinstance(rest[0], str):
         named = stand_in_for(rest[0])
         if len(named._fields) == len(children):
-            return Branch(named, children)
+            return Container(named, children)
     else:
-        return Branch(kind, children)
+        return Container(kind, children)
     raise ValueError("a container has more or fewer items than names")
 
 

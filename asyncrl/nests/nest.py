@@ -159,6 +159,21 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     return None if nest is None else function(nest, *others)
 
 
+def map_by_example(function: Callable[[Any, Any], Any], nest: Nest, example: Nest) -> Nest:
+    """Apply `function` to each leaf and to what the example has in its place, which may be None."""
+    if isinstance(nest, dict):
+        known = example if isinstance(example, Mapping) else {}
+        return {key: map_by_example(function, item, known.get(key)) for key, item in nest.items()}
+    if not isinstance(nest, tuple | list):
+        return function(nest, example)
+    places = dict(enumerate(example)) if isinstance(example, tuple | list) else {}
+    items = [map_by_example(function, item, places.get(index)) for index, item in enumerate(nest)]
+    if isinstance(nest, list):
+        return items
+    has_same_fields = getattr(example, "_fields", None) == getattr(nest, "_fields", ())
+    return tuple_like(example if has_same_fields else nest, items)
+
+
 def tuple_like(original: Any, items: list[Any]) -> tuple[Any, ...]:
     """Named tuples keep their names, and so do those of torch, such as the result of `max`."""
     if hasattr(original, "_make"):

@@ -27,7 +27,7 @@ from asyncrl.nests.codec import decode, pack, unpack
 from asyncrl.nests.layouts import (
     NO_KEYWORDS,
     TEXT,
-    Branch,
+    Container,
     Layout,
     RaggedLeaf,
     describe_layout,
@@ -263,7 +263,7 @@ def stacked_plan(layout: Layout) -> Stacked:
     found = leaves_of(layout)
     if any(leaf.dtype == TEXT for leaf in found):
         return WithText(layout)
-    as_a_call = Branch(tuple, (Branch(tuple, tuple(found)), NO_KEYWORDS))
+    as_a_call = Container(tuple, (Container(tuple, tuple(found)), NO_KEYWORDS))
     if len(found) == 1 and layout in (found[0], as_a_call):
         return OneArray(layout)
     return Packed(layout)
@@ -290,8 +290,8 @@ def capture_ragged(row: Nest, cells: list[Any], depth: int = MAX_DEPTH) -> Layou
         for item in row.values() if kind is dict else row:
             children.append(capture_ragged(item, cells, depth - 1))
         if kind is dict:
-            return Branch(dict, tuple(children), plain_keys(*row))
-        return Branch(tuple, tuple(children))
+            return Container(dict, tuple(children), plain_keys(*row))
+        return Container(tuple, tuple(children))
     if row is None or kind is bytes or (kind is str and row.isascii()):
         cells.append(row)
         return _PLAIN

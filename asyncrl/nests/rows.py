@@ -16,7 +16,7 @@ import numpy as np
 from asyncrl.errors import RequestError
 from asyncrl.nests.layouts import (
     TEXT,
-    Branch,
+    Container,
     Layout,
     Leaf,
     leaves_of,
@@ -74,15 +74,15 @@ def capture(row: Nest, cells: list[Any], depth: int = MAX_DEPTH, lend: float = m
         for item in row.values() if kind is dict else row:
             children.append(capture(item, cells, depth - 1, lend))
         if kind is dict:
-            return Branch(dict, tuple(children), plain_keys(*row))
-        return Branch(kind, tuple(children))
+            return Container(dict, tuple(children), plain_keys(*row))
+        return Container(kind, tuple(children))
     if row is None:
         return None
     row = plain(row)
     if isinstance(row, tuple):
         unnamed = capture(tuple(row), cells, depth, lend)
-        assert isinstance(unnamed, Branch)
-        return Branch(type(row), unnamed.children)
+        assert isinstance(unnamed, Container)
+        return Container(type(row), unnamed.children)
     if type(row) in (str, bytes):
         row = text_array([row]).reshape(())
     elif isinstance(row, np.generic | complex):
@@ -172,10 +172,10 @@ def capture_columns(
     """
     if type(nest) is tuple and depth:
         children = [capture_columns(item, columns, count, depth - 1) for item in nest]
-        return Branch(tuple, tuple(children))
+        return Container(tuple, tuple(children))
     if type(nest) is dict and depth:
         children = [capture_columns(item, columns, count, depth - 1) for item in nest.values()]
-        return Branch(dict, tuple(children), plain_keys(*nest))
+        return Container(dict, tuple(children), plain_keys(*nest))
     nest = plain(nest)
     if type(nest) is np.ndarray and nest.ndim and count in (None, len(nest)):
         columns.append(nest)
@@ -204,8 +204,8 @@ def layout_of(batch: Nest) -> Layout:
     if kind is np.ndarray:
         return Leaf(batch.shape[1:], batch.dtype)
     if kind is dict:
-        return Branch(dict, tuple(map(layout_of, batch.values())), plain_keys(*batch))
-    return None if batch is None else Branch(kind, tuple(map(layout_of, batch)))
+        return Container(dict, tuple(map(layout_of, batch.values())), plain_keys(*batch))
+    return None if batch is None else Container(kind, tuple(map(layout_of, batch)))
 
 
 def cut(batch: Nest, start: int, stop: int) -> Nest:

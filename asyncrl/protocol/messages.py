@@ -149,7 +149,7 @@ class Header(NamedTuple):
         raise RequestError("the message's header is malformed")
 
 
-def message(notice: Notice, body: Nest = None, number: int = 0) -> Frames:
+def encode_notice(notice: Notice, body: Nest = None, number: int = 0) -> Frames:
     """A server's message, as frames. The body's arrays must not change until they are dropped."""
     frames = body.frames if type(body) is Encoded else encode(body, copy=False)
     return [Header(notice, number).pack(), *frames]

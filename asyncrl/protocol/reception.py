@@ -2,7 +2,7 @@
 
 Messages come in on *links*, each of which is one connection. A link that has said hello is a `Peer`
 of a `Session`. A client has a session for each of its channels, and they end together. Each new
-request gets a record, and goes to the `Host`, which does the work.
+request gets a record, and goes to the `Owner`, which does the work.
 """
 
 import functools
@@ -23,11 +23,10 @@ from asyncrl.protocol.messages import (
     Notice,
     Op,
     check_size,
-    message,
+    encode_notice,
 )
-from asyncrl.protocol.records import Call, Record
 from asyncrl.protocol.routes import Slots, Table, read_route
-from asyncrl.protocol.server_session import Peer, Request, Session
+from asyncrl.protocol.server_session import CallMessage, Peer, Record, Request, Session
 from asyncrl.protocol.stream import Dropped, Stream, no_memory
 
 _MOST_LANES = 100_000  # Each has its own credit, so without this a flood could make up names.
@@ -35,7 +34,7 @@ _MOST_RUNS = 1 << 16
 _CALL = bytes([CALL])
 
 
-class Host(Protocol):
+class Owner(Protocol):
     """Implemented by `server.frontend.Frontend`."""
 
     def send(self, link: Any, frames: Frames) -> bool:
@@ -45,7 +44,7 @@ class Host(Protocol):
         """Run it once the work at hand has had the chance to send more."""
 
     def introduce(self, link: Any) -> Introduction:
-        """The fields of a welcome that only the host knows."""
+        """The fields of a welcome that only the owner knows."""
 
     def evict(self, client: str, cause: str) -> None:
         """Log the cause, and call `Reception.end_client` with it."""
@@ -56,17 +55,17 @@ class Host(Protocol):
     def run(self, record: Record, request: Request) -> None:
         """Start the work. It ends with `reply` or `fail` on the session, unless it is stopped."""
 
-    def infer(self, call: Call) -> None:
+    def infer(self, message: CallMessage) -> None:
         """The same for a model call, which ends with `answer` or `fail`."""
 
 
 class Reception:
-    def __init__(self, host: Host, limits: Limits, session_timeout: float) -> None:
+    def __init__(self, owner: Owner, limits: Limits, session_timeout: float) -> None:
         self.epoch = uuid.uuid4().hex
         self.now = 0.0
         self.clients: dict[str, dict[str, Session]] = {}
         """Each client's sessions, by channel."""
-        self._host = host
+        self._owner = owner
         self._limits = limits
         self._session_timeout = session_timeout
         self._peers: dict[Hashable, Peer] = {}
@@ -89,7 +88,7 @@ class Reception:
         if session := self.clients.get(client, {}).get(channel):
             session.memory = memory
             if session.peer:
-                session.peer.stream.send(message(Notice.SHARED))
+                session.peer.stream.send(encode_notice(Notice.SHARED))
 
     def silent_clients(self) -> list[str]:
         """Those that have been silent for longer than the session timeout."""
@@ -103,7 +102,7 @@ class Reception:
         return [one.peer for one in self.clients.get(client, {}).values() if one.peer]
 
     def notify_all(self, notice: Notice, body: Nest, channel: str | None = None) -> None:
-        frames = message(notice, body)
+        frames = encode_notice(notice, body)
         for peer in list(self._peers.values()):
             if channel in (None, peer.session.channel):
                 peer.stream.send_ahead(frames)  # or they would pile up behind an unread reply
@@ -112,14 +111,14 @@ class Reception:
         """With a cause, the client fails its requests. Otherwise it sends most of them again."""
         for session in self.clients.pop(name, {}).values():
             if peer := self._detach(session):
-                peer.stream.send_ahead(message(Notice.STRANGER, cause))
+                peer.stream.send_ahead(encode_notice(Notice.STRANGER, cause))
             session.end()
 
     def close(self, cause: str | None) -> None:
         self._closed = True
         for peer in list(self._peers.values()):
             self._detach(peer.session)
-            peer.stream.send_ahead(message(Notice.CLOSING, cause))
+            peer.stream.send_ahead(encode_notice(Notice.CLOSING, cause))
         for name in list(self.clients):
             self.end_client(name)
 
@@ -165,29 +164,29 @@ class Reception:
             payload = frame[rows_at:]
             plan = route.plan
             size = rows * plan.row_bytes if flags & SHARED else len(payload)
-            call = Call(session, number, route.lane, size + len(route.options))
-            if call.size > self._limits.message_bytes:
-                check_size(Op.INFER, call.size, self._limits)
+            message = CallMessage(session, number, route.lane, size + len(route.options))
+            if message.size > self._limits.message_bytes:
+                check_size(Op.INFER, message.size, self._limits)
             if flags & SHARED:
-                call.chunks = _shared_chunks(session, payload, size, plan.row_bytes)
+                message.chunks = _shared_chunks(session, payload, size, plan.row_bytes)
             else:
-                call.chunks = [plan.open(payload, rows)]
+                message.chunks = [plan.open(payload, rows)]
         except RequestError as error:
             self._refuse(peer, number, error)
             return
-        call.route = route
-        call.rows = rows
-        call.flags = flags
-        call.floor = floor
-        call.pin = None if pin < 0 else pin
-        if self._admit(peer, call):
-            session.start(self._host.infer, call)
+        message.route = route
+        message.rows = rows
+        message.flags = flags
+        message.floor = floor
+        message.pin = None if pin < 0 else pin
+        if self._admit(peer, message):
+            session.start(self._owner.infer, message)
 
     def _on_message(self, peer: Peer, header: Header, body: Frames) -> None:
         session = peer.session
         session.forget(header.received)
         if header.kind == Notice.PING:
-            peer.stream.send_ahead(message(Notice.PONG))
+            peer.stream.send_ahead(encode_notice(Notice.PONG))
         elif header.kind == Op.LEAVE:
             self.end_client(session.client)
         else:
@@ -214,7 +213,7 @@ class Reception:
             return False
         credit = session.credit
         if len(credit.used) < _MOST_LANES and credit.take(
-            lane, record.size, self._host.always_admitted
+            lane, record.size, self._owner.always_admitted
         ):
             session.records[record.id] = record
             return True
@@ -226,12 +225,12 @@ class Reception:
         if known := peer.session.records.get(number):  # It was taken when it first came.
             peer.session.send_again(known)
         else:  # No budget counts it, so it must not wait behind a reply that is never read.
-            peer.stream.send_ahead(message(Notice.FAILURE, to_failure(error), number))
+            peer.stream.send_ahead(encode_notice(Notice.FAILURE, to_failure(error), number))
 
     def _hang_up(self, link: Hashable, cause: RequestError) -> None:
         if peer := self._peers.get(link):
             self._detach(peer.session)
-        self._host.send(link, message(Notice.CLOSING, str(cause)))
+        self._owner.send(link, encode_notice(Notice.CLOSING, str(cause)))
 
     def _run(self, session: Session, body: Frames, record: Record) -> None:
         op, _ = record.lane
@@ -245,7 +244,7 @@ class Reception:
             settle = session.cancel if op == Op.CANCEL else session.confirm
             settle(number)
         else:
-            self._host.run(record, request)
+            self._owner.run(record, request)
 
     def _from_stranger(self, link: Hashable, frames: Frames) -> None:
         """A message on a link that has no session."""
@@ -258,13 +257,13 @@ class Reception:
             for session in self.clients.get(header.name, {}).values():
                 session.heard = self.now
         else:
-            self._host.send(link, message(Notice.STRANGER))
+            self._owner.send(link, encode_notice(Notice.STRANGER))
 
     def _welcome(self, link: Hashable, client: str, hello: Hello) -> None:
         channel = hello.channel.value
         sessions = self.clients.setdefault(client, {})
         if channel not in sessions:
-            evict = functools.partial(self._host.evict, client)
+            evict = functools.partial(self._owner.evict, client)
             sessions[channel] = Session(client, channel, self._limits, evict)
         elif hello.attempt <= sessions[channel].attempt:
             return
@@ -282,9 +281,9 @@ class Reception:
             session_timeout=self._session_timeout,
             limits=self._limits,
             shared=session.memory is not None,
-            **self._host.introduce(link),
+            **self._owner.introduce(link),
         )
-        peer.stream.send(message(Notice.WELCOME, welcome.as_nest()))
+        peer.stream.send(encode_notice(Notice.WELCOME, welcome.as_nest()))
 
     def _attach(self, link: Hashable, session: Session) -> Peer:
         has_gap = False
@@ -292,12 +291,12 @@ class Reception:
         def transmit(frames: Frames) -> None:
             nonlocal has_gap
             # Nothing may follow a gap. The client connects again, and is sent what it missed.
-            has_gap = has_gap or not self._host.send(link, frames)
+            has_gap = has_gap or not self._owner.send(link, frames)
             if has_gap and session.peer is peer:
                 self._detach(session)
 
         def defer(function: Callable[[], None]) -> None:
-            self._host.defer(functools.partial(session.guard, function))
+            self._owner.defer(functools.partial(session.guard, function))
 
         limits = self._limits
         largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)

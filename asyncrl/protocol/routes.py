@@ -12,7 +12,7 @@ import msgpack
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import unpack
-from asyncrl.nests.layouts import Branch, Layout
+from asyncrl.nests.layouts import Container, Layout
 from asyncrl.nests.plans import Plan, read_plan
 from asyncrl.protocol.messages import LONGEST_NAME, Op
 
@@ -40,7 +40,7 @@ class Route:
 
 def _keywords_of(layout: Layout) -> Layout:
     match layout:
-        case Branch(children=(_, keywords)):
+        case Container(children=(_, keywords)):
             return keywords
     return None
 

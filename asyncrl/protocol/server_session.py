@@ -11,25 +11,116 @@ pass a hard cap, the session ends.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from asyncrl.errors import Error, RequestError, raised_by, to_failure
-from asyncrl.nests.codec import frame_bytes
+from asyncrl.nests.codec import Frames, frame_bytes
 from asyncrl.nests.nest import Nest
+from asyncrl.nests.plans import Chunk
 from asyncrl.protocol import bodies
-from asyncrl.protocol.credit import Credit
+from asyncrl.protocol.credit import Credit, Lane
 from asyncrl.protocol.frames import Part, answer_chunks
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Notice, Op, message
-from asyncrl.protocol.records import Call, Record
+from asyncrl.protocol.messages import Notice, Op, encode_notice
 from asyncrl.protocol.routes import Route, Slots, Table
 from asyncrl.protocol.stream import PIECE_BYTES, Stream, no_memory
 
 T = TypeVar("T")
 
 _UNREAD_BUDGETS = 4  # times the credit: the bytes of unread replies at which a session is behind
+
+
+class Record:
+    """One request. It is kept so that a request that is sent again is not run again."""
+
+    over = False
+    """It has its reply, or no one waits for one."""
+    stop: Callable[[Any], object] | None = None
+    """While it is at work: takes the record, and ends that work."""
+    reply: Frames | None = None
+    reply_bytes = 0
+    sent_on: int | None = None
+    """The session's `attempt` when the reply was last sent."""
+
+    def __init__(self, session: "Session", number: int, lane: Lane, size: int) -> None:
+        self.session = session
+        self.id = number
+        self.lane = lane
+        self.size = size
+        """In bytes, as credit counts them."""
+
+
+class CallMessage(Record):
+    """The rows of one message, on their way through one batch or several."""
+
+    route: Route
+    rows: int
+    chunks: list[Chunk]
+    flags: int
+    floor: int
+    """The newest version that the client has seen. A replica catches up with it first."""
+    pin: int | None
+    parts: list[Part] | None = None
+    """The reply, unless the call was refused as a whole."""
+
+    # The key's batcher fills these in.
+    bucket: tuple[Hashable, Any]
+    """What its rows are like, and its version. Only rows of one bucket can share a batch."""
+    arrived: float
+    due: bool = False
+    """`min_batch` must not hold it back."""
+    taken = 0
+    """How many of its rows have left the backlog."""
+    version: Any = None
+    """The version that it holds, if it must run on one."""
+    answered: dict[int, Part] | None = None
+    """By their first row, while it has some parts and not all."""
+    answered_rows = 0
+    answered_bytes = 0
+    withdrawn: frozenset[int] = frozenset()
+    """Rows whose callers have left."""
+
+    def add_part(self, start: int, part: Part) -> list[Part]:
+        """Keep the part that begins at row `start`. Returns the answer, or none of it yet.
+
+        An answer that grows too large before its last part fails as a whole.
+        """
+        self.answered = self.answered or {}
+        self.answered[start] = part
+        self.answered_rows += part.rows
+        self.answered_bytes += len(part.payload)
+        self.session.unfinished_bytes += len(part.payload)
+        if self.answered_rows == self.rows:
+            return [self.answered[first] for first in sorted(self.answered)]
+        limit = self.session.limits.message_bytes
+        if self.answered_bytes <= limit:
+            self.session.enforce_cap()
+            return []
+        error = RequestError(
+            f"the answer to {self.rows:,} rows of {self.route.key!r} is over the limit "
+            f"message_bytes ({limit:,}) after {self.answered_rows:,} of them; send fewer at once"
+        )
+        return [Part.failed(self.rows, part.version, error)]
+
+    def drop_parts(self) -> None:
+        self.session.unfinished_bytes -= self.answered_bytes
+        self.answered = None
+        self.answered_bytes = 0
+
+    def cut(self, start: int, stop: int) -> list[Chunk]:
+        """The chunks of these rows."""
+        width = self.route.plan.width
+        start = start * width
+        stop = stop * width
+        found = []
+        for chunk in self.chunks:
+            if start < len(chunk) and stop > 0:
+                found.append(chunk[max(start, 0) : stop])
+            start = start - len(chunk)
+            stop = stop - len(chunk)
+        return found
 
 
 @dataclass(eq=False, slots=True)
@@ -126,7 +217,7 @@ class Session:
     def reply(self, record: Record, result: Nest) -> None:
         """`result` must not change afterwards."""
         try:
-            record.reply = message(Notice.RESULT, result, record.id)
+            record.reply = encode_notice(Notice.RESULT, result, record.id)
         except Exception as error:
             self.fail(record, error)
             self._release(record.id)  # The client will never know that it holds anything.
@@ -138,16 +229,16 @@ class Session:
             error = RequestError(no_memory("the server", "{} on {!r}".format(*record.lane)))
         elif not isinstance(error, Error):
             error = raised_by("{} on {!r}".format(*record.lane), error)
-        record.reply = message(Notice.FAILURE, to_failure(error), record.id)
+        record.reply = encode_notice(Notice.FAILURE, to_failure(error), record.id)
         self._finish(record, frame_bytes(record.reply))
 
-    def answer(self, call: Call, parts: list[Part]) -> None:
+    def answer(self, message: CallMessage, parts: list[Part]) -> None:
         size = 0
         for part in parts:
             size += len(part.payload)
-        call.parts = parts
-        call.chunks = []
-        self._finish(call, size)
+        message.parts = parts
+        message.chunks = []
+        self._finish(message, size)
 
     def send_again(self, record: Record) -> None:
         """Answer a repeated id. A connection that has had the reply gets only so many copies."""
@@ -227,7 +318,7 @@ class Session:
         if record.reply:
             peer.stream.send(record.reply, urgent=False)
             return
-        if not (isinstance(record, Call) and record.parts):
+        if not (isinstance(record, CallMessage) and record.parts):
             return
         chunks = answer_chunks(record.id, record.parts, peer.layouts)
         if size > PIECE_BYTES:

@@ -16,8 +16,7 @@ import numpy as np
 from asyncrl.errors import ConfigError, RequestError
 from asyncrl.nests.nest import Array, Nest
 from asyncrl.nests.rows import as_batch, count_rows
-from asyncrl.replay.columns import BLOCK_BYTES, row_bytes, runs, slots_of
-from asyncrl.replay.pages import release
+from asyncrl.replay.columns import BLOCK_BYTES, release, row_bytes, runs, slots_of
 from asyncrl.replay.spans import Episodes, Ids
 from asyncrl.replay.storage import Storage
 from asyncrl.replay.tree import SumTree

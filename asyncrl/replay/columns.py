@@ -1,17 +1,21 @@
 """Items that are alike, as one array for each leaf. An item's row is its slot."""
 
+import ctypes
 import math
+import mmap
 from collections.abc import Iterator
 
 import numpy as np
 
-from asyncrl.nests.layouts import Branch, Layout
+from asyncrl.nests.layouts import Container, Layout
 from asyncrl.nests.nest import Array, Nest, leaves, map_leaves, plain
 from asyncrl.nests.rows import cut, layout_of
-from asyncrl.replay.pages import release
 
 BLOCK_BYTES = 4 << 20
 """Memory is given back in blocks of this size."""
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def runs(start: int, stop: int, capacity: int, most: int = 0) -> Iterator[tuple[slice, slice]]:
@@ -42,7 +46,7 @@ def row_bytes(batch: Nest) -> int | None:
 
 def in_order_of(layout: Layout, nest: Nest) -> Nest:
     """`nest` with the keys of its dicts in the layout's order, wherever they are the same keys."""
-    if not isinstance(layout, Branch):
+    if not isinstance(layout, Container):
         return nest
     kind, children, keys = layout.kind, layout.children, layout.keys
     nest = plain(nest)
@@ -115,3 +119,14 @@ class Columns:
     def views(self, start: int, stop: int) -> list[Nest]:
         spans = runs(start, stop, self._capacity)
         return [cut(self._nest, slots.start, slots.stop) for slots, _ in spans]
+
+
+def release(array: Array) -> None:
+    """Free the pages that lie wholly inside it. Its values are lost, and it stays safe to read."""
+    if array.dtype.hasobject or not (array.flags.c_contiguous and array.flags.writeable):
+        return
+    address = array.ctypes.data
+    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    stop = (address + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < stop:
+        _madvise(start, stop - start, mmap.MADV_DONTNEED)

@@ -17,8 +17,7 @@ from asyncrl.errors import RequestError
 from asyncrl.nests.codec import decode, pack
 from asyncrl.nests.nest import Array, Nest, map_leaves
 from asyncrl.nests.rows import assemble, capture
-from asyncrl.replay.columns import BLOCK_BYTES, Columns, in_order_of, row_bytes
-from asyncrl.replay.pages import release
+from asyncrl.replay.columns import BLOCK_BYTES, Columns, in_order_of, release, row_bytes
 from asyncrl.replay.ragged import decoded_bytes, pack_rows, stack_alike, stack_window
 
 _MOST_GROWTH = 80  # the memory of a decoded item, for each of its packed bytes: an empty dict's

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent.metrics import Tally
 from asyncrl.config.schema import Config
 from asyncrl.rollout.environment import Environment
+from asyncrl.rollout.tally import Tally
 from asyncrl.rollout.vector import VectorEnvironment
 
 

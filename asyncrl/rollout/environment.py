@@ -19,21 +19,21 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agent.metrics import Tally
-from asyncrl.concurrency.finishing import despite_cancellation
-from asyncrl.concurrency.interrupting import interruptible, interrupting, under_way
+from asyncrl.concurrency.clocks import Watchdog
 from asyncrl.concurrency.serial import is_serial
-from asyncrl.concurrency.watchdog import Watchdog
+from asyncrl.concurrency.tasks import despite_cancellation
 from asyncrl.config.agents import load_agent
-from asyncrl.config.env_failures import TRIES, cause_of, pause_after, warn_once
 from asyncrl.config.schema import Config
 from asyncrl.errors import FORGOTTEN_AWAIT, ConfigError, Error
 from asyncrl.log import log
-from asyncrl.rollout import outcomes
-from asyncrl.rollout.hosts import HOSTS, Host
+from asyncrl.rollout import checks
+from asyncrl.rollout.failures import TRIES, cause_of, pause_after, warn_once
+from asyncrl.rollout.hosting.hosts import HOSTS, Host
+from asyncrl.rollout.hosting.interrupting import interruptible, interrupting, under_way
 from asyncrl.rollout.masks import mask_in, mask_of_agent
+from asyncrl.rollout.multi_agent import MultiAgent
 from asyncrl.rollout.normalisers import Statistics
-from asyncrl.rollout.several import SeveralAgents
+from asyncrl.rollout.tally import Tally
 
 TRUE_RETURN = "true_return"
 """The metric for the return in `info["episode"]`, which reward wrappers further out leave alone."""
@@ -55,7 +55,7 @@ class Environment:
         self.config = config
         self.tally = tally
         self.watchdog = Watchdog(config.env.timeout, "env.timeout")
-        self.several: SeveralAgents | None = None
+        self.multi_agent: MultiAgent | None = None
         self.may_have_mask_method = True
         self.is_strict = False
         """Whether an observation that does not fit its space fails it, whatever the agent is."""
@@ -68,8 +68,8 @@ class Environment:
         """The host's, once the environment is made."""
         self._seed: int | None = None
         """For the first `reset` of a new environment."""
-        self._shapes: outcomes.Shapes = None
-        self._casts: outcomes.Casts = None
+        self._shapes: checks.Shapes = None
+        self._casts: checks.Casts = None
         self._borrowed: Statistics = []
         self._normalises = False
         self._has_warned = False
@@ -151,8 +151,8 @@ class Environment:
     def finish_reset(self, result: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = result
         self._check(observation)
-        if self.several:
-            self.several.begin(observation)
+        if self.multi_agent:
+            self.multi_agent.begin(observation)
         return observation, info
 
     def start_step(self, action: Any) -> Any:
@@ -171,13 +171,13 @@ class Environment:
         """Returns it with its reward as a number."""
         observation, reward, terminated, truncated, info = outcome
         self._check(observation)
-        if self.several:
-            return self._count_several(self.several, outcome)
-        if type(reward) not in outcomes.NUMBERS:
-            reward = outcomes.one_reward(reward)
+        if self.multi_agent:
+            return self._count_agents(self.multi_agent, outcome)
+        if type(reward) not in checks.NUMBERS:
+            reward = checks.one_reward(reward)
             outcome = observation, reward, terminated, truncated, info
         self.episode_return += float(reward)
-        if not abs(self.episode_return) < outcomes.LARGEST_REWARD:
+        if not abs(self.episode_return) < checks.LARGEST_REWARD:
             raise ValueError(f"the reward is {reward}")
         self.tally.steps += 1
         if terminated or truncated:
@@ -196,7 +196,11 @@ class Environment:
         if masks is NotImplemented:
             self.may_have_mask_method = False
             return None
-        if self.several and self.several.acting > 1 and not isinstance(masks, Mapping | None):
+        if (
+            self.multi_agent
+            and self.multi_agent.acting > 1
+            and not isinstance(masks, Mapping | None)
+        ):
             raise ConfigError(
                 "several agents act at once, so action_masks() must be a dict by agent"
             )
@@ -219,15 +223,15 @@ class Environment:
     # Checking and counting
 
     def _check(self, observation: Any) -> None:
-        if self.several:
-            self._object_to_misfits(self.several.misfits(observation))
-        elif outcomes.plain_shape(observation) != self._shapes and self._shapes is not None:
-            self._object_to_misfits(outcomes.misfits(observation, self._shapes))
-        if self.is_strict and self.several:
-            observation = self.several.as_cast(observation)
+        if self.multi_agent:
+            self._object_to_misfits(self.multi_agent.misfits(observation))
+        elif checks.plain_shape(observation) != self._shapes and self._shapes is not None:
+            self._object_to_misfits(checks.misfits(observation, self._shapes))
+        if self.is_strict and self.multi_agent:
+            observation = self.multi_agent.as_cast(observation)
         elif self.is_strict:
-            observation = outcomes.as_cast(observation, self._casts)
-        if found := outcomes.not_finite(observation):
+            observation = checks.as_cast(observation, self._casts)
+        if found := checks.not_finite(observation):
             if found == "NaN":
                 raise ValueError("the observation holds NaN")
             self._object_to("the observation holds infinity; clip it to finite bounds")
@@ -249,8 +253,8 @@ class Environment:
     def _begin(self, options: Any) -> None:
         self.episode_return = 0.0
 
-    def _count_several(self, several: SeveralAgents, outcome: Outcome) -> Outcome:
-        steps, mean_return = several.count(outcome)
+    def _count_agents(self, multi_agent: MultiAgent, outcome: Outcome) -> Outcome:
+        steps, mean_return = multi_agent.count(outcome)
         self.tally.steps += steps
         if mean_return is not None:
             self._count_episodes([mean_return], None, ended=[True])
@@ -260,7 +264,7 @@ class Environment:
         self.tally.returns += returns
         self._failures = 0
         if info:
-            for recorded in outcomes.recorded_returns(info, ended):
+            for recorded in checks.recorded_returns(info, ended):
                 self.tally.metrics.add({TRUE_RETURN: recorded})
 
     # Making, failing and closing
@@ -308,10 +312,10 @@ class Environment:
     def _adopt(self, host: Host, fresh_normalisers: list[str]) -> None:
         space = self.declared("observation_space")
         if callable(space) and self.declared("has_several_agents"):
-            self.several = SeveralAgents(space)
+            self.multi_agent = MultiAgent(space)
         else:
             space, rows = self._observation_space()
-            self._shapes, self._casts = outcomes.shapes_of(space, rows), outcomes.casts_of(space)
+            self._shapes, self._casts = checks.shapes_of(space, rows), checks.casts_of(space)
             if seed := getattr(self.declared("action_space"), "seed", None):
                 seed(self._draw_seed())
         self._normalises = bool(fresh_normalisers)

@@ -1,17 +1,35 @@
-"""Looking at an environment's agents where no actor plays: in `setup`, `learn` or an export."""
+"""Looking at an environment where no actor plays: in `setup`, `learn` or an export.
+
+The environment is made only for this. It gets what an actor's does: the thread or the process of
+`env.mode`, a time limit there, and more tries.
+"""
 
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from asyncrl.concurrency.blocking import run_apart
+from asyncrl.concurrency.blocking import BlockingCall, run_apart
+from asyncrl.concurrency.threads import start_thread
+from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
-from asyncrl.config.spaces import look_at_env
+from asyncrl.errors import ConfigError
+from asyncrl.log import log
+from asyncrl.rollout.failures import TRIES, cause_of, fix_for, pause_after
+from asyncrl.rollout.hosting.fork_server import ENV_FORKS
+from asyncrl.rollout.hosting.remote import Remote
 from asyncrl.rollout.masks import mask_in, mask_method
-from asyncrl.rollout.turns import TurnBased, Turns, in_turns
+from asyncrl.rollout.multi_agent import TurnBased, Turns, in_turns
+from asyncrl.rollout.registered import for_its_process
+
+T = TypeVar("T")
+
+_LASTING = (ConfigError, AttributeError, ImportError, NameError, TypeError)
+"""Errors that another try would meet again."""
 
 
 @dataclasses.dataclass
@@ -85,3 +103,64 @@ def _first_sights(env: Any, seed: int) -> dict[Any, tuple[Any, Any]]:
     if isinstance(env, Turns):
         return {agent: (observation[agent], info[agent]) for agent in observation}
     return {None: (observation, info)}
+
+
+def look_at_env(config: Config, look: Callable[[Any], T]) -> T:
+    """What `look` finds in a new environment of this `Config`, which is then closed."""
+    table = config.env
+    if table.mode == "process":  # It is pickled, which the agent's settings may not bear.
+        config = type(config)(env=for_its_process(table))
+    read = functools.partial(_read, config.make_env, look)
+    for failures in itertools.count():
+        try:
+            return _read_by_mode(read, table.mode, table.start_seconds(failures))
+        except _LASTING:
+            raise
+        except Exception as error:
+            if fix_for(error):
+                raise ConfigError(f"cannot make the environment: {cause_of(error)}") from error
+            if failures + 1 == TRIES:
+                error.add_note(f"the environment failed {TRIES} times in a row: {cause_of(error)}")
+                raise
+            log.warning("remaking an environment that failed", during="make", cause=cause_of(error))
+        time.sleep(pause_after(failures + 1))
+    raise AssertionError
+
+
+def check_environment(config: Config) -> None:
+    """Find a misspelt environment or a missing package before any process starts."""
+    is_required = load_agent(config.agent, config.import_paths).requirements.env
+    if config.env.id or config.env.factory or is_required:
+        from asyncrl.rollout import making  # Agents with their own games skip Gymnasium.
+
+        making.check(config.env.id, config.env.factory)
+    if config.env.id:  # Only making it shows wrong kwargs, or a package that it lacks.
+        config.spaces()
+
+
+def spaces_of(env: Any) -> tuple[Any, Any]:
+    return env.observation_space, env.action_space
+
+
+def _read_by_mode(read: Callable[[], T], mode: str, seconds: float) -> T:
+    if mode == "inline":
+        return read()
+    if mode == "thread":
+        call = BlockingCall(read)
+        start_thread("env", call.run)
+        return call.result(seconds, "env.start_timeout")
+    child = Remote(read, ENV_FORKS)
+    try:
+        return child.call("__call__", seconds=seconds, setting="env.start_timeout")
+    finally:
+        child.kill()
+
+
+def _read(make: Callable[[], Any], look: Callable[[Any], T]) -> T:
+    env = make()
+    try:
+        return look(env)
+    finally:
+        close = getattr(env, "close", None)
+        if close and not inspect.iscoroutinefunction(close):
+            close()

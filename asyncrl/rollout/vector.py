@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.config.env_failures import warn_once
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.checks import LARGEST_REWARD, one_each
 from asyncrl.rollout.environment import Environment, Outcome
-from asyncrl.rollout.hosts import Host
+from asyncrl.rollout.failures import warn_once
+from asyncrl.rollout.hosting.hosts import Host
 from asyncrl.rollout.masks import members_masks_in
-from asyncrl.rollout.outcomes import LARGEST_REWARD, one_each
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 

@@ -11,15 +11,15 @@ from typing import NoReturn
 
 import msgspec
 
-from asyncrl.agent import names
-from asyncrl.agent.metrics import Means, Tally
+from asyncrl import names
 from asyncrl.client.client import Client
-from asyncrl.concurrency.stuck import StuckTasks
 from asyncrl.concurrency.tasks import all_of
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import RunError
 from asyncrl.monitoring.records import Line
+from asyncrl.monitoring.stuck import StuckTasks
+from asyncrl.reports import Means
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.environment import (
     TEAM_RETURN,
@@ -27,6 +27,7 @@ from asyncrl.rollout.environment import (
     lend_statistics,
     limit_on_inline_calls,
 )
+from asyncrl.rollout.tally import Tally
 
 FIRST_SEED = 1 << 30
 """Evaluation actors have the ids from here on, which no training actor reaches."""
@@ -45,17 +46,11 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
         return fields.pop("others") | fields
 
 
-async def play_greedily(client: Client, config: Config, actor: Actor) -> float:
+async def _evaluate_greedily(client: Client, config: Config, actor: Actor) -> None:
     """The evaluation of an agent that defines none."""
-    greedy = client.model("policy").method("greedy")
-    observation, _ = await actor.env.reset()
-    total, over = 0.0, False
-    while not over:
-        observation, reward, terminated, truncated, _ = await actor.env.step(
-            await greedy(observation)
-        )
-        total, over = total + float(reward), terminated or truncated
-    return total
+    from asyncrl.rollout.seats.greedy import play_greedily  # Other agents may skip Gymnasium.
+
+    await play_greedily(client, actor)
 
 
 async def play_episode(
@@ -65,7 +60,7 @@ async def play_episode(
 
     Its normalising wrappers take their statistics from one of the `training` actors.
     """
-    evaluate = load_agent(config.agent, config.import_paths).evaluate or play_greedily
+    evaluate = load_agent(config.agent, config.import_paths).evaluate or _evaluate_greedily
     config, tally = copy.copy(config), Tally()
     config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)

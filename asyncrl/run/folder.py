@@ -14,7 +14,7 @@ import msgspec
 
 from asyncrl.checkpoints.folder import BEST, load_checkpoint
 from asyncrl.checkpoints.format import Checkpoint
-from asyncrl.checkpoints.migrations import FORMAT
+from asyncrl.checkpoints.migrations import FORMAT, KEYS_WITH_EARLIER_DEFAULTS
 from asyncrl.config.loading import RUN_HEADING, checked, load_config, read_table, text_of
 from asyncrl.config.objects import short_name
 from asyncrl.config.schema import Config
@@ -29,7 +29,6 @@ from asyncrl.transport.secret import keys_for
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 LOCK = ".run.lock"
 _SERVER = "server.json"
-_MEANING = [("env", "channel_axis"), ("env", "scale_wide_actions"), ("settings", "masks")]
 
 
 class Advert(msgspec.Struct, frozen=True):
@@ -60,7 +59,7 @@ def run_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Conf
 def keep_meaning(given: Config, folder: Path) -> None:
     """For a config in place of a run's own: its defaults do not change what the weights mean."""
     stored = stored_table(folder) or {}
-    for table, key in _MEANING:
+    for table, key in KEYS_WITH_EARLIER_DEFAULTS:
         own = getattr(given, table)
         is_default = hasattr(own, key) and not any(changed_keys(given, f"{table}.{key}"))
         if is_default and key in stored.get(table, {}):

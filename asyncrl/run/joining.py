@@ -1,12 +1,13 @@
-"""Taking the config of a run that another command serves."""
+"""Joining a run that another process serves: taking its config, and hearing of its end."""
 
-from asyncrl.agent import names
-from asyncrl.client.client import connect
+import contextlib
+
+from asyncrl import names
+from asyncrl.client.client import Client, connect
+from asyncrl.config.agents import built_in_agents, load_agent
 from asyncrl.config.loading import config_from, imports_of
 from asyncrl.config.schema import Config
-from asyncrl.errors import ConfigError
-
-_OF_THE_NETWORK = ("network", "network_kwargs")
+from asyncrl.errors import ConfigError, SessionLost
 
 
 async def servers_config(address: str, timeout: float, only_plays: bool = False) -> Config:
@@ -15,12 +16,21 @@ async def servers_config(address: str, timeout: float, only_plays: bool = False)
         if not client.serves(names.CONFIG):
             raise ConfigError(f"{address} is not serving a run; start one with `asyncrl serve`")
         table = await client.call(names.CONFIG)
-    if only_plays and table["rollout"]["inference"] == "server":
-        settings = table["settings"].items()  # The server alone runs the network.
-        table["settings"] = {key: value for key, value in settings if key not in _OF_THE_NETWORK}
+    runs_no_model = only_plays and table["rollout"]["inference"] == "server"
+    if runs_no_model and table["agent"] in built_in_agents():
+        for name in load_agent(table["agent"]).requirements.server_settings:
+            table["settings"].pop(name, None)
     if imports := imports_of(table):
         raise ConfigError(
             f"the server's config imports {', '.join(map(repr, imports))}, and code is never named "
             "by the network; give CONFIG on the command line"
         )
     return config_from(table | {"import_paths": []})
+
+
+async def await_end(client: Client) -> None:
+    """A restart of the server is no end."""
+    while True:
+        with contextlib.suppress(SessionLost):
+            await client.call(names.AWAIT_END, client.id)
+            return

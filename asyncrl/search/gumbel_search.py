@@ -7,8 +7,14 @@ import numpy as np
 
 from asyncrl.nests.nest import Array
 from asyncrl.search.branch import Branch, sum_of
-from asyncrl.search.nodes import Expand, Result
-from asyncrl.search.rules import LEAST_SPAN, VISITS_OFFSET, check_gumbel, halving_rounds
+from asyncrl.search.nodes import (
+    LEAST_SPAN,
+    VISITS_OFFSET,
+    Expand,
+    Result,
+    check_gumbel,
+    halving_rounds,
+)
 from asyncrl.search.tree import Root, Tree, Unexplored, reached
 
 

@@ -5,11 +5,12 @@ import numpy as np
 from asyncrl.nests.nest import Array
 from asyncrl.search.branch import LEAST_WEIGHT
 from asyncrl.search.forest import ExpandMany, Forest
-from asyncrl.search.nodes import Node, Result
-from asyncrl.search.rules import (
+from asyncrl.search.nodes import (
     LEAST_SPAN,
     LEAST_TREE_SPAN,
     VISITS_OFFSET,
+    Node,
+    Result,
     Scaling,
     by_visits,
     check_gumbel,

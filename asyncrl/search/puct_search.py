@@ -6,10 +6,11 @@ import itertools
 import numpy as np
 
 from asyncrl.search.branch import NEVER, Branch
-from asyncrl.search.nodes import Expand, Result
-from asyncrl.search.rules import (
+from asyncrl.search.nodes import (
     LEAST_SPAN,
     LEAST_TREE_SPAN,
+    Expand,
+    Result,
     Scaling,
     by_visits,
     check_puct,

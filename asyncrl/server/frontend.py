@@ -4,28 +4,27 @@ import asyncio
 import types
 from collections.abc import Callable
 
-from asyncrl.concurrency.clock import Ticker
+from asyncrl.concurrency.clocks import Ticker
 from asyncrl.errors import RequestError, unknown_name
 from asyncrl.log import log
 from asyncrl.nests.codec import Frames, encode
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.handshake import Introduction, catalog_as_nest
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.messages import Channel, Notice, message, read_topic, topic
-from asyncrl.protocol.reception import Host, Reception
-from asyncrl.protocol.records import Call, Record
-from asyncrl.protocol.server_session import Request
+from asyncrl.protocol.messages import Channel, Notice, encode_notice, read_topic, topic
+from asyncrl.protocol.reception import Owner, Reception
+from asyncrl.protocol.server_session import CallMessage, Record, Request
 from asyncrl.server.services import Services
 from asyncrl.transport import Listener, listen
 from asyncrl.transport.addresses import Address
-from asyncrl.transport.door import Door, open_door
+from asyncrl.transport.fd_passing import MemoryReceiver, open_receiver
 from asyncrl.transport.secret import Keys
 
 _Link = tuple[Listener, bytes]
 """A listener, and a peer's identity on it."""
 
 
-class Frontend(Host):
+class Frontend(Owner):
     def __init__(self, services: Services, limits: Limits, session_timeout: float) -> None:
         self.reception = Reception(self, limits, session_timeout)
         self.services = services
@@ -34,7 +33,7 @@ class Frontend(Host):
         self.identity = ""
         self._session_timeout = session_timeout
         self._listeners: list[Listener] = []
-        self._door: Door | None = None
+        self._memory_receiver: MemoryReceiver | None = None
         self._running: set[asyncio.Future[Nest]] = set()
 
     def start(self) -> None:
@@ -50,7 +49,7 @@ class Frontend(Host):
         listener = listen(address, broadcast, keys, self.reception.receive, on_subscription)
         self._listeners.append(listener)
         if not address.in_process:
-            self._door = open_door(self.reception.share)
+            self._memory_receiver = open_receiver(self.reception.share)
         return listener.address
 
     def announce(self, service: str, name: str, number: int) -> None:
@@ -66,27 +65,27 @@ class Frontend(Host):
     def is_connected(self, client: str) -> bool:
         """A send to a peer whose process has died fails, and that detaches it."""
         for peer in self.reception.peers_of(client):
-            peer.stream.send_ahead(message(Notice.PONG))
+            peer.stream.send_ahead(encode_notice(Notice.PONG))
         return bool(self.reception.peers_of(client))
 
     async def close(self, cause: str | None) -> None:
         self._ticker.stop()
         self.reception.close(cause)
-        if self._door:
-            self._door.close()
+        if self._memory_receiver:
+            self._memory_receiver.close()
         listeners = self._listeners
         self._listeners = []
         await asyncio.gather(*(listener.close() for listener in listeners))
         if self._running:
             await asyncio.wait(self._running, timeout=1.0)
 
-    # What the reception asks of its host
+    # What the reception asks of its owner
 
-    def infer(self, call: Call) -> None:
+    def infer(self, message: CallMessage) -> None:
         keys = self.services.keys
-        if (key := keys.get(call.route.key)) is None:
-            raise unknown_name("model", call.route.key, self.services.address, keys)
-        key.infer(call)
+        if (key := keys.get(message.route.key)) is None:
+            raise unknown_name("model", message.route.key, self.services.address, keys)
+        key.infer(message)
 
     def send(self, link: _Link, frames: Frames) -> bool:
         listener, identity = link
@@ -108,7 +107,9 @@ class Frontend(Host):
         return Introduction(
             broadcast=str(listener.broadcast),
             catalog=self.services.catalog(),
-            door=self._door.name if self._door and not listener.address.in_process else None,
+            door=self._memory_receiver.name
+            if self._memory_receiver and not listener.address.in_process
+            else None,
             identity=self.identity,
         )
 

@@ -16,7 +16,7 @@ from asyncrl.checkpoints.folder import KEPT
 from asyncrl.checkpoints.format import Checkpoint
 from asyncrl.client.blocking import Blocking, Bridge
 from asyncrl.client.router import Router, Target
-from asyncrl.concurrency.loop_thread import LoopThread
+from asyncrl.concurrency.blocking import LoopThread
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.log import log
 from asyncrl.models.model import FunctionModel, Model

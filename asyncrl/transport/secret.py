@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from asyncrl.errors import ConfigError
-from asyncrl.text import decode_text
+from asyncrl.files import decode_text
 
 VARIABLE = "ASYNCRL_SECRET"
 FILE_VARIABLE = "ASYNCRL_SECRET_FILE"

@@ -82,7 +82,7 @@ def test_an_agent_trains_resumes_with_workers_that_lack_torch_and_is_evaluated(
 def test_workers_do_not_import_torch(name):
     code = (
         "import sys, asyncrl, asyncrl.run.roles.child;"
-        "from asyncrl.config.loading import check_environment;"
+        "from asyncrl.rollout.survey import check_environment;"
         f"check_environment(asyncrl.load_config({name!r})); assert 'torch' not in sys.modules"
     )
     run("-c", code, program=[sys.executable])

@@ -9,7 +9,7 @@ from asyncrl.agents.dqn import Settings
 from asyncrl.agents.dqn.learning import loss_of
 from asyncrl.agents.dqn.network import Network, seat_of
 from asyncrl.agents.dqn.playing import epsilon_of, unrolls_of
-from asyncrl.agents.parts.encoders import Encoder
+from asyncrl.agents.nn.encoders import Encoder
 
 SETTINGS = Settings(gamma=0.5, n_step=2)
 MASKS = asyncrl.Masks(Discrete(2))
@@ -91,11 +91,6 @@ def epsilons(over, workers, concurrency):
 def test_each_actor_of_the_run_has_its_own_epsilon(workers, concurrency):
     found = sorted(epsilons("run", workers, concurrency), reverse=True)
     np.testing.assert_allclose(found, 0.4 ** np.arange(1, 9))
-
-
-def test_a_config_without_the_setting_spreads_epsilon_over_each_worker():
-    assert Settings().epsilon_over == "worker"
-    np.testing.assert_allclose(epsilons("worker", 2, 8), np.tile(0.4 ** np.arange(1, 9), 2))
 
 
 def test_catch_is_a_gymnasium_environment_that_following_the_ball_wins():

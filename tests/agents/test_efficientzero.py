@@ -8,15 +8,14 @@ import torch
 
 import asyncrl
 from asyncrl import search
-from asyncrl.agent.metrics import Tally
 from asyncrl.agents import efficientzero
 from asyncrl.agents.efficientzero import Settings, targets
 from asyncrl.agents.efficientzero.learning import Consistency, learning_rate, losses_of
-from asyncrl.agents.efficientzero.network import Network
+from asyncrl.agents.efficientzero.network import Network, number_of, two_hot
 from asyncrl.agents.efficientzero.planning import Planner
-from asyncrl.agents.efficientzero.play import Step, segment
+from asyncrl.agents.efficientzero.playing import Step, segment
 from asyncrl.agents.efficientzero.reanalysis import make_batch
-from asyncrl.agents.efficientzero.support import number_of, two_hot
+from asyncrl.rollout.tally import Tally
 
 SETTINGS = Settings(gamma=0.5, total_updates=1000, simulations=4, frames=2, reanalysed_share=1)
 

@@ -16,7 +16,7 @@ from commands import metrics
 from in_process import invoke
 
 import asyncrl
-from asyncrl.rollout.turns import in_turns
+from asyncrl.rollout.multi_agent import in_turns
 
 SETTINGS = {
     "ppo": {"batch_size": 256, "minibatch_size": 128, "unroll": 8, "epochs": 4},

@@ -15,7 +15,7 @@ import torch
 from fakes import running, until
 
 import asyncrl
-from asyncrl.agent.kept import restore, state_of
+from asyncrl.learner.kept import restore, state_of
 from asyncrl.nests.nest import snapshot
 
 pytestmark = pytest.mark.skipif(not stand_in.AVAILABLE, reason="this torch is too old for it")

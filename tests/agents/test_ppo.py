@@ -10,16 +10,16 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
 from asyncrl.agents import ppo
-from asyncrl.agents.parts.advantages import advantages
-from asyncrl.agents.parts.teams import agents_per_game, teams_of
+from asyncrl.agents.nn.losses import advantages
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
 from asyncrl.agents.ppo.network import Network
-from asyncrl.agents.ppo.supply import Supply
+from asyncrl.agents.ppo.unroll_queue import UnrollQueue
 from asyncrl.agents.ppo.unrolls import Unroll, joined
+from asyncrl.agents.spaces.teams import agents_per_game, teams_of
 from asyncrl.concurrency.tasks import running
+from asyncrl.rollout.tally import Tally
 from asyncrl.run.roles.worker import _first_of
 
 UNIT = spaces.Box(-1, 1, (2,))
@@ -125,7 +125,7 @@ async def playing(server, client, config, actors=1, before=None):
         await before(client)
     tally = Tally()
     cast = [asyncrl.Actor(number, config, tally) for number in range(actors)]
-    supply = Supply(client, config, agents_per_game(teams_of(config)))
+    supply = UnrollQueue(client, config, agents_per_game(teams_of(config)))
     await client.call("learner_is_ready")
     try:
         async with contextlib.aclosing(supply), running(ppo.play_together(client, config, cast)):

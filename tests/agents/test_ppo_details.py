@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from test_contracts import CPU, config_of
 
 import asyncrl
-from asyncrl.agents.parts.encoders import RunningMoments
+from asyncrl.agents.nn.encoders import RunningMoments
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
 from asyncrl.agents.ppo.memory import Memory, Sequences
@@ -244,7 +244,7 @@ class SlowLives(Lives):
 async def test_a_slow_environment_loses_no_steps_when_play_and_learning_take_turns(
     server, client, monkeypatch
 ):
-    monkeypatch.setattr("asyncrl.agents.ppo.supply._STUCK_SECONDS", 0.1)
+    monkeypatch.setattr("asyncrl.agents.ppo.unroll_queue._STUCK_SECONDS", 0.1)
     config = config_of(SlowLives, max_lag=0, unroll=6, batch_size=6)
     async with test_ppo.playing(server, client, config) as supply:
         policy = client.model("policy")

@@ -12,7 +12,7 @@ from in_process import invoke
 from stored_runs import ANSWERS, answers_of
 
 import asyncrl
-from asyncrl.agent.kept import state_of
+from asyncrl.learner.kept import state_of
 from asyncrl.nests.nest import leaves, snapshot
 from asyncrl.run.folder import run_config, trained
 

@@ -7,7 +7,7 @@ import pytest
 import asyncrl
 from asyncrl.agents import selfplay
 from asyncrl.agents.selfplay import Settings
-from asyncrl.agents.selfplay.matches.choosing import match_of
+from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.matches.opponents import opponent_move
 
 

@@ -16,7 +16,7 @@ from asyncrl.agents.selfplay import Settings
 from asyncrl.agents.selfplay.games.city_files import read_cities
 from asyncrl.agents.selfplay.games.jobshop import JobShop, Schedule, Shop
 from asyncrl.agents.selfplay.games.tours import Tour, Tours, farthest_insertion_length
-from asyncrl.agents.selfplay.matches.choosing import match_of
+from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.matches.duel import Against, Turn
 from asyncrl.agents.selfplay.matches.rival import Rival
 from asyncrl.agents.selfplay.networks.making import network_for

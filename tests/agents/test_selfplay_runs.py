@@ -14,7 +14,7 @@ from in_process import invoke
 
 import asyncrl
 from asyncrl.agents import selfplay
-from asyncrl.agents.selfplay import elo
+from asyncrl.agents.selfplay import rating as elo
 from asyncrl.agents.selfplay.league import champions_in
 
 TESTS = Path(__file__).parents[1]

@@ -9,8 +9,8 @@ from commands import sets, summary
 from in_process import invoke
 
 import asyncrl
-from asyncrl.agent.kept import Kept
 from asyncrl.checkpoints.migrations import migrate_store
+from asyncrl.learner.kept import Kept
 from asyncrl.nests.nest import snapshot
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

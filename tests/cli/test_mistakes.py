@@ -7,8 +7,8 @@ import pytest
 from commands import Command, run, sets
 
 import asyncrl
-from asyncrl.agent.metrics import Tally
 from asyncrl.errors import raised_by
+from asyncrl.rollout.tally import Tally
 
 CARELESS = Path(__file__).with_name("careless.toml")
 FIX = "put `await` before"

@@ -12,7 +12,7 @@ import pytest
 from fakes import Scale, factor, free_address
 
 import asyncrl
-from asyncrl.concurrency.loop_thread import LoopThread
+from asyncrl.concurrency.blocking import LoopThread
 
 
 def wait_for_rows(client, count):

@@ -13,7 +13,7 @@ from commands import run
 from jupyter_client.manager import run_kernel
 
 import asyncrl
-from asyncrl.agent import names
+from asyncrl import names
 from asyncrl.config.loading import checked, table_of, text_of
 from asyncrl.run.joining import servers_config
 

@@ -9,7 +9,7 @@ from fakes import assert_same
 from torch import nn
 
 import asyncrl
-from asyncrl.agent import kept
+from asyncrl.learner import kept
 
 
 class Keeper(nn.Linear):

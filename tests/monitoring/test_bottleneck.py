@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from asyncrl.agent.reports import WorkerSeconds
 from asyncrl.concurrency.busy import TaskClock, runnable_seconds
 from asyncrl.monitoring import status
 from asyncrl.monitoring.bottleneck import Observed, bottleneck, busy_shares
 from asyncrl.monitoring.records import KeyRates, Load, Reading, RunStatus
 from asyncrl.protocol.stats import QueueStats, StoreStats
+from asyncrl.reports import WorkerSeconds
 from asyncrl.run.coordinator.progress import Progress
 
 

@@ -14,7 +14,7 @@ import torch
 from fakes import running
 
 import asyncrl
-from asyncrl.agent import kept
+from asyncrl.learner import kept
 from asyncrl.nests import named
 from asyncrl.nests.codec import decode, encode
 from asyncrl.nests.plans import read_plan

@@ -100,7 +100,7 @@ async def test_a_key_whose_thread_cannot_start_says_so(server, client, fail_once
 @pytest.mark.parametrize(
     ("place", "when"),
     [
-        ("asyncrl.protocol.server_session.message", lambda _, body, *__: type(body) is list),
+        ("asyncrl.protocol.server_session.encode_notice", lambda _, body, *__: type(body) is list),
         ("asyncrl.protocol.client_session.decode", lambda frames, _: len(frames) > 1),
         ("numpy.empty", lambda size, *_: size == 2 * PIECE_BYTES),
     ],

@@ -8,8 +8,8 @@ import torch
 from fakes import Scale, factor
 
 import asyncrl
-from asyncrl.agent.kept import state_of
-from asyncrl.agent.metrics import Tally
+from asyncrl.learner.kept import state_of
+from asyncrl.rollout.tally import Tally
 
 
 def actors(mode, count=1):

@@ -8,7 +8,8 @@ import pytest
 from simulators import config_of, env_of
 
 import asyncrl
-from asyncrl.config import env_failures, spaces
+from asyncrl.rollout import failures as env_failures
+from asyncrl.rollout import survey as spaces
 from asyncrl.rollout.environment import close_all
 
 MODES = ["inline", "thread", "process"]

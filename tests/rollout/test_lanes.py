@@ -10,7 +10,7 @@ from gymnasium import spaces
 from test_seats import actors_of
 
 import asyncrl
-from asyncrl.rollout import lanes
+from asyncrl.rollout.seats import lanes
 
 
 class Moody(gymnasium.Env):

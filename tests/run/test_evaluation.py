@@ -5,7 +5,7 @@ from in_process import invoke
 
 import asyncrl
 from asyncrl.config.schema import EvalTable
-from asyncrl.run.coordinator.judging import Judge
+from asyncrl.run.coordinator.evaluations import Evaluator
 
 
 @pytest.mark.parametrize("pause", ["true", "false"])
@@ -57,7 +57,7 @@ async def judged(folder, evaluations, before_each=lambda number: None):
     """The best's version and score, after a version for each list of episodes' returns."""
     async with asyncrl.Server() as server, asyncrl.connect(server) as client:
         server.bind("policy", Scale())
-        judge = Judge(client, EvalTable(episodes=2), folder, ["policy"])
+        judge = Evaluator(client, EvalTable(episodes=2), folder, ["policy"])
 
         async def play(task):
             episode, versions = task

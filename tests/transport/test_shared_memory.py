@@ -18,7 +18,8 @@ from wire_client import SHARED, WireClient, route
 
 import asyncrl
 from asyncrl.protocol import reception
-from asyncrl.transport import arena, door
+from asyncrl.transport import fd_passing as door
+from asyncrl.transport import shared_memory as arena
 
 pytestmark = pytest.mark.skipif(not door.SUPPORTED, reason="it needs Linux")
 ROW = 100_000
@@ -99,7 +100,7 @@ async def test_a_blocking_client_shares_memory_too(server, shared_bytes):
 async def test_rows_use_the_socket_while_the_memory_is_full(
     server, client, shared_bytes, monkeypatch
 ):
-    monkeypatch.setattr(arena, "ARENA_BYTES", 1 << 20)
+    monkeypatch.setattr(arena, "MEMORY_BYTES", 1 << 20)
     server.bind("f", extremes)
     await start_sharing(client)
     for _ in range(2):
@@ -146,12 +147,12 @@ async def test_rows_stay_right_while_slabs_are_reused_and_calls_are_cancelled(
                 assert list(await call) == [value, value]
 
     torn = []
-    monkeypatch.setattr(arena, "ARENA_BYTES", 4 << 20)
+    monkeypatch.setattr(arena, "MEMORY_BYTES", 4 << 20)
     server.bind("f", checking, max_batch=4)
     await start_sharing(client)
     await asyncio.gather(*(caller(random.Random(seed)) for seed in range(16)))
     assert not any(torn)
-    assert sum(shared_bytes) > 4 * arena.ARENA_BYTES
+    assert sum(shared_bytes) > 4 * arena.MEMORY_BYTES
 
 
 async def test_the_model_never_sees_memory_that_a_cancelled_call_gave_back(server, client):
@@ -259,5 +260,5 @@ def test_memory_that_rows_of_one_size_have_used_is_free_for_any_other():
         places = [memory.reserve(size) for _ in range(max(1, (50 << 20) // size))]
         assert None not in places
         offsets = sorted(offset for _, offset, _ in places)
-        assert all(np.diff([*offsets, arena.ARENA_BYTES]) >= size)
+        assert all(np.diff([*offsets, arena.MEMORY_BYTES]) >= size)
         del places

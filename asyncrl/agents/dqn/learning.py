@@ -12,8 +12,8 @@ import asyncrl
 from asyncrl.agents.dqn.network import Network, best_legal, seat_of
 from asyncrl.agents.dqn.returns import LEAST_PRIORITY, n_step
 from asyncrl.agents.dqn.settings import Settings
-from asyncrl.agents.parts.optimising import adam, descend, reset_settings
-from asyncrl.agents.parts.policies import Rows
+from asyncrl.agents.nn.losses import adam, descend, reset_settings
+from asyncrl.agents.nn.policies import Rows
 
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.dqn.settings import Settings
-from asyncrl.agents.parts.encoders import Encoder, mlp
-from asyncrl.agents.parts.observations import Observations
-from asyncrl.agents.parts.own_network import OwnEncoder
-from asyncrl.agents.parts.policies import Inputs, PolicyNetwork
-from asyncrl.agents.parts.teams import SHARED_KEY, teams_of
+from asyncrl.agents.nn.encoders import Encoder, mlp
+from asyncrl.agents.nn.own_network import OwnEncoder
+from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
+from asyncrl.agents.spaces.observations import Observations
+from asyncrl.agents.spaces.teams import SHARED_KEY, teams_of
 
 
 class Network(PolicyNetwork):

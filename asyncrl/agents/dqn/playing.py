@@ -9,8 +9,7 @@ import numpy as np
 import asyncrl
 from asyncrl.agents.dqn.returns import LEAST_PRIORITY, Array, n_step
 from asyncrl.agents.dqn.settings import Settings
-from asyncrl.agents.parts.conventions import servers_conventions
-from asyncrl.agents.parts.readers import reader_for
+from asyncrl.agents.spaces.readers import reader_for, servers_conventions
 
 
 def epsilon_of(number: int, config: asyncrl.Config) -> float:

@@ -3,8 +3,8 @@
 import asyncrl
 from asyncrl.agents.dqn.network import Network, seat_of
 from asyncrl.agents.dqn.settings import Settings
-from asyncrl.agents.parts.conventions import expose_conventions
-from asyncrl.agents.parts.exporting import RESETS, Exportable, GreedyPolicy
+from asyncrl.agents.nn.export import RESETS, Exportable, GreedyPolicy
+from asyncrl.agents.spaces.readers import expose_conventions
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:

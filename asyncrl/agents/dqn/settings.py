@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import asyncrl
-from asyncrl.agents.parts.arguments import check_arguments
-from asyncrl.agents.parts.image_only import NO_VECTOR, has_only_images
-from asyncrl.agents.parts.ranges import Fraction, Positive, Size, Weight
+from asyncrl.agents.settings import Fraction, Positive, Size, Weight, check_arguments
+from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Settings:
     epsilon_spread: Weight = 7.0
     unroll: Size = 50
     hidden: tuple[Size, ...] = (128, 128)
-    epsilon_over: Literal["worker", "run"] = "worker"
+    epsilon_over: Literal["worker", "run"] = "run"
     network: str | None = None
     network_kwargs: dict[str, Any] = field(default_factory=dict)
     masks: bool = True

@@ -1,10 +1,10 @@
 """EfficientZero (Ye et al. 2021): search in a learned model, with reanalysed targets."""
 
 import asyncrl
-from asyncrl.agents.efficientzero.play import evaluate, play
+from asyncrl.agents.efficientzero.playing import evaluate, play
 from asyncrl.agents.efficientzero.reanalysis import reanalyse
 from asyncrl.agents.efficientzero.settings import Settings
-from asyncrl.agents.parts.lazy import setup_and_learn
+from asyncrl.agents.lazy import setup_and_learn
 
 __all__ = ["Settings", "evaluate", "learn", "play", "roles", "setup"]
 

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.efficientzero.network import Network
-from asyncrl.agents.efficientzero.play import play_has_ended
+from asyncrl.agents.efficientzero.network import Network, number_of, two_hot
+from asyncrl.agents.efficientzero.playing import play_has_ended
 from asyncrl.agents.efficientzero.settings import Settings
-from asyncrl.agents.efficientzero.support import number_of, two_hot
 from asyncrl.agents.efficientzero.targets import LEAST_PRIORITY
-from asyncrl.agents.parts.optimising import adam, descend
+from asyncrl.agents.nn.losses import adam, descend
 
 _FIRST_PRIORITY = 1.0
 

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.efficientzero.play import Frames
+from asyncrl.agents.efficientzero.playing import Frames
 from asyncrl.agents.efficientzero.settings import Settings
-from asyncrl.agents.efficientzero.support import number_of
-from asyncrl.agents.efficientzero.trunks import DenseTrunk, ImageTrunk
-from asyncrl.agents.parts.encoders import mark
+from asyncrl.agents.nn.encoders import mark
+
+_SLOPE = 0.001
+
+_LARGEST_PLAIN_IMAGE = 32  # pixels a side; larger ones are shrunk 16 times
 
 
 class Network(nn.Module):
@@ -61,3 +63,76 @@ def _head(inputs: int, width: int, outputs: int) -> nn.Module:
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
     return nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU(), last)
+
+
+def two_hot(numbers: Tensor, support: int) -> Tensor:
+    squashed = numbers.sign() * ((numbers.abs() + 1).sqrt() - 1) + _SLOPE * numbers
+    atoms = torch.arange(-support, support + 1, device=numbers.device)
+    return (1 - (squashed.clamp(-support, support)[..., None] - atoms).abs()).clamp(min=0)
+
+
+def number_of(logits: Tensor) -> Tensor:
+    """The inverse of `two_hot`, for logits. Written so that it loses no digits near 0."""
+    support = logits.shape[-1] // 2
+    atoms = torch.arange(-support, support + 1, device=logits.device)
+    squashed = (logits.float().softmax(-1) * atoms).sum(-1)
+    size, rise = squashed.abs(), 1 + 2 * _SLOPE
+    root = 2 * size / (rise + (rise**2 + 4 * _SLOPE * size).sqrt())  # √(|x| + 1) − 1
+    return squashed.sign() * root * (root + 2)
+
+
+class DenseTrunk(nn.Module):
+    def __init__(self, inputs: int, actions: int, width: int) -> None:
+        super().__init__()
+        self.size, self._actions = width, actions
+        self.represent = nn.Sequential(*_dense(inputs, width), nn.LayerNorm(width))
+        self.change, self.norm = nn.Sequential(*_dense(width + actions, width)), nn.LayerNorm(width)
+        self.summarise = nn.Identity()
+        self.summary_size = width
+
+    def advance(self, hidden: Tensor, actions: Tensor) -> Tensor:
+        chosen = nn.functional.one_hot(actions, self._actions)
+        return self.norm(hidden + self.change(torch.cat([hidden, chosen], 1)))
+
+
+class ImageTrunk(nn.Module):
+    def __init__(self, shape: tuple[int, ...], actions: int, width: int) -> None:
+        super().__init__()
+        channels, rows, columns = shape
+        layers = [_conv(channels, width), nn.ReLU()]
+        if max(rows, columns) > _LARGEST_PLAIN_IMAGE:
+            half = max(1, width // 2)
+            layers = [_conv(channels, half, 2), nn.ReLU(), _Residual(half)]
+            layers += [_conv(half, width, 2), nn.ReLU(), _Residual(width)]
+            layers += [nn.AvgPool2d(3, 2, 1), _Residual(width), nn.AvgPool2d(3, 2, 1)]
+            rows, columns = -(-rows // 16), -(-columns // 16)
+        self.size, self._actions = width * rows * columns, actions
+        self.represent = nn.Sequential(*layers, _Residual(width))
+        self.change, self.refine = _conv(width + 1, width), _Residual(width)
+        self.summarise = nn.Sequential(
+            _Residual(width), nn.Conv2d(width, 16, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten()
+        )
+        self.summary_size = 16 * rows * columns
+
+    def advance(self, hidden: Tensor, actions: Tensor) -> Tensor:
+        plane = (actions / self._actions)[:, None, None, None].expand_as(hidden[:, :1])
+        return self.refine((hidden + self.change(torch.cat([hidden, plane], 1))).relu())
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.change = nn.Sequential(_conv(width, width), nn.ReLU(), _conv(width, width))
+
+    def forward(self, planes: Tensor) -> Tensor:
+        return (planes + self.change(planes)).relu()
+
+
+def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+def _dense(inputs: int, width: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)]

@@ -3,7 +3,7 @@
 import asyncrl
 from asyncrl.agents.efficientzero.planning import Planner
 from asyncrl.agents.efficientzero.settings import END_OF_PLAY, Settings
-from asyncrl.agents.parts.conventions import expose_conventions
+from asyncrl.agents.spaces.readers import expose_conventions
 
 _METHODS = "play", "refresh"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import asyncrl
-from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 
 END_OF_PLAY = "end_of_play"
 
@@ -16,8 +16,8 @@ class Settings:
     total_steps: Size | None = None
     last_updates: Count = 20_000
     longest_episode: Size | None = None
-    temperature_by: Literal["episode", "move"] = "episode"
-    first_priority: Literal["error", "highest"] = "error"
+    temperature_by: Literal["episode", "move"] = "move"
+    first_priority: Literal["error", "highest"] = "highest"
     batch_size: Size = 256
     unroll: Size = 5
     td_steps: Size = 5

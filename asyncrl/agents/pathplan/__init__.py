@@ -1,8 +1,8 @@
 """Informative path planning with an attention policy, after CAtNIPP (Cao et al. 2022)."""
 
 import asyncrl
-from asyncrl.agents.parts.lazy import setup_and_learn
-from asyncrl.agents.pathplan.play import evaluate, play
+from asyncrl.agents.lazy import setup_and_learn
+from asyncrl.agents.pathplan.playing import evaluate, play
 from asyncrl.agents.pathplan.settings import Settings
 
 __all__ = ["Settings", "evaluate", "learn", "play", "setup"]

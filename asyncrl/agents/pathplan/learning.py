@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import asyncrl
-from asyncrl.agents.parts.advantages import advantages
-from asyncrl.agents.parts.optimising import adam, anneal, clipped_loss, descend, reset_settings
+from asyncrl.agents.nn.losses import adam, advantages, anneal, clipped_loss, descend, reset_settings
 from asyncrl.agents.pathplan.network import Network, collate
 from asyncrl.agents.pathplan.settings import Settings
 from asyncrl.agents.pathplan.world import draw_parameters

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.attention import SetEncoder, distances_between
-from asyncrl.agents.parts.padding import pad
+from asyncrl.agents.nn.attention import SetEncoder, distances_between
 from asyncrl.agents.pathplan.settings import Settings
 from asyncrl.agents.pathplan.views import count_features
+from asyncrl.agents.spaces.observations import pad
 
 
 class Network(nn.Module):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 import asyncrl
-from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 
 Nodes = Annotated[int, Meta(ge=3)]
 
@@ -15,7 +15,7 @@ Nodes = Annotated[int, Meta(ge=3)]
 @dataclass
 class Settings:
     task: Literal["quick", "published"] = "quick"
-    view: Literal["whole", "local"] = "whole"
+    view: Literal["whole", "local"] = "local"
     eigenvectors: Count = 0
     nodes: tuple[Nodes, Nodes] = (30, 50)
     budget: tuple[Positive, Positive] = (3.0, 5.0)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import asyncrl
-from asyncrl.agents.parts.advantages import advantages
-from asyncrl.agents.parts.own_network import OwnEncoder
-from asyncrl.agents.parts.policies import Rows
+from asyncrl.agents.nn.losses import advantages
+from asyncrl.agents.nn.own_network import OwnEncoder
+from asyncrl.agents.nn.policies import Rows
 from asyncrl.agents.ppo.memory import Sequences
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings

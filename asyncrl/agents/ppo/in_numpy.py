@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from asyncrl.agents.parts.encoders import LIMIT, RunningMoments
+from asyncrl.agents.nn.encoders import LIMIT, RunningMoments
 from asyncrl.agents.ppo.heads import Categorical, Gaussian
 
 Array = NDArray[Any]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import asyncrl
-from asyncrl.agents.parts.optimising import adam, anneal, clipped_loss, descend
-from asyncrl.agents.parts.teams import SHARED_KEY, agents_per_game, teams_of
+from asyncrl.agents.nn.losses import adam, anneal, clipped_loss, descend
 from asyncrl.agents.ppo.batches import Batch, prepare
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.supply import Supply
+from asyncrl.agents.ppo.unroll_queue import UnrollQueue
 from asyncrl.agents.ppo.unrolls import Unroll
+from asyncrl.agents.spaces.teams import SHARED_KEY, agents_per_game, teams_of
 
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
@@ -35,15 +35,15 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
 
     await asyncio.gather(*(trainer.publish() for trainer in trainers.values()))
     await client.call("learner_is_ready")
-    async with contextlib.aclosing(Supply(client, config, agents_per_game(teams))) as supply:
-        supply.dropped_steps = counters["dropped_steps"]
+    async with contextlib.aclosing(UnrollQueue(client, config, agents_per_game(teams))) as unrolls:
+        unrolls.dropped_steps = counters["dropped_steps"]
         while True:
-            batch = await supply.next_batch({key: one.version for key, one in trainers.items()})
+            batch = await unrolls.next_batch({key: one.version for key, one in trainers.items()})
             figures: dict[str, Any] = {}
             for key, unroll in batch.items():
                 figures |= trainers[key].train(unroll, learner.env_steps)
             await asyncio.gather(*(trainers[key].publish() for key in batch))
-            counters["dropped_steps"] = supply.dropped_steps
+            counters["dropped_steps"] = unrolls.dropped_steps
             learner.gauge(**counters)
             await learner.report(**figures)
 

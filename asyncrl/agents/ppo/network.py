@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.encoders import Encoder, RunningMoments, mark, mlp
-from asyncrl.agents.parts.observations import Observations
-from asyncrl.agents.parts.own_network import OwnEncoder
-from asyncrl.agents.parts.policies import Inputs, PolicyNetwork
-from asyncrl.agents.ppo.actions import Actions
+from asyncrl.agents.nn.encoders import Encoder, RunningMoments, mark, mlp
+from asyncrl.agents.nn.own_network import OwnEncoder
+from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
 from asyncrl.agents.ppo.heads import Categorical, Gaussian
 from asyncrl.agents.ppo.in_numpy import NumpyPolicy
 from asyncrl.agents.ppo.memory import Memory, Sequences
 from asyncrl.agents.ppo.settings import Settings
+from asyncrl.agents.spaces.actions import Actions
+from asyncrl.agents.spaces.observations import Observations
 
 
 class Network(PolicyNetwork):

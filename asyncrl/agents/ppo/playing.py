@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.parts.conventions import Conventions, servers_conventions
-from asyncrl.agents.parts.readers import reader_for
-from asyncrl.agents.parts.teams import keys_by_agent
-from asyncrl.agents.ppo.actions import Actions
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
+from asyncrl.agents.spaces.actions import Actions
+from asyncrl.agents.spaces.readers import Conventions, reader_for, servers_conventions
+from asyncrl.agents.spaces.teams import keys_by_agent
 
 _SLOT_LEAD = 4
 """So many steps before an item's end, its group asks for the next slot.

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.conventions import expose_conventions
-from asyncrl.agents.parts.exporting import RESETS, Exportable, GreedyPolicy
-from asyncrl.agents.parts.teams import agents_per_game, teams_of
-from asyncrl.agents.ppo.actions import Actions
+from asyncrl.agents.nn.export import RESETS, Exportable, GreedyPolicy
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
+from asyncrl.agents.spaces.actions import Actions
+from asyncrl.agents.spaces.readers import expose_conventions
+from asyncrl.agents.spaces.teams import agents_per_game, teams_of
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:

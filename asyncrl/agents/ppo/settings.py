@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import asyncrl
-from asyncrl.agents.parts.arguments import check_arguments
-from asyncrl.agents.parts.image_only import NO_VECTOR, has_only_images
-from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight, check_arguments
+from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
 
 @dataclass

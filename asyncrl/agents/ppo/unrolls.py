@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.parts.observations import Features
 from asyncrl.agents.ppo.settings import Settings
+from asyncrl.agents.spaces.observations import Features
 
 SHORTEST_UNROLL = 8
 """With many actors, versions come so fast that a whole unroll would be too late. It ends early."""

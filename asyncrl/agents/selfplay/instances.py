@@ -10,8 +10,7 @@ import numpy as np
 import asyncrl
 from asyncrl.agents.selfplay.games.city_files import read_cities
 from asyncrl.agents.selfplay.games.tours import Floats, Tour, order_of
-from asyncrl.agents.selfplay.loading import rules_of
-from asyncrl.agents.selfplay.matches.choosing import problem_of
+from asyncrl.agents.selfplay.loading import problem_of, rules_of
 from asyncrl.agents.selfplay.settings import Settings
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.optimising import adam, anneal, descend, reset_settings
+from asyncrl.agents.nn.losses import adam, anneal, descend, reset_settings
 from asyncrl.agents.selfplay.league import KEEP_CHAMPION, SEAT_RIVAL
 from asyncrl.agents.selfplay.matches.match import Positions
 from asyncrl.agents.selfplay.networks.duel import DuelNetwork

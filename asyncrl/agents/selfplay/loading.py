@@ -1,17 +1,22 @@
-"""Making the game that the settings name. A process makes it once, for all of its actors."""
+"""Making the game and the match that the settings name. A process makes each game once."""
 
 import functools
 import json
 from typing import Any
 
 import asyncrl
-from asyncrl.agents.parts.blame import raised
 from asyncrl.agents.selfplay.games.checking import check_members
 from asyncrl.agents.selfplay.games.contract import Rules
 from asyncrl.agents.selfplay.games.jobshop import JobShop
 from asyncrl.agents.selfplay.games.spiel import SpielGame, is_spiel_game, load_game
 from asyncrl.agents.selfplay.games.tours import Tours
+from asyncrl.agents.selfplay.matches.board import Board
+from asyncrl.agents.selfplay.matches.duel import Duel
+from asyncrl.agents.selfplay.matches.length import LengthToBeat
+from asyncrl.agents.selfplay.matches.match import Match
+from asyncrl.agents.selfplay.matches.problem import Problem
 from asyncrl.agents.selfplay.settings import Settings
+from asyncrl.agents.user_errors import raised
 
 
 def rules_of(settings: Settings) -> Rules:
@@ -40,3 +45,13 @@ def _of_class(kind: Any, arguments: str, symmetries: bool) -> Rules:
         return Rules(SpielGame(game, False, symmetries))
     check_members(game)
     return Rules(game)
+
+
+def match_of(settings: Settings) -> Match:
+    rules = rules_of(settings)
+    return Board(rules, settings) if rules.players == 2 else problem_of(rules, settings)
+
+
+def problem_of(rules: Rules, settings: Settings) -> Problem:
+    """For a game of one player."""
+    return (LengthToBeat if settings.has_length_to_beat else Duel)(rules, settings)

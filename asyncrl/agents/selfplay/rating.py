@@ -2,19 +2,23 @@
 
 import asyncio
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.selfplay import elo
 from asyncrl.agents.selfplay.league import champions_in
-from asyncrl.agents.selfplay.matches.choosing import match_of
+from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.matches.match import Match
 from asyncrl.agents.selfplay.serving import bind_keys
 
 _FIRST_SEED = 1 << 20  # The arena, which chose them, played those from 0.
 _LEAST_OPENING = 4  # Greedy players would otherwise repeat a few games.
+
+_POINTS_PER_NAT = 400 / math.log(10)
 
 
 async def rate_champions(
@@ -31,7 +35,7 @@ async def rate_champions(
     bind_keys(server, config, keys)
     async with server, asyncrl.connect(server) as client:
         one, other = map(client.model, keys)
-        for number, pair in enumerate(elo.pairings(len(versions))):
+        for number, pair in enumerate(pairings(len(versions))):
             for model, place in zip((one, other), pair, strict=True):
                 path = paths.get(versions[place])
                 weights = asyncrl.load_weights(path) if path else checkpoint.weights["best"]
@@ -40,7 +44,7 @@ async def rate_champions(
             shares = await asyncio.gather(*(_share(match, one, other, seed) for seed in seeds))
             points[pair], points[pair[::-1]] = sum(shares), games - sum(shares)
     played = (points + points.T).sum(1)
-    rows = zip(versions, elo.ratings(points), played, strict=True)
+    rows = zip(versions, ratings(points), played, strict=True)
     return [{"version": v, "elo": round(float(r), 1), "games": int(n)} for v, r, n in rows]
 
 
@@ -55,3 +59,31 @@ async def _share(
     else:
         lead = await match.arena_game(one, other, seed // 2)
     return (1 + float(np.sign(round(lead, 9)))) / 2
+
+
+def pairings(players: int) -> Iterator[tuple[int, int]]:
+    """Each meets those 1, 2, 4, … places after it, so the games grow more slowly than n²."""
+    for first in range(players):
+        gap = 1
+        while first + gap < players:
+            yield first, first + gap
+            gap *= 2
+
+
+def ratings(points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """`points[i, j]` is i's wins against j, plus half of their draws. The first has 0.
+
+    Each pair that has met gets one more draw, so that winning every game gives a finite rating.
+    """
+    points = points + 0.5 * (points + points.T > 0)
+    games, strengths = points + points.T, np.zeros(len(points))
+    for _ in range(1000):  # Newton's method, in steps that cannot overshoot far
+        chances = 1 / (1 + np.exp(strengths - strengths[:, None]))
+        surplus = (points - games * chances).sum(1)
+        curvature = games * chances * chances.T
+        step = np.linalg.solve((np.diag(curvature.sum(1)) - curvature)[1:, 1:], surplus[1:])
+        longest = np.abs(step).max(initial=0)
+        strengths[1:] += step / max(1, longest)
+        if longest < 1e-9:
+            break
+    return _POINTS_PER_NAT * strengths

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 import asyncrl
-from asyncrl.agents.parts.arguments import check_arguments
-from asyncrl.agents.parts.ranges import Count, Fraction, Positive, Size, Weight
 from asyncrl.agents.selfplay.games.spiel import load_game
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight, check_arguments
 
 RIVAL = "rival"
 """The key that has an earlier champion's weights, in a run with a league."""
@@ -25,7 +24,7 @@ class Settings:
     cities: Annotated[int, Meta(ge=3)] = 10
     jobs: Annotated[int, Meta(ge=2)] = 6
     machines: Size = 6
-    against: Literal["length", "replies"] = "length"
+    against: Literal["length", "replies"] = "replies"
     replies: Literal["greedy", "sampled"] = "greedy"
     residual: bool = False
     symmetries: bool = False
@@ -72,8 +71,10 @@ class Settings:
 
     @property
     def has_own_game(self) -> bool:
-        """By the same test as that of a worker which refuses code named by its server."""
-        return not isinstance(self.game, str) or asyncrl.names_code(self.game)
+        """It is a class, "module:Class", or "<from Python> …" in the config of a run's folder."""
+        if not isinstance(self.game, str):
+            return True
+        return self.game.startswith("<") or ":" in self.game.partition("(")[0]
 
     @property
     def has_spiel_game(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 import asyncrl
 from asyncrl.agents.selfplay.games.contract import Playthrough, Rules
-from asyncrl.agents.selfplay.matches.choosing import match_of
+from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.serving import bind_keys
 
 Chooser = Callable[[Any], int]

@@ -5,7 +5,7 @@
 - Up to torch 2.11, a capture takes the default random generator over, in all threads, and a failed
   one never gives it back. So each graph draws from a generator of its own.
 - Destroying a graph frees the cuBLAS workspace of the stream that it was captured on, which the
-  other graphs of that stream still write to. So a `Recorder` has a stream to itself, and its
+  other graphs of that stream still write to. So a `Capturer` has a stream to itself, and its
   graphs all go together.
 """
 
@@ -32,7 +32,7 @@ _failed: list[torch.cuda.CUDAGraph] = []
 """torch's allocator for pinned memory goes on pointing at these, so they must never be freed."""
 
 
-class Recorder:
+class Capturer:
     """Captures the graphs of one version of a model. Use it inside `GATE.alone()`.
 
     They share their memory, so one graph's outputs last only until another is replayed.

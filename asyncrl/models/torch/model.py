@@ -19,7 +19,7 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.model import Pass, Weights
 from asyncrl.models.torch import devices
-from asyncrl.models.torch.capture import Recorder
+from asyncrl.models.torch.capture import Capturer
 from asyncrl.models.torch.compiling import Compiler
 from asyncrl.models.torch.copying import copy_module
 from asyncrl.models.torch.gate import GATE, Declined
@@ -136,7 +136,7 @@ class TorchModel:
         """The signatures that this copy has run compiled."""
         self._graphs = None
         if self._wants_graphs and self.device.type == "cuda":
-            self._graphs = Graphs(Recorder(self.device), self._graph_seeds, self._uncapturable)
+            self._graphs = Graphs(Capturer(self.device), self._graph_seeds, self._uncapturable)
 
     def _compute(self, method: str, call: Nest) -> Nest:
         if self._is_plain:

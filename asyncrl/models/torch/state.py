@@ -9,7 +9,7 @@ written directly, since torch's `load_state_dict` would be most of a small publi
 """
 
 import functools
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ import torch
 from asyncrl.errors import RequestError
 from asyncrl.models.model import Weights, is_extra_state, is_numeric_array, misfits
 from asyncrl.models.torch.tensors import as_tensors, tensors_of, to_torch
-from asyncrl.nests.nest import Nest, leaves, snapshot, tuple_like
+from asyncrl.nests.nest import Nest, leaves, map_by_example, snapshot
 
 _STATE_METHODS = frozenset(
     {"state_dict", "_save_to_state_dict", "get_extra_state"}
@@ -47,7 +47,8 @@ def load_weights(module: torch.nn.Module, weights: Weights) -> None:
             has_arrays = any(isinstance(leaf, np.ndarray) for leaf in leaves(own[name]))
             only_arrays = has_arrays and not tensors_of(own[name])
             device = None if only_arrays else _device_of(module, own)
-            state[name] = _like(own[name], snapshot(value), device)
+            like = functools.partial(_like, device=device)
+            state[name] = map_by_example(like, snapshot(value), own[name])
             continue
         state[name] = tensor = as_tensors(value)
         if not torch.can_cast(tensor.dtype, own[name].dtype):
@@ -123,18 +124,8 @@ def _cached_properties(kind: type) -> set[str]:
     return {name for name, member in members if isinstance(member, functools.cached_property)}
 
 
-def _like(own: Nest, value: Nest, device: torch.device | None) -> Nest:
-    """Without a `device`, an array that replaces none stays an array."""
-    if isinstance(value, dict):
-        known = own if isinstance(own, Mapping) else {}
-        return {key: _like(known.get(key), item, device) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        places = dict(enumerate(own)) if isinstance(own, tuple | list) else {}
-        items = [_like(places.get(index), item, device) for index, item in enumerate(value)]
-        if isinstance(value, list):
-            return items
-        same_fields = getattr(own, "_fields", None) == getattr(value, "_fields", ())
-        return tuple_like(own if same_fields else value, items)
+def _like(value: Any, own: Any, device: torch.device | None) -> Any:
+    """A leaf in the form of the one that it replaces. Without a `device`, a new array stays one."""
     if not is_numeric_array(value) or isinstance(own, np.ndarray):
         return value
     if not isinstance(own, torch.Tensor):

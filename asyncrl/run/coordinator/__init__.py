@@ -1,1 +1,1 @@
-"""The bookkeeping beside a run's server. `coordinator` joins the parts, and `rules` decides."""
+"""The bookkeeping beside a run's server. `coordinator` joins the parts."""

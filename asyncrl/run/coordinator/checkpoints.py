@@ -9,7 +9,7 @@ import contextlib
 import time
 from typing import NoReturn
 
-from asyncrl.agent import names
+from asyncrl import names
 from asyncrl.client.client import Client
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.config.schema import Config
@@ -19,12 +19,43 @@ from asyncrl.nests.nest import Nest
 from asyncrl.run.claim import Claim
 from asyncrl.run.coordinator.learners import Learners
 from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.rules import CheckpointSchedule
 from asyncrl.server.server import Server
 
 _LEAST_SECONDS = 0.1  # from the end of one to the next, so that the server does more than save
 _SERIAL_TICK = 0.005  # five turns of a serial loop, which may take any time
 _COMMIT_SECONDS = 5.0
+
+
+class CheckpointSchedule:
+    """`names_best` is for a run without evaluations, whose training return must do for one."""
+
+    def __init__(self, every_seconds: float, names_best: bool, progress: Progress) -> None:
+        self._every_seconds = every_seconds
+        self._names_best = names_best
+        self._progress = progress
+        self._last = 0.0
+        self._former_best: float | None = None
+
+    def start(self, now: float) -> None:
+        self._last = now
+
+    def seconds_left(self, now: float) -> float:
+        return self._last + self._every_seconds - now
+
+    def begin(self, now: float) -> str | None:
+        """Note that one is being taken, and return its name."""
+        self._last = now
+        score = self._progress.mean_return
+        self._former_best = self._progress.best_return
+        is_better = score is not None and (self._former_best is None or score > self._former_best)
+        if not (self._names_best and is_better):
+            return None
+        self._progress.best_return = score
+        return "best"
+
+    def fail(self) -> None:
+        """The one that was begun last was not written, so it is not the best."""
+        self._progress.best_return = self._former_best
 
 
 class Checkpoints:

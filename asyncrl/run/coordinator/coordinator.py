@@ -12,14 +12,7 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.agent import names
-from asyncrl.agent.reports import (
-    LearnerOrder,
-    LearnerReport,
-    WorkerOrder,
-    WorkerReport,
-    WorkerSeconds,
-)
+from asyncrl import names
 from asyncrl.client.client import Client
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.agents import load_agent
@@ -28,17 +21,22 @@ from asyncrl.config.schema import Config
 from asyncrl.log import log
 from asyncrl.monitoring.records import LearnerState, Line, RunStatus, Summary
 from asyncrl.nests.nest import Nest
+from asyncrl.reports import (
+    LearnerOrder,
+    LearnerReport,
+    WorkerOrder,
+    WorkerReport,
+    WorkerSeconds,
+)
 from asyncrl.run.claim import Claim
-from asyncrl.run.coordinator.caretaker import Caretaker
 from asyncrl.run.coordinator.checkpoints import Checkpoints
-from asyncrl.run.coordinator.evaluations import Evaluations
-from asyncrl.run.coordinator.judging import Judge
+from asyncrl.run.coordinator.evaluations import Evaluations, Evaluator
+from asyncrl.run.coordinator.folder_watch import FolderWatch
 from asyncrl.run.coordinator.learners import Learners
-from asyncrl.run.coordinator.metrics import Metrics
+from asyncrl.run.coordinator.metrics import Metrics, Sampler
 from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.sampling import Sampler
+from asyncrl.run.coordinator.stalls import StallWatch
 from asyncrl.run.coordinator.stopping import Stopping
-from asyncrl.run.coordinator.watch import Watch
 from asyncrl.run.coordinator.workers import Workers
 from asyncrl.run.folder import write_summary
 from asyncrl.server.server import Server
@@ -77,8 +75,8 @@ class Coordinator:
         self._workers = Workers(server)
         self._learners = Learners(server, self.stopping)
         self._sampler = Sampler()
-        self._watch = Watch(server, progress, self._workers, self._learners)
-        self._caretaker = Caretaker(claim, self.stopping, self._is_under_way)
+        self._stall_watch = StallWatch(server, progress, self._workers, self._learners)
+        self._folder_watch = FolderWatch(claim, self.stopping, self._is_under_way)
 
         server.expose(names.CONFIG, self._give_config)
         server.expose(names.STATUS, self._give_status)
@@ -96,19 +94,19 @@ class Coordinator:
         """Let workers and the learner in. When the run has stopped, return its summary."""
         await self._open()
         keys = list(self._server.versions())
-        judge = Judge(self._client, self._config.eval, self._folder, keys)
+        evaluator = Evaluator(self._client, self._config.eval, self._folder, keys)
         async with running(
             self._metrics.keep_writing(self._first_step),
             self._checkpoints.keep_taking(self._learners, self._first_step),
-            self._watch.keep_watching(
+            self._stall_watch.keep_watching(
                 self._config.server.stall_seconds, self._evaluations.unpaused
             ),
-            self._caretaker.keep_checking(),
-            self._evaluations.keep_evaluating(judge),
+            self._folder_watch.keep_checking(),
+            self._evaluations.keep_evaluating(evaluator),
             self._sampler.keep_sampling(self._learners.is_busy),
         ):
             await self.stopping.stopped.wait()
-        return await self._finish(judge)
+        return await self._finish(evaluator)
 
     async def save_start(self) -> None:
         """Take a checkpoint before `run`, so that a resume has what the run was given."""
@@ -121,7 +119,7 @@ class Coordinator:
         saved = await self._client.store.get(names.PROGRESS, {})
         self._progress.restore(saved)
         self._first_updates = self._progress.updates
-        self._caretaker.start(is_resume=bool(saved))
+        self._folder_watch.start(is_resume=bool(saved))
         self._workers.start(self._folder)
         self._metrics.start()
         self._checkpoints.start()
@@ -132,12 +130,12 @@ class Coordinator:
         has_updated = self._progress.updates > self._first_updates
         return self._first_step.is_set() and (has_updated or self._learner_state() == "none")
 
-    async def _finish(self, judge: Judge) -> Summary:
+    async def _finish(self, evaluator: Evaluator) -> Summary:
         # Workers play on, uncounted, so that the learner can finish the update that it is in.
         leaving = self._learners.wait_for_none()
         if not await self.stopping.allow(leaving, _LAST_UPDATE_SECONDS, _HURRIED_UPDATE_SECONDS):
             log.warning("the learner has not finished its update, so an earlier one is saved")
-        loss_of_folder = self._caretaker.prepare_last_checkpoint()
+        loss_of_folder = self._folder_watch.prepare_last_checkpoint()
         if loss_of_folder:
             self._workers.save_ids_again(self._folder)
         await self._checkpoints.take()
@@ -145,7 +143,7 @@ class Coordinator:
             raise loss_of_folder
         may_evaluate = self.stopping.cause in _CAUSES_THAT_CAN_WAIT
         if may_evaluate and self._evaluations.is_due() and self._workers.connected():
-            evaluating = self._evaluations.evaluate(judge)
+            evaluating = self._evaluations.evaluate(evaluator)
             if not await self.stopping.allow(evaluating, _LAST_EVALUATION_SECONDS, hurried=0.0):
                 log.warning("the run ends without its last evaluation, which took too long")
         await self._metrics.write_last()
@@ -220,7 +218,7 @@ class Coordinator:
             lag=None if isinstance(lag, str) else lag,
             learner=self._learner_state(),
             env_mode=self._config.env.mode,
-            stalls=self._watch.stalls(),
+            stalls=self._stall_watch.stalls(),
         )
         return msgspec.to_builtins(status)
 

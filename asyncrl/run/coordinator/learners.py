@@ -7,8 +7,8 @@ the publishes and the commits of the one that it replaces.
 import asyncio
 import math
 
-from asyncrl.agent import names
-from asyncrl.concurrency import clock
+from asyncrl import names
+from asyncrl.concurrency import clocks
 from asyncrl.concurrency.tasks import running
 from asyncrl.log import log
 from asyncrl.run.coordinator.stopping import Stopping
@@ -61,9 +61,9 @@ class Learners:
     def asks_for_commit(self, last_commit_seconds: float) -> bool:
         """Ask often enough that a crash or a stop costs few updates."""
         interval = max(_COMMIT_EVERY_SECONDS, last_commit_seconds / _COMMIT_SHARE)
-        if clock.now() - self._asked_at < interval:
+        if clocks.now() - self._asked_at < interval:
             return False
-        self._asked_at = clock.now()
+        self._asked_at = clocks.now()
         return True
 
     @property

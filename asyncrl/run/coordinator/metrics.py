@@ -6,19 +6,47 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, cast
 
-from asyncrl.agent import names
-from asyncrl.agent.reports import Gauges, Totals
+import msgspec
+
+from asyncrl import names
 from asyncrl.client.client import Client
+from asyncrl.concurrency.busy import TaskClock
 from asyncrl.errors import ConfigError
-from asyncrl.monitoring.records import Line
+from asyncrl.monitoring.records import Line, Load
 from asyncrl.monitoring.tensorboard import EventsFile
+from asyncrl.reports import Gauges, Means, Totals, WorkerSeconds
 from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.rules import LineMaker
 from asyncrl.run.evaluation import version_of
 from asyncrl.run.folder import MetricsFile, read_metrics
 from asyncrl.server.server import Server
 
 _LINE_SECONDS = 1.0
+
+_SAMPLE_SECONDS = 0.03
+
+
+class LineMaker:
+    """Each line has the gauges, and the rate and the agent's means since the line before."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.means = Means()
+        self.gauges: Gauges = {}
+        self._progress = progress
+        self.start()
+
+    def start(self) -> None:
+        self._last = self._progress.figures(version=0)
+
+    def next_line(self, version: int) -> Line:
+        figures = self._progress.figures(version)
+        seconds = figures.seconds - self._last.seconds
+        steps = figures.env_steps - self._last.env_steps
+        self._last = figures
+        line = msgspec.structs.asdict(figures)
+        line["steps_per_second"] = steps / seconds if seconds > 0 else 0.0
+        for name, value in (self.means.take_means() | self.gauges).items():
+            line[f"agent_{name}" if name in line else name] = value
+        return line
 
 
 class Metrics:
@@ -84,3 +112,27 @@ class Metrics:
         self._file.write(line)
         self._show(line)
         await self._client.store.set(names.PROGRESS, self._progress.saved())
+
+
+class Sampler:
+    """A profiler for the server's tasks, and for the learner, whose loop stands still at work."""
+
+    def __init__(self) -> None:
+        self._server_tasks = TaskClock()
+        self._samples = self._busy_samples = 0
+
+    async def keep_sampling(self, learner_is_busy: Callable[[], bool]) -> NoReturn:
+        with self._server_tasks:
+            while True:
+                await asyncio.sleep(_SAMPLE_SECONDS)
+                self._samples += 1
+                if learner_is_busy():
+                    self._busy_samples += 1
+
+    def load(self, roles: dict[str, WorkerSeconds]) -> Load:
+        return Load(
+            roles=roles,
+            server_tasks=self._server_tasks.seconds,
+            learner_samples=self._samples,
+            learner_busy=self._busy_samples,
+        )

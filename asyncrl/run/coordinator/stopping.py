@@ -1,15 +1,95 @@
-"""Stopping a run as soon as one of its rules holds."""
+"""Stopping a run as soon as one of its rules holds.
+
+`StopRules` decides, and reads no clock. `Stopping` tells it what happens, and keeps the timers.
+"""
 
 import asyncio
+import statistics
 import time
 from collections.abc import Coroutine
 from typing import Any
 
-from asyncrl.agent.reports import WorkerReport
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import StopTable
-from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.rules import StopRules
+from asyncrl.reports import WorkerReport
+from asyncrl.run.coordinator.progress import RECENT_EPISODES, Progress
+
+_START_SECONDS = 10.0  # after a worker joins, `stop.seconds` counts even if it makes no step
+_STALL_SECONDS = 5.0  # without steps after `learn` has returned, the run is over
+
+
+class StopRules:
+    """The rules of `[stop]`, and the run's clock, which starts with the first step."""
+
+    def __init__(self, table: StopTable, progress: Progress) -> None:
+        self.learner_has_returned = False
+        self._table = table
+        self._progress = progress
+        self._origin: float | None = None
+        """The time at which `progress.seconds` would have been zero."""
+        self._first_join: float | None = None
+        self._last_step: float | None = None
+
+    def worker_joined(self, now: float) -> None:
+        if self._first_join is None:
+            self._first_join = now
+
+    def played(self, now: float, seconds: float) -> None:
+        """A worker has made steps in the `seconds` up to now."""
+        if self._origin is None:
+            self._origin = now - seconds - self._progress.seconds
+        self._last_step = now
+        self._progress.seconds = now - self._origin
+
+    def add_episodes(self, returns: list[float]) -> None:
+        """Counts them up to the one at which the rule `mean_return` holds."""
+        for episode_return in returns:
+            self._progress.add_episode(episode_return)
+            if self._has_mean_return():
+                return
+
+    def cause(self, now: float) -> str | None:
+        """The first rule that holds."""
+        table, progress = self._table, self._progress
+        if self._has_mean_return():
+            return "mean_return"
+        if _reaches(progress.eval_return, table.eval_return):
+            return "eval_return"
+        if _reaches(progress.env_steps, table.env_steps):
+            return "env_steps"
+        if _reaches(self.seconds(now), table.seconds):
+            return "seconds"
+        has_no_rule = table == StopTable()
+        if self.learner_has_returned and (has_no_rule or _reaches(now, self._stall_time())):
+            return "learner"
+        return None
+
+    def seconds_left(self, now: float) -> float | None:
+        """Until a rule holds even if nothing more happens."""
+        if self._table.seconds is not None and self._first_join is not None:
+            return self._table.seconds - self.seconds(now)
+        stall_time = self._stall_time()
+        return None if stall_time is None else stall_time - now
+
+    def seconds(self, now: float) -> float:
+        """How long the run has played, for `stop.seconds`."""
+        if self._origin is not None:
+            return now - self._origin
+        if self._first_join is not None:
+            return self._progress.seconds + now - self._first_join - _START_SECONDS
+        return self._progress.seconds
+
+    def _stall_time(self) -> float | None:
+        last = self._first_join if self._last_step is None else self._last_step
+        if last is None or not self.learner_has_returned or self._table.seconds is not None:
+            return None
+        return last + _STALL_SECONDS
+
+    def _has_mean_return(self) -> bool:
+        returns = self._progress.recent_returns
+        if self._table.mean_return is None or len(returns) < RECENT_EPISODES:
+            return False
+        return statistics.fmean(returns) >= self._table.mean_return
 
 
 class Stopping:
@@ -73,3 +153,7 @@ class Stopping:
             self.stop(cause)
         elif (left := self._rules.seconds_left(now)) is not None:
             self._timer = asyncio.get_running_loop().call_later(left, self.check)
+
+
+def _reaches(value: float | None, target: float | None) -> bool:
+    return value is not None and target is not None and value >= target

@@ -2,16 +2,23 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections import defaultdict
 from pathlib import Path
 
-from asyncrl.agent.reports import WorkerReport, WorkerSeconds
 from asyncrl.checkpoints.counter import DurableCounter
-from asyncrl.run.coordinator.stall_rules import WorkerSigns
+from asyncrl.reports import WorkerReport, WorkerSeconds
 from asyncrl.server.server import Server
 
 _REPORTS_A_SECOND = 400  # from all of them, so that many do not swamp the server
 _LEAVE_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkerSigns:
+    reports: int = 0
+    stuck_actors: str = ""
+    stuck_evaluation: str = ""
 
 
 class Workers:

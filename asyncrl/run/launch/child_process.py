@@ -19,8 +19,8 @@ from typing import Any
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.config.loading import table_of
 from asyncrl.config.objects import givens_of
-from asyncrl.config.registered import pickled_spec
 from asyncrl.config.schema import Config
+from asyncrl.rollout.registered import pickled_spec
 from asyncrl.run.launch.launcher import Launched, Launcher, Watcher
 from asyncrl.run.roles.assignment import STOP_SIGNALS, Assignment, from_line, to_line
 from asyncrl.run.roles.records import Event, Role, WorkerRole

@@ -1,17 +1,19 @@
 """Whole runs on this machine: `train`, `train --serial` and `serve`."""
 
+import asyncio
 import dataclasses
 import functools
+import signal
 import tempfile
 
 from asyncrl.config.schema import Config
 from asyncrl.monitoring.records import Summary
 from asyncrl.run.cores import plan_cores
 from asyncrl.run.launch.child_process import in_children
-from asyncrl.run.launch.in_loop import InLoop
-from asyncrl.run.launch.launcher import Launched
+from asyncrl.run.launch.launcher import Launched, Watcher
 from asyncrl.run.launch.start import Start, has_learner, prepared, worker_counts
-from asyncrl.run.launch.supervisor import Plan, supervise
+from asyncrl.run.launch.supervisor import Roster, supervise
+from asyncrl.run.roles.dispatch import run_role
 from asyncrl.run.roles.records import LearnerRole, Listening, Role, ServerRole, WorkerRole
 
 _LONGEST_TEMPORARY_PATH = 60  # A socket's whole path may have 107 bytes.
@@ -27,7 +29,7 @@ async def run_in_children(start: Start) -> Summary:
         ) as own:
             address = f"ipc://{own}/server"
             server = start.server_role(Listening(address))
-            plan = Plan(
+            roster = Roster(
                 server=server, learner=has_learner(config), workers=workers, address=address
             )
             learners_cores, other_cores = plan_cores(config)
@@ -37,7 +39,7 @@ async def run_in_children(start: Start) -> Summary:
                 WorkerRole: other_cores,
             }
             launch = in_children(config, start.watcher, secret="", cores=cores)
-            return await supervise(plan, launch, start.stop)
+            return await supervise(roster, launch, start.stop)
 
 
 async def run_serially(start: Start) -> Summary:
@@ -45,9 +47,9 @@ async def run_serially(start: Start) -> Summary:
     workers = worker_counts(start.config)
     async with prepared(start) as config:
         server = start.server_role(Listening())
-        plan = Plan(server=server, learner=has_learner(config), workers=workers)
+        roster = Roster(server=server, learner=has_learner(config), workers=workers)
         launch = functools.partial(InLoop, config=_for_one_thread(config), watcher=start.watcher)
-        return await supervise(plan, launch, start.stop)
+        return await supervise(roster, launch, start.stop)
 
 
 async def run_serving(start: Start, listening: Listening, learner: bool) -> Summary:
@@ -61,8 +63,8 @@ async def run_serving(start: Start, listening: Listening, learner: bool) -> Summ
             return launch_child(role)
 
         server = start.server_role(listening)
-        plan = Plan(server=server, learner=learner and has_learner(config), workers={})
-        return await supervise(plan, launch, start.stop)
+        roster = Roster(server=server, learner=learner and has_learner(config), workers={})
+        return await supervise(roster, launch, start.stop)
 
 
 def _for_one_thread(config: Config) -> Config:
@@ -73,3 +75,36 @@ def _for_one_thread(config: Config) -> Config:
         learner=dataclasses.replace(config.learner, threads=1),
         rollout=dataclasses.replace(config.rollout, inference="server"),
     )
+
+
+class InLoop(Launched):
+    """Its error is raised as it is, so that a debugger finds the frames."""
+
+    is_in_this_process = True
+
+    def __init__(self, role: Role, config: Config, watcher: Watcher) -> None:
+        super().__init__(role.name, watcher)
+        self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._error: BaseException | None = None
+        self._task = asyncio.create_task(run_role(role, config, self._stop, self.hear))
+        self._task.add_done_callback(self._on_done)
+
+    def request_stop(self, cause: str) -> None:
+        if not self._stop.done():
+            self._stop.set_result(cause)
+
+    def kill(self) -> None:
+        if not self._task.cancelling():
+            self._task.cancel()
+
+    async def wait(self) -> None:
+        await super().wait()
+        if self._error:
+            raise self._error
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            self.status = -signal.SIGKILL
+        else:
+            self._error = task.exception()
+        self.exited.set()

@@ -21,7 +21,7 @@ from asyncrl.run.launch.ray_hosts import Hosts, Remote
 from asyncrl.run.launch.ray_room import check_shares, find_room, kinds_of, needs_of, no_room
 from asyncrl.run.launch.shipping import users_modules
 from asyncrl.run.launch.start import Start, has_learner, prepared, worker_counts
-from asyncrl.run.launch.supervisor import Plan, supervise
+from asyncrl.run.launch.supervisor import Roster, supervise
 from asyncrl.run.roles.assignment import Assignment
 from asyncrl.run.roles.records import Listening, Role
 from asyncrl.transport.secret import new_secret
@@ -57,14 +57,14 @@ async def _supervise(start: Start, config: Config, hosts: Hosts) -> Summary:
     def launch(role: Role) -> Remote:
         return Remote(Assignment.of(role, config, secret), start.watcher, hosts)
 
-    plan = Plan(
+    roster = Roster(
         server=start.server_role(Listening()),
         learner=has_learner(config),
         workers=worker_counts(config),
         replicas=config.ray.replicas,
         may_lose_machines=True,
     )
-    return await supervise(plan, launch, start.stop)
+    return await supervise(roster, launch, start.stop)
 
 
 @contextlib.contextmanager

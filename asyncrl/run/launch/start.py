@@ -10,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from asyncrl.config.agents import load_agent
-from asyncrl.config.loading import check_environment, checked
+from asyncrl.config.loading import checked
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.prometheus import check_free
+from asyncrl.rollout.survey import check_environment
 from asyncrl.run.claim import claimed
 from asyncrl.run.folder import keep_meaning, new_folder
 from asyncrl.run.launch.launcher import Watcher

@@ -17,7 +17,6 @@ from asyncrl.errors import Error, RunError
 from asyncrl.log import log
 from asyncrl.monitoring.records import Summary
 from asyncrl.run.launch.launcher import Launched, Launcher
-from asyncrl.run.launch.restarts import Backoff
 from asyncrl.run.roles.records import (
     START_SECONDS,
     Failed,
@@ -36,9 +35,13 @@ from asyncrl.run.roles.records import (
 _SERVER_LOSSES = 5  # in a row, before it has reported any progress
 _SAVE_SECONDS = 22.0  # Schedulers kill a job 30 s after they have asked it to stop.
 
+_STRIKES = 9
+_FORGIVEN_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 2.0
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Roster:
     """Which roles a run has."""
 
     server: ServerRole
@@ -52,16 +55,16 @@ class Plan:
     """A server or a learner that is killed starts again too, and does not end the run."""
 
 
-async def supervise(plan: Plan, launch: Launcher, stop: asyncio.Future[str]) -> Summary:
+async def supervise(roster: Roster, launch: Launcher, stop: asyncio.Future[str]) -> Summary:
     """Until the run is over. The result of `stop` is why it should end early."""
     losses = 0
     while True:
-        async with launch(plan.server) as server:
+        async with launch(roster.server) as server:
             try:
-                return await _run_beside(server, plan, launch, stop)
+                return await _run_beside(server, roster, launch, stop)
             except RunError as error:
                 losses = 1 if server.last(Measured) else losses + 1
-                was_lost = plan.may_lose_machines and server.status < 0 and not stop.done()
+                was_lost = roster.may_lose_machines and server.status < 0 and not stop.done()
                 if not was_lost or losses > _SERVER_LOSSES:
                     raise
                 log.warning("restarting the run", cause=str(error))
@@ -96,15 +99,15 @@ async def keep_workers(
 
 
 async def _run_beside(
-    server: Launched, plan: Plan, launch: Launcher, stop: asyncio.Future[str]
+    server: Launched, roster: Roster, launch: Launcher, stop: asyncio.Future[str]
 ) -> Summary:
     failure: Error | None = None
 
-    async def keep(part: Callable[[Plan, Launcher, str], Awaitable[None]]) -> None:
+    async def keep(part: Callable[[Roster, Launcher, str], Awaitable[None]]) -> None:
         """Its failure leaves the other parts running, since the server's last steps need them."""
         nonlocal failure
         try:
-            await part(plan, launch, plan.address or (await server.wait_for(Serving)).address)
+            await part(roster, launch, roster.address or (await server.wait_for(Serving)).address)
         except Error as error:
             if server.last(Finished):
                 return
@@ -151,16 +154,16 @@ async def _warn_unless_saved(server: Launched) -> None:
         )
 
 
-async def _keep_learner(plan: Plan, launch: Launcher, address: str) -> None:
+async def _keep_learner(roster: Roster, launch: Launcher, address: str) -> None:
     start = functools.partial(launch, LearnerRole(address))
-    if plan.learner and plan.may_lose_machines:
+    if roster.learner and roster.may_lose_machines:
         await _keep_going(start)
-    elif plan.learner:
+    elif roster.learner:
         async with start() as learner:
             await learner.wait()
 
 
-async def _keep_play(plan: Plan, launch: Launcher, address: str) -> None:
+async def _keep_play(roster: Roster, launch: Launcher, address: str) -> None:
     """The replicas, and the workers once each replica has an address."""
     replicas: dict[int, str] = {}
     workers: dict[str, Launched] = {}
@@ -174,7 +177,7 @@ async def _keep_play(plan: Plan, launch: Launcher, address: str) -> None:
         replicas[index] = (await replica.wait_for(Serving)).address
         for worker in workers.values():  # They start again, and so learn the new address.
             worker.request_stop("interrupt")
-        if len(replicas) == plan.replicas:
+        if len(replicas) == roster.replicas:
             all_known.set()
 
     async def keep_replica(index: int) -> None:
@@ -182,16 +185,16 @@ async def _keep_play(plan: Plan, launch: Launcher, address: str) -> None:
         await _keep_going(start, functools.partial(enlist, index))
 
     async def play() -> None:
-        if plan.replicas:
+        if roster.replicas:
             await all_known.wait()
         # The run's end stops them. One that was being stopped already would then be killed.
         until = asyncio.ALL_COMPLETED
         await keep_workers(
-            plan.workers, launch_worker, lambda: [address, *replicas.values()], until=until
+            roster.workers, launch_worker, lambda: [address, *replicas.values()], until=until
         )
 
-    if plan.workers:
-        await all_of([play(), *map(keep_replica, range(plan.replicas))])
+    if roster.workers:
+        await all_of([play(), *map(keep_replica, range(roster.replicas))])
 
 
 async def _ignore(_: Launched) -> None:
@@ -237,3 +240,19 @@ async def _death_of(role: Launched) -> RunError | None:
 def _found_no_server(role: Launched) -> bool:
     failed = role.last(Failed)
     return failed is not None and failed.is_unreachable
+
+
+class Backoff:
+    """For one role. Three failures or nine kills in quick succession are too many."""
+
+    def __init__(self) -> None:
+        self._strikes = 0
+
+    def pause_after(self, lived_seconds: float, failed: bool) -> float | None:
+        """Seconds until the next start, or None to give up. A kill is not `failed`."""
+        if lived_seconds > _FORGIVEN_SECONDS:
+            self._strikes = 0
+        self._strikes += 3 if failed else 1
+        if self._strikes >= _STRIKES:
+            return None
+        return min(0.1 * 2 ** (self._strikes / 2), _LONGEST_PAUSE_SECONDS)

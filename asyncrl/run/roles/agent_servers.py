@@ -14,8 +14,8 @@ from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.prometheus import exporting
 from asyncrl.monitoring.stalls import keep_watching_models
-from asyncrl.run.roles.process_setup import prepare_process
 from asyncrl.run.roles.records import Listening
+from asyncrl.run.roles.seeding import prepare_process
 from asyncrl.server.server import Server
 
 _IN_PROCESS = Listening()

@@ -12,9 +12,9 @@ import msgspec
 
 from asyncrl.config.loading import config_from, table_of
 from asyncrl.config.objects import Given, from_pickle
-from asyncrl.config.registered import carry
 from asyncrl.config.schema import Config
 from asyncrl.nests.nest import map_leaves
+from asyncrl.rollout.registered import carry
 from asyncrl.run.roles.records import Role
 
 STOP_SIGNALS = {"interrupt": signal.SIGTERM, "failure": signal.SIGUSR1, "callback": signal.SIGUSR2}

@@ -14,8 +14,6 @@ import sys
 
 import uvloop
 
-from asyncrl.concurrency.allocation import tune_process
-from asyncrl.concurrency.lifeline import exit_with_parent
 from asyncrl.errors import (
     NO_PROMPT,
     ConfigError,
@@ -27,11 +25,11 @@ from asyncrl.errors import (
     trace_of,
 )
 from asyncrl.output import MOST_WAITING_BYTES, Writer, unblock_output
+from asyncrl.process import exit_with_parent, explain_unawaited_calls, tune_process
 from asyncrl.run.logs import log_to_stderr
 from asyncrl.run.roles.assignment import STOP_SIGNALS, Assignment, from_line, to_line
 from asyncrl.run.roles.dispatch import run_role
 from asyncrl.run.roles.records import Diagnosed, Emit, Event, Failed, Measured
-from asyncrl.run.unawaited import explain_unawaited_calls
 from asyncrl.transport.secret import FILE_VARIABLE, VARIABLE
 
 

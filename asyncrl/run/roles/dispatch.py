@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from asyncrl.concurrency.serial import is_serial
-from asyncrl.concurrency.stuck import watching_loop
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import Config
+from asyncrl.monitoring.stuck import watching_loop
 from asyncrl.run.roles.learner import run_learner
 from asyncrl.run.roles.records import (
     Emit,

@@ -4,12 +4,12 @@ import importlib
 from collections.abc import Coroutine
 from typing import Any
 
-from asyncrl.agent.learner import Learner, LearnersClient, keep_learning
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
-from asyncrl.run.roles.process_setup import import_torch_for, prepare_process
+from asyncrl.learner.learner import Learner, LearnersClient, keep_learning
 from asyncrl.run.roles.records import LearnerRole
+from asyncrl.run.roles.seeding import import_torch_for, prepare_process
 
 
 async def run_learner(role: LearnerRole, config: Config) -> None:

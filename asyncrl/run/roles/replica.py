@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 
-from asyncrl.agent import names
+from asyncrl import names
 from asyncrl.client.client import Client, connect
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import Config
 from asyncrl.errors import Disconnected
+from asyncrl.run.joining import await_end
 from asyncrl.run.roles.agent_servers import monitored, serving_replica
-from asyncrl.run.roles.ending import await_end
-from asyncrl.run.roles.process_setup import prepare_process, seed_replica
 from asyncrl.run.roles.records import Emit, ReplicaRole, Serving
+from asyncrl.run.roles.seeding import prepare_process, seed_replica
 
 
 async def run_replica(role: ReplicaRole, config: Config, emit: Emit) -> None:

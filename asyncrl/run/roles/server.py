@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from asyncrl.agent import names
+from asyncrl import names
 from asyncrl.client.client import connect
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.tasks import running
@@ -14,9 +14,9 @@ from asyncrl.run.claim import Claim
 from asyncrl.run.coordinator.coordinator import Coordinator
 from asyncrl.run.folder import advertised
 from asyncrl.run.roles.agent_servers import make_server, set_up
-from asyncrl.run.roles.initial import publish_initial
-from asyncrl.run.roles.process_setup import prepare_process
+from asyncrl.run.roles.initial_weights import publish_initial
 from asyncrl.run.roles.records import Diagnosed, Emit, Finished, Measured, ServerRole, Serving
+from asyncrl.run.roles.seeding import prepare_process
 
 
 async def run_server(

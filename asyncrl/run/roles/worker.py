@@ -13,25 +13,24 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from asyncrl.agent import names
-from asyncrl.agent.metrics import Tally
-from asyncrl.agent.reports import WorkerOrder
+from asyncrl import names
 from asyncrl.client.client import Client, connect
-from asyncrl.concurrency.busy import TaskClock
-from asyncrl.concurrency.stuck import StuckTasks
+from asyncrl.concurrency.busy import TaskClock, runnable_seconds
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import SessionLost
 from asyncrl.log import log
+from asyncrl.monitoring.stuck import StuckTasks
+from asyncrl.reports import WorkerOrder, WorkerSeconds
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.environment import EnvironmentFailed, close_all, limit_on_inline_calls
+from asyncrl.rollout.tally import Tally
 from asyncrl.run.evaluation import work_on_evaluations
+from asyncrl.run.joining import await_end
 from asyncrl.run.roles.agent_servers import serving_replica
-from asyncrl.run.roles.ending import await_end
-from asyncrl.run.roles.process_setup import seed_worker, set_seeds_and_threads
 from asyncrl.run.roles.records import Closing, Emit, Healthy, Joined, WorkerRole
-from asyncrl.run.roles.worker_clocks import WorkerClocks
+from asyncrl.run.roles.seeding import seed_worker, set_seeds_and_threads
 from asyncrl.server.server import Server
 
 _REPORT_SECONDS = 0.05
@@ -134,7 +133,7 @@ class _Worker:
             self._warned_at = time.monotonic()
             log.warning("actors start again in a new session", cause=str(error))
 
-    async def _keep_reporting(self, clocks: WorkerClocks) -> NoReturn:
+    async def _keep_reporting(self, clocks: "WorkerClocks") -> NoReturn:
         started = time.monotonic()
         is_healthy = False
         order = WorkerOrder(pause=False, report_seconds=0.0)
@@ -149,7 +148,7 @@ class _Worker:
                 if order.pause:
                     await self._pause()
 
-    async def _report(self, clocks: WorkerClocks) -> WorkerOrder:
+    async def _report(self, clocks: "WorkerClocks") -> WorkerOrder:
         seconds = msgspec.structs.asdict(clocks.lap(self._tally))
         report = msgspec.structs.asdict(self._tally.take(self._role))
         report["stuck_actors"] = self._stuck_actors.description
@@ -170,3 +169,40 @@ def _first_of(error: Exception) -> Exception:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+class WorkerClocks:
+    """Use it on the worker's loop. `replica` is the worker's own, if it has one."""
+
+    def __init__(self, tasks: TaskClock, actors: int, replica: Server | None) -> None:
+        self._tasks = tasks
+        self._actors = actors
+        self._replica = replica
+        self._last = self._read()
+
+    def lap(self, tally: Tally) -> WorkerSeconds:
+        now = self._read()
+        spent = now - self._last
+        self._last = now
+        awaited = tally.awaited_seconds / self._actors
+        return msgspec.structs.replace(
+            spent,
+            blocked=tally.blocked_seconds,
+            awaited=awaited,
+            env=tally.blocked_seconds + awaited,
+            # Its two clocks are not read at one instant, and a total must never fall.
+            threads=max(0.0, spent.threads),
+        )
+
+    def _read(self) -> WorkerSeconds:
+        cpu = time.process_time()
+        keys = self._replica.stats()["keys"].values() if self._replica else ()
+        return WorkerSeconds(
+            wall=time.monotonic(),
+            cpu=cpu,
+            threads=cpu - time.thread_time(),
+            loop=runnable_seconds(),
+            tasks=self._tasks.seconds,
+            model=max((key["forward_seconds"] for key in keys), default=0.0),
+            inline=sum(key["forward_seconds"] for key in keys if key["inline"]),
+        )

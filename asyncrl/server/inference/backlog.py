@@ -13,9 +13,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from asyncrl.errors import ConfigError
-from asyncrl.protocol.records import Call, Requester
+from asyncrl.protocol.server_session import CallMessage, Session
 
-Span = tuple[Call, int, int]
+Span = tuple[CallMessage, int, int]
 """A call, and the start and stop of some of its rows."""
 
 
@@ -46,7 +46,7 @@ class _Bucket:
     def __init__(self, name: Hashable) -> None:
         self.name = name
         self.rows = 0
-        self.lines: OrderedDict[Requester, OrderedDict[Call, None]] = OrderedDict()
+        self.lines: OrderedDict[Session, OrderedDict[CallMessage, None]] = OrderedDict()
         """Each client's calls, oldest first."""
 
     def due(self, rules: Batching) -> float:
@@ -54,9 +54,9 @@ class _Bucket:
         if self.rows >= rules.min_batch:
             return -math.inf
         firsts = [next(iter(line)) for line in self.lines.values()]
-        if any(call.due for call in firsts):
+        if any(message.due for message in firsts):
             return -math.inf
-        return min(call.arrived for call in firsts) + (rules.max_wait or 0.0)
+        return min(message.arrived for message in firsts) + (rules.max_wait or 0.0)
 
 
 class Backlog:
@@ -64,10 +64,10 @@ class Backlog:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._new: list[Call] = []
+        self._new: list[CallMessage] = []
         """Not yet sorted into buckets. Most often they are the next batch, and never are."""
         self._buckets: dict[Hashable, _Bucket] = {}
-        self._turns: OrderedDict[Requester, OrderedDict[_Bucket, None]] = OrderedDict()
+        self._turns: OrderedDict[Session, OrderedDict[_Bucket, None]] = OrderedDict()
         """The clients in the order of their turns, each with its buckets in the order of theirs."""
         self._alarms: list[tuple[float, int, _Bucket]] = []
         """A heap of the buckets that are held back: when each is due, a tie-breaker, and it."""
@@ -78,23 +78,25 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._new or self._buckets)
 
-    def add(self, call: Call) -> None:
-        self._new.append(call)
-        self.rows += call.rows - call.taken
+    def add(self, message: CallMessage) -> None:
+        self._new.append(message)
+        self.rows += message.rows - message.taken
 
-    def discard(self, call: Call) -> None:
+    def discard(self, message: CallMessage) -> None:
         self._sort_new()
-        bucket = self._buckets.get(call.bucket)
-        if bucket and call in bucket.lines.get(call.session, ()):
-            del bucket.lines[call.session][call]
-            self._on_removed(bucket, call.session, call.rows - call.taken)
+        bucket = self._buckets.get(message.bucket)
+        if bucket and message in bucket.lines.get(message.session, ()):
+            del bucket.lines[message.session][message]
+            self._on_removed(bucket, message.session, message.rows - message.taken)
 
-    def remove_client(self, client: Requester) -> list[Call]:
+    def remove_client(self, client: Session) -> list[CallMessage]:
         """Remove and return all of its calls."""
         self._sort_new()
-        calls = [call for bucket in self._buckets.values() for call in bucket.lines.get(client, ())]
-        for call in calls:
-            self.discard(call)
+        calls = [
+            message for bucket in self._buckets.values() for message in bucket.lines.get(client, ())
+        ]
+        for message in calls:
+            self.discard(message)
         return calls
 
     def take(self, rules: Batching, now: float) -> list[Span]:
@@ -127,27 +129,27 @@ class Backlog:
         """The quick way: all the new calls as one batch, or nothing if their buckets differ."""
         bucket = self._new[0].bucket
         spans = []
-        for call in self._new:
-            if call.bucket != bucket:
+        for message in self._new:
+            if message.bucket != bucket:
                 return []
-            spans.append((call, call.taken, call.rows))
-        for call in self._new:
-            call.taken = call.rows
+            spans.append((message, message.taken, message.rows))
+        for message in self._new:
+            message.taken = message.rows
         self._new = []
         self.rows = 0
         return spans
 
     def _sort_new(self) -> None:
-        for call in self._new:
-            if call.bucket not in self._buckets:
-                self._buckets[call.bucket] = _Bucket(call.bucket)
-            bucket = self._buckets[call.bucket]
-            bucket.rows += call.rows - call.taken
-            line = bucket.lines.setdefault(call.session, OrderedDict())
-            line[call] = None
-            if call.due:
-                line.move_to_end(call, last=False)
-            self._give_turns(bucket, call.session)
+        for message in self._new:
+            if message.bucket not in self._buckets:
+                self._buckets[message.bucket] = _Bucket(message.bucket)
+            bucket = self._buckets[message.bucket]
+            bucket.rows += message.rows - message.taken
+            line = bucket.lines.setdefault(message.session, OrderedDict())
+            line[message] = None
+            if message.due:
+                line.move_to_end(message, last=False)
+            self._give_turns(bucket, message.session)
         self._new = []
 
     def _wake(self, rules: Batching, now: float) -> None:
@@ -164,7 +166,7 @@ class Backlog:
             for client in bucket.lines:
                 self._give_turns(bucket, client)
 
-    def _fill(self, bucket: _Bucket, first: Requester, room: int) -> list[Span]:
+    def _fill(self, bucket: _Bucket, first: Session, room: int) -> list[Span]:
         """Take up to `room` rows, client by client. Each that is served goes to the back."""
         spans = []
         bucket.lines.move_to_end(first, last=False)
@@ -172,13 +174,13 @@ class Backlog:
             client, line = next(iter(bucket.lines.items()))
             before = room
             while room and line:
-                call = next(iter(line))
-                count = min(room, call.rows - call.taken)
-                spans.append((call, call.taken, call.taken + count))
-                call.taken += count
+                message = next(iter(line))
+                count = min(room, message.rows - message.taken)
+                spans.append((message, message.taken, message.taken + count))
+                message.taken += count
                 room -= count
-                if call.taken == call.rows:
-                    del line[call]
+                if message.taken == message.rows:
+                    del line[message]
             self._give_turns(bucket, client)
             self._turns.move_to_end(client)
             self._turns[client].move_to_end(bucket)
@@ -186,7 +188,7 @@ class Backlog:
             self._on_removed(bucket, client, before - room)
         return spans
 
-    def _on_removed(self, bucket: _Bucket, client: Requester, removed: int) -> None:
+    def _on_removed(self, bucket: _Bucket, client: Session, removed: int) -> None:
         bucket.rows -= removed
         self.rows -= removed
         if not bucket.lines[client]:
@@ -195,10 +197,10 @@ class Backlog:
         if not bucket.lines:
             del self._buckets[bucket.name]
 
-    def _give_turns(self, bucket: _Bucket, client: Requester) -> None:
+    def _give_turns(self, bucket: _Bucket, client: Session) -> None:
         self._turns.setdefault(client, OrderedDict())[bucket] = None
 
-    def _end_turns(self, bucket: _Bucket, client: Requester) -> None:
+    def _end_turns(self, bucket: _Bucket, client: Session) -> None:
         if buckets := self._turns.get(client):
             buckets.pop(bucket, None)
             if not buckets:

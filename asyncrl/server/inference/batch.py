@@ -62,9 +62,11 @@ class Batch:
         self.counts: list[int] = []
         self._chunks: list[list[Chunk]] = []
         """Cut now, since a call that is over lets go of its rows."""
-        for call, start, stop in spans:
+        for message, start, stop in spans:
             self.counts.append(stop - start)
-            self._chunks.append(call.chunks if stop - start == call.rows else call.cut(start, stop))
+            self._chunks.append(
+                message.chunks if stop - start == message.rows else message.cut(start, stop)
+            )
         self.rows = sum(self.counts)
         self._hooks = hooks
 
@@ -84,8 +86,10 @@ class Batch:
         started = self.started = time.perf_counter()
         try:
             args, kwargs = self._inputs()
-            for call, _, _ in self.spans:
-                if call.over and call.flags & SHARED:  # Its client may have reused the memory.
+            for message, _, _ in self.spans:
+                if (
+                    message.over and message.flags & SHARED
+                ):  # Its client may have reused the memory.
                     return None
             if self.route.options:
                 kwargs = dict(**kwargs, **decode([self.route.options]))
@@ -124,11 +128,11 @@ class Batch:
     def callers(self) -> list[Span]:
         """A span for each caller."""
         found: list[Span] = []
-        for call, start, stop in self.spans:
-            if call.flags & WHOLE:
-                found.append((call, start, stop))
+        for message, start, stop in self.spans:
+            if message.flags & WHOLE:
+                found.append((message, start, stop))
             else:
-                found += [(call, row, row + 1) for row in range(start, stop)]
+                found += [(message, row, row + 1) for row in range(start, stop)]
         return found
 
     def halves(self) -> list[list[Span]]:
@@ -136,9 +140,9 @@ class Batch:
         if len(self.spans) > 1:
             middle = len(self.spans) // 2
             return [self.spans[:middle], self.spans[middle:]]
-        ((call, start, stop),) = self.spans
+        ((message, start, stop),) = self.spans
         middle = (start + stop) // 2
-        return [[(call, start, middle)], [(call, middle, stop)]]
+        return [[(message, start, middle)], [(message, middle, stop)]]
 
     def has_lost_a_caller(self) -> bool:
         """Whether one of its callers has stopped waiting."""
@@ -171,8 +175,10 @@ class Batch:
     def _calls(self) -> list[Nest]:
         """Each row's `(args, kwargs)`."""
         calls: list[Nest] = []
-        for (call, _, _), chunks, count in zip(self.spans, self._chunks, self.counts, strict=True):
-            plan = call.route.plan
+        for (message, _, _), chunks, count in zip(
+            self.spans, self._chunks, self.counts, strict=True
+        ):
+            plan = message.route.plan
             calls.extend(plan.rows(chunks[0] if len(chunks) == 1 else b"".join(chunks), count))
         return calls
 
@@ -181,14 +187,14 @@ def still_wanted(spans: list[Span]) -> list[Span]:
     """The spans without the rows that no one waits for."""
     wanted: list[Span] = []
     for span in spans:
-        call, start, stop = span
-        if call.over:
+        message, start, stop = span
+        if message.over:
             continue
-        if not call.withdrawn or call.withdrawn.isdisjoint(range(start, stop)):
+        if not message.withdrawn or message.withdrawn.isdisjoint(range(start, stop)):
             wanted.append(span)
         else:
-            rows = [row for row in range(start, stop) if row not in call.withdrawn]
-            wanted += [(call, row, row + 1) for row in rows]
+            rows = [row for row in range(start, stop) if row not in message.withdrawn]
+            wanted += [(message, row, row + 1) for row in rows]
     return wanted
 
 

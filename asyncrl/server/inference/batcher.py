@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from asyncrl.concurrency.clock import this_clock
+from asyncrl.concurrency.clocks import this_clock
 from asyncrl.concurrency.tasks import awaited
 from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.errors import DeviceError, RequestError
@@ -25,7 +25,7 @@ from asyncrl.models.model import Model
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.frames import APART, WHOLE, Part
-from asyncrl.protocol.records import Call
+from asyncrl.protocol.server_session import CallMessage
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
 from asyncrl.server.inference.batch import Batch, Hooks, still_wanted
@@ -82,21 +82,21 @@ class Batcher:
 
     # Starting a batch
 
-    def submit(self, call: Call) -> None:
-        route = call.route
-        if call.pin is not None:
-            call.version = self._versions.hold(self._versions.find(call.pin))
-        call.due = not call.rows
+    def submit(self, message: CallMessage) -> None:
+        route = message.route
+        if message.pin is not None:
+            message.version = self._versions.hold(self._versions.find(message.pin))
+        message.due = not message.rows
         # Rows share a batch if they are alike in this. A new object is like no other.
         alike: object = route.definition
-        if call.due or (call.flags & APART and self.rules.min_batch == 1):
+        if message.due or (message.flags & APART and self.rules.min_batch == 1):
             alike = object()
         elif self.hooks.collate and self.hooks.collate_for(route.method):
             alike = route.method, route.options, route.keywords
-        call.bucket = alike, call.version
-        call.arrived = self._now()
-        call.stop = self._on_cancelled
-        self._backlog.add(call)
+        message.bucket = alike, message.version
+        message.arrived = self._now()
+        message.stop = self._on_cancelled
+        self._backlog.add(message)
         # At the end of this turn, so that the messages that came together share a batch.
         if not self._start_is_due and (not self._running or self._has_room()):
             self._start_soon()
@@ -118,11 +118,11 @@ class Batcher:
                 return
             version = self._versions.hold(spans[0][0].version or self._versions.newest)
             any_withdrawn = False
-            for call, start, stop in spans:
-                self._totals.wait_seconds += (now - call.arrived) * (stop - start)
-                any_withdrawn = any_withdrawn or bool(call.withdrawn)
-            if call.taken < call.rows and call.flags & WHOLE:
-                self._keep_on_version(version, call)
+            for message, start, stop in spans:
+                self._totals.wait_seconds += (now - message.arrived) * (stop - start)
+                any_withdrawn = any_withdrawn or bool(message.withdrawn)
+            if message.taken < message.rows and message.flags & WHOLE:
+                self._keep_on_version(version, message)
             self._start(self._without_withdrawn(spans) if any_withdrawn else spans, version)
 
     def _has_room(self) -> bool:
@@ -138,15 +138,15 @@ class Batcher:
             return False
         return rows >= min(max([batch.rows for batch in self._running]), most)
 
-    def _keep_on_version(self, version: Version[Model], call: Call) -> None:
+    def _keep_on_version(self, version: Version[Model], message: CallMessage) -> None:
         """The rest of a `many` runs on the version that it began on, and waits for no one."""
-        if not call.due:
-            self._backlog.discard(call)
-            call.version = call.version or self._versions.hold(version)
-            alike, _ = call.bucket
-            call.bucket = alike, call.version
-            call.due = True
-            self._backlog.add(call)
+        if not message.due:
+            self._backlog.discard(message)
+            message.version = message.version or self._versions.hold(version)
+            alike, _ = message.bucket
+            message.bucket = alike, message.version
+            message.due = True
+            self._backlog.add(message)
 
     def _start(self, spans: list[Span], version: Version[Model]) -> None:
         """The batch takes over a hold on `version`."""
@@ -184,8 +184,8 @@ class Batcher:
                 self._totals.batches += 1
                 if len(self._passes) > self._totals.logged_passes:
                     self._log_new_passes()
-                for (call, start, _), part in zip(batch.spans, parts, strict=True):
-                    self._answer(call, start, part)
+                for (message, start, _), part in zip(batch.spans, parts, strict=True):
+                    self._answer(message, start, part)
         self._versions.release(batch.version)
         if self._backlog or self._recovery.retries:
             if self.rules.inline:
@@ -193,23 +193,23 @@ class Batcher:
             else:
                 self.start_batches()
 
-    def _answer(self, call: Call, start: int, part: Part) -> None:
+    def _answer(self, message: CallMessage, start: int, part: Part) -> None:
         """Keep the part that begins at row `start`, and reply once the call has all its parts."""
-        if call.over:
+        if message.over:
             return
-        if part.rows == call.rows or (part.plan is None and call.flags & WHOLE):
+        if part.rows == message.rows or (part.plan is None and message.flags & WHOLE):
             parts = [part]
-        elif not (parts := call.add_part(start, part)):
+        elif not (parts := message.add_part(start, part)):
             return
-        if call.version or call.taken < call.rows or call.answered:
-            self._release(call)
-        call.session.answer(call, parts)
-        if call.session.is_behind:  # Its other calls wait until it has read.
-            for waiting in self._backlog.remove_client(call.session):
-                call.session.start(self._resume, waiting)
+        if message.version or message.taken < message.rows or message.answered:
+            self._release(message)
+        message.session.answer(message, parts)
+        if message.session.is_behind:  # Its other calls wait until it has read.
+            for waiting in self._backlog.remove_client(message.session):
+                message.session.start(self._resume, waiting)
 
-    def _resume(self, call: Call) -> None:
-        self._backlog.add(call)
+    def _resume(self, message: CallMessage) -> None:
+        self._backlog.add(message)
         self._start_soon()
 
     def _await(self, batch: Batch, output: Awaitable[Nest]) -> None:
@@ -239,31 +239,31 @@ class Batcher:
             if not self._fault.done():
                 self._fault.set_exception(error)
         elif part := self._recovery.on_failure(batch, error):
-            call, start, _ = batch.spans[0]
-            self._answer(call, start, part)
+            message, start, _ = batch.spans[0]
+            self._answer(message, start, part)
 
     # When its callers leave
 
-    def _on_cancelled(self, call: Call) -> None:
-        self._release(call)
-        if call.taken:
+    def _on_cancelled(self, message: CallMessage) -> None:
+        self._release(message)
+        if message.taken:
             self.watch_for_hangs()
 
-    def _release(self, call: Call) -> None:
-        call.drop_parts()
-        if call.taken < call.rows or not call.rows:
-            self._backlog.discard(call)
-        if call.version:
-            self._versions.release(call.version)
-            call.version = None
+    def _release(self, message: CallMessage) -> None:
+        message.drop_parts()
+        if message.taken < message.rows or not message.rows:
+            self._backlog.discard(message)
+        if message.version:
+            self._versions.release(message.version)
+            message.version = None
 
     def _without_withdrawn(self, spans: list[Span]) -> list[Span]:
         """Withdrawn rows are answered as failed, since a message needs an answer for every row."""
-        for call, start, stop in spans:
-            if not call.withdrawn:
+        for message, start, stop in spans:
+            if not message.withdrawn:
                 continue
-            for row in call.withdrawn.intersection(range(start, stop)):
-                self._answer(call, row, Part.failed(1, 0, RequestError("the row was withdrawn")))
+            for row in message.withdrawn.intersection(range(start, stop)):
+                self._answer(message, row, Part.failed(1, 0, RequestError("the row was withdrawn")))
         return still_wanted(spans)
 
     def watch_for_hangs(self) -> None:

@@ -34,8 +34,7 @@ from asyncrl.nests.nest import Nest, snapshot
 from asyncrl.protocol.bodies import ModelWithdraw, VersionedWeights
 from asyncrl.protocol.handshake import Entry
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.records import Call
-from asyncrl.protocol.server_session import Request
+from asyncrl.protocol.server_session import CallMessage, Request
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Hooks
 from asyncrl.server.inference.batcher import Batcher
@@ -114,22 +113,26 @@ class Key:
         finally:
             await self._loader.close()
 
-    def infer(self, call: Call) -> None:
-        method = call.route.method
+    def infer(self, message: CallMessage) -> None:
+        method = message.route.method
         if self._methods is not None and method not in self._methods:
             raise unknown_name("method", method, f"model {self.name!r}", self._methods)
-        if call.rows > self._max_rows:
-            raise RequestError(f"{call.rows:,} rows are over the limit rows ({self._max_rows:,})")
-        if call.rows > _EMPTY_ROWS and call.rows > max(call.size, self.batcher.rules.max_batch):
-            raise RequestError(f"{call.rows:,} rows that hold nothing are too many for one call")
-        self.batcher.submit(call)
+        if message.rows > self._max_rows:
+            raise RequestError(
+                f"{message.rows:,} rows are over the limit rows ({self._max_rows:,})"
+            )
+        if message.rows > _EMPTY_ROWS and message.rows > max(
+            message.size, self.batcher.rules.max_batch
+        ):
+            raise RequestError(f"{message.rows:,} rows that hold nothing are too many for one call")
+        self.batcher.submit(message)
 
     def withdraw(self, request: Request) -> None:
         """Some callers of a message have left. It matters only if their batch hangs."""
         body = request.read(ModelWithdraw)
-        call = request.session.records.get(body.call)
-        if isinstance(call, Call) and not call.over:
-            call.withdrawn |= {row for row in body.rows if 0 <= row < call.rows}
+        message = request.session.records.get(body.call)
+        if isinstance(message, CallMessage) and not message.over:
+            message.withdrawn |= {row for row in body.rows if 0 <= row < message.rows}
             self.batcher.watch_for_hangs()
 
     def versions(self, request: Request) -> list[int] | Awaitable[list[int]]:

@@ -12,7 +12,7 @@ import traceback
 from collections import deque
 from collections.abc import Collection
 
-from asyncrl.concurrency.clock import now
+from asyncrl.concurrency.clocks import now
 from asyncrl.concurrency.threads import Threads
 from asyncrl.errors import raised_by
 from asyncrl.log import log

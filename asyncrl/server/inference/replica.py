@@ -29,8 +29,7 @@ from asyncrl.nests.nest import Nest
 from asyncrl.protocol.bodies import VersionedWeights, read
 from asyncrl.protocol.handshake import Entry
 from asyncrl.protocol.messages import Op
-from asyncrl.protocol.records import Call
-from asyncrl.protocol.server_session import Request
+from asyncrl.protocol.server_session import CallMessage, Request
 from asyncrl.server.inference.key import Key
 
 _RETRY_SECONDS = 0.5
@@ -65,12 +64,12 @@ class ReplicaKey(Key):
             tasks.create_task(self._watch_primary())
             await super().serve()
 
-    def infer(self, call: Call) -> None:
-        if self._has(call.pin, call.floor):
-            super().infer(call)
+    def infer(self, message: CallMessage) -> None:
+        if self._has(message.pin, message.floor):
+            super().infer(message)
             return
-        waiting = asyncio.create_task(self._infer_after_sync(call))
-        call.stop = lambda _: waiting.cancel()
+        waiting = asyncio.create_task(self._infer_after_sync(message))
+        message.stop = lambda _: waiting.cancel()
         self._waiting.add(waiting)
         waiting.add_done_callback(self._waiting.discard)
 
@@ -94,12 +93,12 @@ class ReplicaKey(Key):
             return pinned in self.live.numbers()
         return floor is not None and self.live.newest.number >= floor
 
-    async def _infer_after_sync(self, call: Call) -> None:
+    async def _infer_after_sync(self, message: CallMessage) -> None:
         try:
-            await self._catch_up(call.pin, call.floor)
-            super().infer(call)
+            await self._catch_up(message.pin, message.floor)
+            super().infer(message)
         except Exception as error:
-            call.session.fail(call, error)
+            message.session.fail(message, error)
 
     async def _catch_up(self, pinned: int | None, floor: int | None) -> None:
         if self._has(pinned, floor):

@@ -3,13 +3,11 @@
 import pytest
 
 from asyncrl.config.schema import StopTable
+from asyncrl.run.coordinator.checkpoints import CheckpointSchedule
+from asyncrl.run.coordinator.evaluations import evaluation_is_due
+from asyncrl.run.coordinator.metrics import LineMaker
 from asyncrl.run.coordinator.progress import Progress
-from asyncrl.run.coordinator.rules import (
-    CheckpointSchedule,
-    LineMaker,
-    StopRules,
-    evaluation_is_due,
-)
+from asyncrl.run.coordinator.stopping import StopRules
 
 
 def test_seconds_count_from_the_first_step_and_on_across_a_resume():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncrl.run.coordinator.stall_rules import Signs, StallRules, WorkerSigns
+from asyncrl.run.coordinator.stalls import Signs, StallRules, WorkerSigns
 
 
 def after(seconds, signs_at):

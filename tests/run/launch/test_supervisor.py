@@ -9,8 +9,7 @@ from fakes import running, until
 import asyncrl
 from asyncrl.monitoring.records import Summary
 from asyncrl.run.launch.launcher import Launched, Watcher
-from asyncrl.run.launch.restarts import Backoff
-from asyncrl.run.launch.supervisor import Plan, supervise
+from asyncrl.run.launch.supervisor import Backoff, Roster, supervise
 from asyncrl.run.roles.assignment import from_line, to_line
 from asyncrl.run.roles.records import (
     Event,
@@ -50,7 +49,9 @@ class Stage:
     def __init__(self, **plan):
         self.started = []
         self.stop = asyncio.get_running_loop().create_future()
-        self.plan = Plan(server=ServerRole(Listening()), learner=True, workers={"play": 1}, **plan)
+        self.plan = Roster(
+            server=ServerRole(Listening()), learner=True, workers={"play": 1}, **plan
+        )
 
     def launch(self, role):
         self.started.append(Puppet(role))

@@ -6,7 +6,7 @@ from commands import TOY, run
 
 _PREPARE = """
 import sys, asyncrl
-from asyncrl.run.roles.process_setup import prepare_process
+from asyncrl.run.roles.seeding import prepare_process
 config = asyncrl.load_config(sys.argv[1], {"seed": 7})
 assert "torch" not in sys.modules
 prepare_process(config, 3)

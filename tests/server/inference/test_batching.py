@@ -10,7 +10,7 @@ import pytest
 from fakes import Scale, stat_is, until
 
 import asyncrl
-from asyncrl.protocol.records import Call
+from asyncrl.protocol.server_session import CallMessage
 from asyncrl.server.inference.backlog import Backlog, Batching
 
 
@@ -119,7 +119,7 @@ class Caller:
 
 
 def waiting(name, client, bucket, rows, arrived=0.0):
-    call = Call(Caller(client), name, ("", ""), 0)
+    call = CallMessage(Caller(client), name, ("", ""), 0)
     call.bucket, call.rows, call.arrived = bucket, rows, arrived
     return call
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import asyncrl
-from asyncrl.agents.parts.blame import raised
 from asyncrl.agents.selfplay.games.contract import LONGEST_GAME, Playthrough, Rules
+from asyncrl.agents.user_errors import raised
 
 _METHODS = "start", "legal", "play", "outcome", "observe"
 _CHECKED_MOVES = 300  # after which no further game is begun

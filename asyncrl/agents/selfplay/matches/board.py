@@ -7,10 +7,9 @@ import numpy as np
 import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay.games.contract import Playthrough
-from asyncrl.agents.selfplay.matches.match import Match, Played
+from asyncrl.agents.selfplay.matches.evaluator import Evaluator, greedy_move
+from asyncrl.agents.selfplay.matches.match import Match, Played, Targets, below, draw_simulations
 from asyncrl.agents.selfplay.matches.opponents import opponent_move
-from asyncrl.agents.selfplay.matches.thinking import Thinker, greedy_move
-from asyncrl.agents.selfplay.matches.training import Targets, below, draw_simulations
 
 _Q_SCALE = 0.25  # for results of ±1, which need no rescaling
 _SOFTENING = 4
@@ -22,7 +21,7 @@ class Board(Match):
     ) -> Played:
         """`model` moves first after the opening, and for both sides if it is the `opponent` too."""
         rules, settings = self.rules, self._settings
-        game, thinker = Playthrough(rules, self._opening(rng), rng), Thinker(rules, model)
+        game, evaluator = Playthrough(rules, self._opening(rng), rng), Evaluator(rules, model)
         seat = game.player if game.outcome is None else 0  # Chance alone may have ended it.
         targets, searched, subtree = Targets(rules, settings), 0, None
         while game.outcome is None:
@@ -32,8 +31,8 @@ class Board(Match):
             rules.legal_moves(game.state)  # It raises if there is none, and says why.
             simulations, is_full = draw_simulations(settings, rng)
             found = await search.gumbel(
-                subtree or await thinker.node(game.state),
-                thinker.expand,
+                subtree or await evaluator.node(game.state),
+                evaluator.expand,
                 simulations,
                 rng,
                 considered=settings.considered,
@@ -73,9 +72,9 @@ class Board(Match):
 
         Gumbel search gives better targets from few simulations, but trusts the network more.
         """
-        thinker = Thinker(self.rules, model, _SOFTENING)
-        root, simulations = await thinker.node(state), self._settings.eval_simulations
-        return (await search.puct(root, thinker.expand, simulations)).action
+        evaluator = Evaluator(self.rules, model, _SOFTENING)
+        root, simulations = await evaluator.node(state), self._settings.eval_simulations
+        return (await search.puct(root, evaluator.expand, simulations)).action
 
     def _opening(self, rng: np.random.Generator) -> Any:
         """Some random moves, so that games differ."""

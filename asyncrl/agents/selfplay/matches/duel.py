@@ -15,11 +15,10 @@ import numpy as np
 import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay.games.contract import Inputs, Playthrough, Rules
-from asyncrl.agents.selfplay.matches.match import Played
+from asyncrl.agents.selfplay.matches.evaluator import greedy_move, node_of
+from asyncrl.agents.selfplay.matches.match import Played, Targets, below, draw_simulations
 from asyncrl.agents.selfplay.matches.problem import Problem, Solution
 from asyncrl.agents.selfplay.matches.rival import Rival
-from asyncrl.agents.selfplay.matches.thinking import greedy_move, node_of
-from asyncrl.agents.selfplay.matches.training import Targets, below, draw_simulations
 
 _Q_SCALE = 0.5  # With the search's 0.1, noise spoils so many moves that scores teach little.
 _TIE = 1e-9  # The same score, added up in another order, may differ by this share.

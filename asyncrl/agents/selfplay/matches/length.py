@@ -10,10 +10,10 @@ import numpy as np
 
 import asyncrl
 from asyncrl import search
-from asyncrl.agents.parts.padding import pad
 from asyncrl.agents.selfplay.games.tours import Floats, Tour
 from asyncrl.agents.selfplay.matches.match import Played, positions
 from asyncrl.agents.selfplay.matches.problem import Problem, Solution
+from asyncrl.agents.spaces.observations import pad
 
 _TIE = 1e-6
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import asyncrl
-from asyncrl.agents.selfplay.games.contract import Rules
+from asyncrl.agents.selfplay.games.contract import Inputs, Policy, Rules
 from asyncrl.agents.selfplay.settings import Settings
 
 Positions = dict[str, Any]
@@ -53,3 +53,47 @@ class Match(abc.ABC):
 
 def positions(inputs: tuple[Any, ...], policy: Any, values: Any) -> Positions:
     return {"inputs": inputs, "policy": np.float32(policy), "value": np.float32(values)}
+
+
+def draw_simulations(settings: Settings, rng: np.random.Generator) -> tuple[int, bool]:
+    """For one move, and whether that is a full search, which is trained on."""
+    is_full = settings.full_searches == 1 or rng.random() < settings.full_searches
+    return settings.simulations if is_full else settings.cheap_simulations, is_full
+
+
+def below(tree: Any, way: list[int]) -> Any:
+    """The subtree of a search's result or of a subtree, or None of None."""
+    for move in way if tree else ():
+        tree = tree.subtree(move)
+    return tree
+
+
+class _Row(NamedTuple):
+    inputs: Any
+    """A copy, since a game may give the same buffer each time: packed, if a network may collate."""
+    policy: Policy
+    player: int
+
+
+class Targets:
+    """The positions of one game, each with its symmetries."""
+
+    def __init__(self, rules: Rules, settings: Settings) -> None:
+        self._rules = rules
+        self._are_packed = bool(settings.network)
+        self._rows: list[_Row] = []
+
+    def add(self, inputs: Inputs, policy: Policy, player: int = 0) -> None:
+        for image, turned in self._rules.equivalents(inputs, policy):
+            kept = asyncrl.to_bytes(image) if self._are_packed else list(map(np.array, image))
+            self._rows.append(_Row(kept, np.array(turned), player))
+
+    def positions(self, outcome: float) -> Positions:
+        """`outcome` is for player 0."""
+        inputs = [row.inputs for row in self._rows]
+        if self._are_packed:
+            columns: tuple[Any, ...] = (np.array(inputs, object),)
+        else:
+            columns = tuple(map(np.array, zip(*inputs, strict=True)))
+        values = [-outcome if row.player else outcome for row in self._rows]
+        return positions(columns, [row.policy for row in self._rows], values)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.parts.blame import raised, shapes_of
-from asyncrl.agents.parts.own_network import made_by_user
+from asyncrl.agents.nn.own_network import TRIAL_ROWS, made_by_user, trial_pass, wrong_result
 from asyncrl.agents.selfplay.games.checking import check_game
 from asyncrl.agents.selfplay.games.contract import Inputs, Playthrough, Rules
 from asyncrl.agents.selfplay.games.spiel import SpielGame
@@ -20,7 +19,6 @@ from asyncrl.agents.selfplay.networks.jobshop import ShopFeatures
 from asyncrl.agents.selfplay.networks.tours import TourFeatures, TourValue
 from asyncrl.agents.selfplay.settings import Settings
 
-_TRIAL_ROWS = (3, 5)
 _RANDOM_GAMES = 32
 
 
@@ -66,7 +64,7 @@ def _built_in(rules: Rules, settings: Settings) -> nn.Module:
 def _try_out(made: Made, rules: Rules) -> int:
     """The number of its features, or 0 for two players."""
     features = 0
-    for rows in _TRIAL_ROWS:
+    for rows in TRIAL_ROWS:
         result = _run(made, _examples(rules, rows))
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         logits, second = (_shape_of(part) for part in (result if is_pair else (None, None)))
@@ -77,9 +75,8 @@ def _try_out(made: Made, rules: Rules) -> int:
             fits = features > 0 and second == (rows, features)
             wanted = f"features ({rows}, {features or 'n'})"
         if not fits or logits != (rows, rules.moves):
-            raise asyncrl.ConfigError(
-                f"settings.network returned {shapes_of(result)} for {rows} observations; "
-                f"expected logits ({rows}, {rules.moves}) and {wanted}"
+            raise wrong_result(
+                result, rows, f"expected logits ({rows}, {rules.moves}) and {wanted}"
             )
     return features
 
@@ -88,18 +85,8 @@ def _shape_of(part: Any) -> tuple[int, ...]:
     return tuple(part.shape) if isinstance(part, Tensor) else ()
 
 
-@torch.no_grad()
 def _run(made: Made, calls: list[Inputs]) -> Any:
-    """In eval mode, so that it leaves no trace in a norm's statistics."""
-    doing = f"collate, given {len(calls)} observations,"
-    try:
-        (inputs,) = asyncrl.to_torch(made.collate(calls))
-        doing = f"forward, given {shapes_of(inputs, with_dtypes=True)},"
-        return made.network.eval()(inputs)
-    except Exception as error:
-        raise raised(f"settings.network's {doing}", error) from None
-    finally:
-        made.network.train()
+    return trial_pass(made.network, len(calls), lambda: asyncrl.to_torch(made.collate(calls))[0])
 
 
 def _random_scores(rules: Rules) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from asyncrl.agents.parts.attention import SetEncoder, distances_between
+from asyncrl.agents.nn.attention import SetEncoder, distances_between
 
 _LEAST_LOGIT = -1e4
 _FAR = 2.0  # more than any distance in the unit square

@@ -1,1 +1,0 @@
-"""What an agent is written against: actors, environments, the learner, arenas and episodes."""

@@ -1,0 +1,117 @@
+"""Network parts for the features of `Observations`."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.agents.spaces.observations import Observations
+
+LIMIT = 10
+"""Normalised values stay within so many deviations."""
+
+
+class RunningMoments(nn.Module):
+    """A mean and a variance in buffers, so that they are published and saved with the weights."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("count", torch.zeros(()))
+
+    @property
+    def deviation(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.deviation).clamp(-LIMIT, LIMIT)
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        self.count += len(values)
+        share = len(values) / self.count
+        shift = values.mean(0) - self.mean
+        self.mean += share * shift
+        spread = values.var(0, correction=0) + (1 - share) * shift.square()
+        self.variance.lerp_(spread, share)
+
+
+class Encoder(nn.Module):
+    """Joins the vector, which can be normalised, with a CNN's view of each image."""
+
+    collate = None
+    has_heads = False
+    reading = "features"
+
+    def __init__(self, observations: Observations, normalise: bool) -> None:
+        super().__init__()
+        self.reader = observations
+        self.has_images = bool(observations.image_shapes)
+        self.has_only_images = not observations.vector_size
+        """A CNN ends in a hidden layer, so the heads need none."""
+        self.moments = RunningMoments(observations.vector_size) if normalise else None
+        self.cnns = nn.ModuleList(map(_cnn, observations.image_shapes))
+        self.scales = observations.image_scales
+        self.size = observations.vector_size + sum(map(_cnn_width, observations.image_shapes))
+        if observations.is_revised:
+            mark(self, "env_channel_axis")
+
+    def forward(self, vector: Tensor, *images: Tensor) -> Tensor:
+        if self.moments is not None:
+            vector = self.moments(vector)
+        if not images:
+            return vector
+        # With the channels last in memory, convolutions on a CPU take half the time.
+        planes = (image.contiguous(memory_format=torch.channels_last).float() for image in images)
+        views = (cnn(p / s) for cnn, p, s in zip(self.cnns, planes, self.scales, strict=True))
+        return torch.cat([vector, *views], dim=1)
+
+
+def mark(module: nn.Module, name: str) -> None:
+    """Add a buffer, so that weights of the same shapes but of another meaning are refused."""
+    module.register_buffer(name, torch.ones(()))
+
+
+def mlp(sizes: list[int], activation: type[nn.Module], last_gain: float = 1.0) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers += [_orthogonal(nn.Linear(inputs, outputs)), activation()]
+    return nn.Sequential(*layers, _orthogonal(nn.Linear(*sizes[-2:]), last_gain))  # type: ignore[arg-type]
+
+
+def _is_large(shape: tuple[int, ...]) -> bool:
+    return min(shape[1:]) >= 36  # the least that the Nature CNN's strides leave a pixel of
+
+
+def _cnn_width(shape: tuple[int, ...]) -> int:
+    return 512 if _is_large(shape) else 128
+
+
+def _cnn(shape: tuple[int, ...]) -> nn.Sequential:
+    if _is_large(shape):
+        stages = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride
+    else:
+        stages = [(16, 4, 2), (32, 3, 2)] if min(shape[1:]) >= 16 else [(16, 3, 1)]
+    layers: list[nn.Module] = []
+    channels, height, width = shape
+    for outputs, kernel, stride in stages:
+        layers += [_orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
+        channels = outputs
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+    dense = _orthogonal(nn.Linear(channels * height * width, _cnn_width(shape)))
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+
+def _orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer

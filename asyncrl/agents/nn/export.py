@@ -1,0 +1,158 @@
+"""A greedy policy as one torch module that can be exported, from the environment's own arrays."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+import asyncrl
+from asyncrl.agents.nn.own_network import examples_of
+from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
+from asyncrl.agents.spaces.images import image_layout
+from asyncrl.agents.spaces.observations import Observations, parts_of
+from asyncrl.agents.spaces.readers import FIXED, Leaves
+
+RESETS = 5
+"""How many of an environment's first observations an export looks at."""
+
+Example = dict[str, NDArray[Any]]
+Exportable = tuple[nn.Module, list[Example], list[str]]
+"""A module, two batches of different sizes for it, and the names of its ragged inputs."""
+
+
+class GreedyPolicy(nn.Module):
+    """Its inputs are the observation's leaves, then the mask and the state if it has them.
+
+    For a network that collates, the leaves are those of the collated batch. `to_env` turns the
+    network's actions into the environment's.
+    """
+
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        seat: asyncrl.Seat,
+        to_env: Callable[[Tensor], Tensor] = lambda actions: actions,
+    ) -> None:
+        super().__init__()
+        self.network = network.eval()
+        self._seat = seat
+        self._to_env = to_env
+        self._has_mask = seat.has_masks and network.follows_masks
+        self._parts = list(parts_of(seat.observation_space))
+        if network.encoder.collate:
+            (self._collated,) = network.inputs_for(examples_of(seat, 2))
+            return
+        for _, part in self._parts:
+            if not isinstance(part, FIXED):
+                raise asyncrl.ConfigError(
+                    f"cannot export a policy that observes {part}: ONNX needs fixed shapes, "
+                    "or a settings.network with a collate"
+                )
+
+    def exportable(self) -> Exportable:
+        examples = [self._example(examples_of(self._seat, 3)), self._larger_example()]
+        of_observation = [name for name in examples[0] if name not in ("mask", "state")]
+        return self, examples, of_observation if self.network.encoder.collate else []
+
+    def forward(self, inputs: list[Tensor]) -> Any:
+        leaves = list(inputs)
+        state = leaves.pop() if self.network.state_size else None
+        mask = leaves.pop() if self._has_mask else None
+        actions, state = self.network.choose(self._inputs(leaves), mask, state)
+        return self._to_env(actions) if state is None else (self._to_env(actions), state)
+
+    def _larger_example(self) -> Example:
+        """torch fixes an axis of length 0 or 1, which a set may have at every reset.
+
+        So samples of the space are added, if the network takes them.
+        """
+        observations = examples_of(self._seat, RESETS)
+        if self.network.encoder.collate:
+            samples = examples_of(dataclasses.replace(self._seat, observations=[]), RESETS)
+            with contextlib.suppress(Exception):
+                example = self._example(observations + samples)
+                self(asyncrl.to_torch(list(example.values())))
+                return example
+        example = self._example(observations)
+        if empty := [name for name, array in example.items() if not array.size]:
+            raise asyncrl.ConfigError(
+                f"cannot export: {empty[0]} is empty at each reset, and the network does not take "
+                "the samples of the observation space"
+            )
+        return example
+
+    def _example(self, observations: list[Any]) -> Example:
+        rows = len(observations)
+        if self.network.encoder.collate:
+            (collated,) = self.network.inputs_for(observations)
+            leaves = list(_arrays_of(collated))
+        else:
+            columns = Leaves(self._seat.observation_space).stack(observations)
+            leaves = [
+                (path, column) for (path, _), column in zip(self._parts, columns, strict=True)
+            ]
+        example = {".".join(map(str, ["observation", *path])): leaf for path, leaf in leaves}
+        if self._has_mask:
+            example["mask"] = np.ones((rows, self.network.masks.width), bool)
+        if self.network.state_size:
+            example["state"] = np.zeros((rows, self.network.state_size), np.float32)
+        return example
+
+    def _inputs(self, leaves: list[Tensor]) -> Inputs:
+        reader = self.network.encoder.reader
+        if self.network.encoder.collate:
+            return [_like(self._collated, iter(leaves))]
+        if not isinstance(reader, Observations):
+            return leaves
+        rows = leaves[0].shape[0]
+        vectors, images = [], []
+        for leaf, (_, part) in zip(leaves, self._parts, strict=True):
+            if isinstance(part, spaces.Box) and (layout := image_layout(part, reader.channel_axis)):
+                planes = leaf.movedim(-1, -3) if layout.channels_last else leaf
+                images.append(planes.float().reshape(rows, -1, *layout.size))
+            else:
+                vectors += _vectors(leaf.reshape(rows, -1), part)
+        return [torch.cat(vectors, 1) if vectors else torch.zeros(rows, 0), *images]
+
+
+def _vectors(values: Tensor, space: Any) -> list[Tensor]:
+    """What `Observations` does in NumPy: discrete values become one-hot."""
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return [values.float()]
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    starts = np.ravel(space.start).tolist()
+    return [
+        (values[:, index, None].long() == torch.arange(start, start + size)).float()
+        for index, (start, size) in enumerate(zip(starts, sizes, strict=True))
+    ]
+
+
+def _arrays_of(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """A number becomes an input too, since it may differ from batch to batch."""
+    if isinstance(nest, dict | tuple | list):
+        keys = nest if isinstance(nest, dict) else range(len(nest))
+        for key, name in zip(keys, getattr(nest, "_fields", keys), strict=True):
+            yield from _arrays_of(nest[key], (*path, name))
+    elif isinstance(nest, Tensor | np.ndarray | np.generic | int | float):
+        yield path, np.array(nest.numpy() if isinstance(nest, Tensor) else nest)
+    elif nest is not None:
+        raise asyncrl.ConfigError(
+            f"cannot export: collate returned a {type(nest).__name__}, and ONNX takes only arrays"
+        )
+
+
+def _like(nest: Any, leaves: Iterator[Tensor]) -> Any:
+    if isinstance(nest, dict):
+        return {key: _like(part, leaves) for key, part in nest.items()}
+    if isinstance(nest, tuple | list):
+        parts = [_like(part, leaves) for part in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
+    if nest is None:
+        return None
+    return next(leaves).item() if isinstance(nest, int | float) else next(leaves)

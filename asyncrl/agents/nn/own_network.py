@@ -1,0 +1,122 @@
+"""The user's `settings.network`: making it, and trying it out before anything rests on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import asyncrl
+from asyncrl.agents.spaces.readers import Leaves, Packed, packed
+from asyncrl.agents.user_errors import raised, shapes_of
+
+TRIAL_ROWS = (3, 5)
+
+
+class OwnEncoder(nn.Module):
+    """Gives the network's features, or its pair of a policy's outputs and values.
+
+    `outputs` is how wide the first of such a pair must be. If it is a reason, no pair will do.
+    """
+
+    moments = None
+    has_only_images = False
+
+    def __init__(self, seat: asyncrl.Seat, settings: Any, outputs: int | str) -> None:
+        super().__init__()
+        self.network = made_by_user(
+            settings, observation_space=seat.observation_space, action_space=seat.action_space
+        )
+        self.collate: Callable[[list[Any]], Any] | None = getattr(self.network, "collate", None)
+        self.reader = (Packed if self.collate else Leaves)(seat.observation_space)
+        self.reading = "packed" if self.collate else "leaves"
+        self.has_images = any(isinstance(part, nn.Conv2d) for part in self.network.modules())
+        results = {rows: self._try(seat, rows) for rows in TRIAL_ROWS}
+        first = results[TRIAL_ROWS[0]]
+        self.has_heads = isinstance(first, tuple | list) and len(first) == 2
+        self.size = first.shape[1] if isinstance(first, Tensor) and first.ndim == 2 else 0
+        """The number of its features."""
+        for rows, result in results.items():
+            if fault := self._fault_of(result, rows, outputs):
+                raise wrong_result(result, rows, fault)
+
+    def forward(self, *inputs: Any) -> Any:
+        result = self.network(self._argument(inputs))
+        if self.has_heads:
+            outputs, values = result
+            return outputs.float(), values.float().reshape(-1, 1)
+        return result.float()
+
+    @torch.no_grad()
+    def update_statistics(self, inputs: Any) -> None:
+        """For a network that learns in eval mode: one pass, which moves its norms' statistics."""
+        self.train()(*inputs)
+        self.eval()
+
+    def _argument(self, inputs: tuple[Any, ...]) -> Any:
+        return self.reader.structured(inputs) if isinstance(self.reader, Leaves) else inputs[0]
+
+    def _try(self, seat: asyncrl.Seat, rows: int) -> Any:
+        observations = examples_of(seat, rows)
+        columns = () if self.collate else self.reader.stack(observations)
+
+        def argument() -> Any:
+            inputs = (self.collate(observations),) if self.collate else columns
+            return self._argument(asyncrl.to_torch(inputs))
+
+        return trial_pass(self.network, rows, argument)
+
+    def _fault_of(self, result: Any, rows: int, outputs: int | str) -> str:
+        features = f"features of shape ({rows}, {self.size or 'n'})"
+        if not self.has_heads:
+            fits = self.size and getattr(result, "shape", None) == (rows, self.size)
+            return "" if fits else f"expected a tensor of {features}"
+        if isinstance(outputs, str):
+            return f"expected {features}, since {outputs}"
+        shapes = [part.shape if isinstance(part, Tensor) else None for part in result]
+        fits = shapes[0] == (rows, outputs) and shapes[1] in ((rows,), (rows, 1))
+        return "" if fits else f"expected logits or means ({rows}, {outputs}) and values ({rows},)"
+
+
+@torch.no_grad()
+def trial_pass(network: nn.Module, rows: int, collated: Callable[[], Any]) -> Any:
+    """Its result for `collated()`. It runs in eval mode, which changes no norm's statistics."""
+    doing = f"collate, given {rows} observations,"
+    try:
+        argument = collated()
+        doing = f"forward, given {shapes_of(argument, with_dtypes=True)},"
+        return network.eval()(argument)
+    except asyncrl.ConfigError:
+        raise
+    except Exception as error:
+        raise raised(f"settings.network's {doing}", error) from None
+    finally:
+        network.train()
+
+
+def wrong_result(result: Any, rows: int, fault: str) -> asyncrl.ConfigError:
+    returned = f"settings.network returned {shapes_of(result)} for {rows} observations"
+    return asyncrl.ConfigError(f"{returned}; {fault}")
+
+
+def examples_of(seat: asyncrl.Seat, count: int) -> list[Any]:
+    """The environment's own, or its space's for an agent that joins after the reset."""
+    seat.observation_space.seed(0)
+    known = seat.observations or [seat.observation_space.sample() for _ in range(count)]
+    return [asyncrl.from_bytes(packed(one)) for one in (known * count)[:count]]
+
+
+def made_by_user(settings: Any, **arguments: Any) -> nn.Module:
+    """`arguments` are given by their place. Their names are for the error."""
+    kind = asyncrl.load_object(settings.network, "settings.network")
+    if isinstance(kind, nn.Module):
+        raise asyncrl.ConfigError("settings.network takes the class, and not an instance of it")
+    try:
+        network = kind(*arguments.values(), **settings.network_kwargs)
+    except Exception as error:
+        call = f"settings.network({', '.join(arguments)}, **settings.network_kwargs)"
+        raise raised(call, error) from None
+    if not isinstance(network, nn.Module):
+        made = type(network).__name__
+        raise asyncrl.ConfigError(f"settings.network made a {made}, and not a torch.nn.Module")
+    return network

@@ -1,1 +1,0 @@
-"""Parts that several built-in agents share."""

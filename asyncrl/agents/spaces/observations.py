@@ -1,0 +1,175 @@
+"""Any Gymnasium observation as a vector and images of fixed shapes, without torch."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import iterate
+from numpy.typing import NDArray
+
+import asyncrl
+from asyncrl.agents.spaces.images import image_layout, image_reader, rows_of
+
+Features = tuple[Any, ...]
+"""What an actor sends for observations: columns whose rows never change their shape, or bytes."""
+Path = tuple[Any, ...]
+_Read = Callable[[Any], NDArray[Any]]
+"""From the values of one part of a space, as an array or a list, to a row for each."""
+
+NO_VECTOR = "it is for vector observations, and the environment has only images"
+
+
+class Reader:
+    """Turns a space's observations into features."""
+
+    space: spaces.Space[Any]
+
+    def __call__(self, observations: Any) -> Features:
+        """As `Seats` gives them: in columns, or as an array of objects."""
+        if isinstance(observations, np.ndarray) and observations.dtype == object:
+            return self.stack(observations)
+        return self._read(lambda path: part_at(observations, path))
+
+    def stack(self, observations: Sequence[Any] | NDArray[np.object_]) -> Features:
+        """As the environment gives each."""
+        return self._read(lambda path: [part_at(one, path) for one in observations])
+
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+        raise NotImplementedError
+
+
+class Observations(Reader):
+    """For the built-in networks: a `float32` vector, then each image with its channels first."""
+
+    def __init__(self, space: spaces.Space[Any], channel_axis: str = "auto") -> None:
+        self.space = space
+        self.channel_axis = channel_axis
+        self._vectors: list[tuple[Path, _Read]] = []
+        self._images: list[tuple[Path, _Read]] = []
+        self.image_shapes: list[tuple[int, ...]] = []
+        self.image_scales: list[float] = []
+        """The largest value of each image, or 1 if it has none."""
+        self.vector_size = 0
+        for path, part in parts_of(space):
+            if isinstance(part, spaces.Box) and (layout := image_layout(part, channel_axis)):
+                reader = image_reader(part, layout)
+                self._images.append((path, reader))
+                self.image_shapes.append(reader([part.low]).shape[1:])
+                largest = float(np.abs([part.low, part.high], dtype=np.float64).max())
+                self.image_scales.append(largest if 0 < largest < 1e6 else 1.0)
+            else:
+                size, reader = _vector_reader(part)
+                self._vectors.append((path, reader))
+                self.vector_size += size
+
+    @property
+    def is_revised(self) -> bool:
+        """Whether `channel_axis = "shorter"` reads one of its images along other axes."""
+        return any(
+            image_layout(part, self.channel_axis) != image_layout(part, "shorter")
+            for _, part in parts_of(self.space)
+            if isinstance(part, spaces.Box)
+        )
+
+    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+        images = [read(column_at(path)) for path, read in self._images]
+        vectors = [read(column_at(path)) for path, read in self._vectors]
+        if not vectors:
+            return np.empty((len(images[0]), 0), np.float32), *images
+        vector = vectors[0] if len(vectors) == 1 else np.concatenate(vectors, 1)
+        return vector.astype(np.float32, copy=False), *images
+
+
+def parts_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from parts_of(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from parts_of(part, (*path, index))
+    else:
+        yield path, space
+
+
+def part_at(observation: Any, path: Path) -> Any:
+    for key in path:
+        observation = observation[key]
+    return observation
+
+
+def _vector_reader(space: Any) -> tuple[int, _Read]:
+    """Discrete values become one-hot. Those of varying length become their mean and their count."""
+    if isinstance(space, spaces.Sequence):
+        size, pool = _pooled(space.feature_space)
+        if not space.stack:
+            return size, pool
+        stacked = space.stacked_feature_space
+        return size, lambda values: pool([list(iterate(stacked, value)) for value in values])
+    if isinstance(space, spaces.Graph):
+        node_size, nodes = _pooled(space.node_space)
+        if space.edge_space is None:
+            return node_size, lambda graphs: nodes([graph[0] for graph in graphs])
+        edge_size, edges = _pooled(space.edge_space)
+        return node_size + edge_size, lambda graphs: np.hstack(
+            [nodes([graph[0] for graph in graphs]), edges([graph[1] for graph in graphs])]
+        )
+    if not _flattens(space):
+        raise ValueError(f"cannot turn observations of {space} into features; wrap the environment")
+    size = spaces.flatdim(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return size, _one_hot(space)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return size, lambda values: rows_of(values, (size,))
+    return size, lambda values: np.array([spaces.flatten(space, value) for value in values])
+
+
+def _one_hot(space: Any) -> _Read:
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    offsets = np.cumsum(sizes) - sizes - np.ravel(space.start)
+    width = int(sizes.sum())
+
+    def read(values: Any) -> NDArray[Any]:
+        chosen = rows_of(values, sizes.shape).astype(np.intp) + offsets
+        rows = np.zeros((len(chosen), width), np.float32)
+        rows[np.arange(len(chosen))[:, None], chosen] = 1
+        return rows
+
+    return read
+
+
+def _flattens(space: Any) -> bool:
+    try:
+        return bool(space.is_np_flattenable)
+    except NotImplementedError:
+        return False
+
+
+def _pooled(space: Any) -> tuple[int, _Read]:
+    parts = [(path, *_vector_reader(part)) for path, part in parts_of(space)]
+    size = sum(size for _, size, _ in parts)
+
+    def pool(items: Any) -> NDArray[Any]:
+        if items is None or not len(items):
+            return np.zeros(size + 1)
+        columns = [
+            read([part_at(item, path) for item in items] if path else items)
+            for path, _, read in parts
+        ]
+        return np.append(np.hstack(columns).mean(0, np.float64), math.log1p(len(items)))
+
+    return size + 1, lambda values: np.array([pool(items) for items in values])
+
+
+def has_only_images(config: asyncrl.Config) -> bool:
+    """False for an `env.factory`, whose simulator may be too heavy to start for a warning."""
+    return bool(config.env.id) and not Observations(config.spaces()[0]).vector_size
+
+
+def pad(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Stack, with zeros after each row, up to the longest."""
+    padded = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded

@@ -1,0 +1,83 @@
+"""Which of an environment's agents each key plays, in training and in evaluation."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import asyncrl
+from asyncrl.agents.spaces.readers import servers_conventions
+
+SHARED_KEY = "policy"
+Policies = Mapping[str, list[str | int]]
+
+
+class Team(NamedTuple):
+    agents: list[Any]
+    """Those that are there at a reset. `[None]` in a Gymnasium environment."""
+    seat: asyncrl.Seat
+    """The spaces that they share, and the observations of them all."""
+
+
+def key_of(agent: Any, policies: Policies) -> str:
+    if not policies:
+        return SHARED_KEY
+    for key, agents in policies.items():
+        if str(agent) in map(str, agents):
+            return key
+    raise asyncrl.ConfigError(f"settings.policies gives the agent {agent!r} no key; list it there")
+
+
+def keys_by_agent(config: asyncrl.Config) -> Callable[[Any], str] | None:
+    """The `team_of` for `Seats`, whose one team is otherwise named as the shared key is."""
+    policies: Policies = getattr(config.settings, "policies", {})
+    return (lambda agent: key_of(agent, policies)) if policies else None
+
+
+def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
+    """By key. A network of the user's is tried on real observations, so it needs a reset."""
+    policies: Policies = getattr(config.settings, "policies", {})
+    seats = asyncrl.survey(config, max(resets, bool(config.settings.network)))
+    _check_names(policies, seats)
+    if config.env.vector and None not in seats:
+        raise asyncrl.ConfigError("a PettingZoo environment is played singly; remove env.vector")
+    teams: dict[str, Team] = {}
+    for agent, seat in seats.items():
+        key = key_of(agent, policies)
+        team = teams.setdefault(key, Team([], dataclasses.replace(seat, observations=[])))
+        if difference := seat.difference_from(team.seat):
+            raise asyncrl.ConfigError(
+                f"of the agents of the key {key!r}, {agent!r} {difference}; "
+                "give it a key of its own in settings.policies"
+            )
+        if agent is None or seat.observations:
+            team.agents.append(agent)
+        team.seat.observations.extend(seat.observations)
+    return teams
+
+
+def agents_per_game(teams: Mapping[str, Team]) -> int:
+    return max(1, sum(len(team.agents) for team in teams.values()))
+
+
+def _check_names(policies: Policies, seats: Mapping[Any, Any]) -> None:
+    if None in seats:
+        if policies:
+            raise asyncrl.ConfigError(
+                "settings.policies is for a PettingZoo environment, and this one has a single agent"
+            )
+        return
+    known = list(map(str, seats))
+    for key, agents in policies.items():
+        for agent in agents:
+            if str(agent) not in known:
+                raise asyncrl.ConfigError(
+                    f"settings.policies.{key} names {agent!r}, "
+                    f"and the agents are: {', '.join(known)}"
+                )
+
+
+async def evaluate(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
+    """The evaluation of ppo and dqn, in which each team plays by its key."""
+    has_memory = bool((await servers_conventions(client)).state_size)
+    team_of, masks = keys_by_agent(config), config.settings.masks
+    await asyncrl.play_greedily(client, actor, team_of=team_of, masks=masks, memory=has_memory)

@@ -1,0 +1,201 @@
+"""What the `learn` coroutine is handed.
+
+A learner's state is whole only between two updates, which is where it calls `report`. There it
+*commits*: in one step, the server takes what it keeps, the count of its updates, and the versions
+that it has published. Every checkpoint has the last commit, so one can be taken at any time, even
+if the learner is in the middle of an update, hung or dead.
+
+A learner commits at its first report, at a later one when the coordinator asks, and at a stop.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from asyncrl import names
+from asyncrl.client.client import Client
+from asyncrl.concurrency import clocks
+from asyncrl.concurrency.tasks import running
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError, SessionLost
+from asyncrl.learner.kept import Kept
+from asyncrl.log import log
+from asyncrl.nests.nest import Nest
+from asyncrl.reports import Gauges, LearnerOrder, LearnerReport, Means, as_gauges
+
+_REPORT_SECONDS = 0.1
+_TICK_SECONDS = 0.1
+_IDLE_TICKS = 20  # without a report, after which a stopping learner is left where it is
+_UNCOMMITTED_TICKS = 50  # in their place, if that would lose updates
+
+T = TypeVar("T")
+Learn: TypeAlias = Callable[["Learner"], Coroutine[Any, Any, None]]
+
+
+class CountingExecutor(ThreadPoolExecutor):
+    """As a loop's default executor, it knows whether `asyncio.to_thread` has work under way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfinished: set[Future[Any]] = set()
+
+    def is_working(self) -> bool:
+        return bool(self._unfinished)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = super().submit(function, *args, **kwargs)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+
+class Learner:
+    """`env_steps` and `episodes` are the run's totals as of the last report."""
+
+    def __init__(self, client: Client, config: Config) -> None:
+        self.env_steps = self.episodes = 0
+        self._client = client
+        self._config = config
+        self._kept: dict[str, Kept] = {}
+        self._metrics = Means()
+        self._gauges: Gauges = {}
+        self._token = 0
+        self._first_updates = 0
+        """The run's count when this learner joined. The next three count on from it."""
+        self._updates = self._sent_updates = self._committed_updates = 0
+        self._next_report = 0.0
+        self._commit_seconds = 0.0
+        """How long the last commit took."""
+        self._stopping = False
+        self._at_rest = asyncio.Event()
+
+    @functools.cached_property
+    def device(self) -> Any:
+        """The `torch.device` that `[learner] device` names. A card becomes the current one."""
+        from asyncrl.models.torch.devices import use_device  # A learner need not use torch.
+
+        try:
+            return use_device(self._config.learner.device)
+        except ConfigError as error:
+            raise ConfigError(f"learner.device: {error}") from None
+
+    async def keep(self, **objects: Any) -> None:
+        """Restore these in place if the run is resuming, and save them in each checkpoint.
+
+        Each has `state_dict` and `load_state_dict`, or is a dict, a list, an array, a tensor or
+        a NumPy `Generator`.
+        """
+        for name, value in objects.items():
+            kept = Kept(name, value)
+            if (saved := await self._client.store.get(names.KEPT + name, None)) is not None:
+                kept.restore(saved, lambda: self.device)
+            else:
+                kept.start_from(await self._client.store.get(names.INITIAL, {}))
+            self._kept[name] = kept
+        for kept in self._kept.values():
+            kept.settle()
+        if self._updates == self._first_updates:  # The store has its state, or it starts afresh.
+            await self._client.commit({names.COMMITTED: self._updates})
+
+    def gauge(self, **figures: Any) -> None:
+        """Set metrics whose last value is shown, such as counts. They go with the next report."""
+        self._gauges |= as_gauges(figures)
+
+    async def report(self, **metrics: Any) -> None:
+        """Add to the metrics. Call it between updates: checkpoints hold the state of a report."""
+        self._metrics.add(metrics)
+        self._updates += 1
+        await asyncio.sleep(0)
+        if self._stopping:
+            self._at_rest.set()
+            await asyncio.Future()  # `_run` cancels us here, and commits.
+        must_commit = self._committed_updates == self._first_updates
+        if clocks.now() >= self._next_report:
+            self._next_report = clocks.now() + _REPORT_SECONDS
+            must_commit |= (await self._send_metrics()).commit
+        if must_commit:
+            await self._commit()
+
+    async def stop_run(self) -> None:
+        """Stop the run as a `[stop]` rule does. Return from `learn` next, or report once more."""
+        await self._client.call(names.LEARNER_STOP, self._token)
+
+    def _state(self) -> dict[str, Nest]:
+        state = {names.KEPT + name: kept.state() for name, kept in self._kept.items()}
+        return state | {names.COMMITTED: self._updates}
+
+    async def _commit(self) -> None:
+        updates = self._updates
+        began = clocks.now()
+        await self._client.commit(self._state())
+        self._commit_seconds = clocks.now() - began
+        self._committed_updates = updates
+
+    async def _send_metrics(self) -> LearnerOrder:
+        news = self._updates - self._sent_updates
+        self._sent_updates = self._updates
+        metrics = self._metrics.take_totals()
+        report = LearnerReport(self._token, news, metrics, self._gauges, self._commit_seconds)
+        answer = await self._client.call(names.LEARNER_REPORT, *report)
+        order = msgspec.convert(answer, LearnerOrder)
+        self.env_steps, self.episodes = order.env_steps, order.episodes
+        return order
+
+    async def _run(self, learn: Learn, threads: CountingExecutor) -> None:
+        self._token = await self._client.call(names.LEARNER_JOIN, self._client.id)
+        self._first_updates = (await self._send_metrics()).updates
+        self._updates = self._sent_updates = self._committed_updates = self._first_updates
+        async with running(learn(self), self._come_to_rest(threads)) as tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            has_returned = tasks[0].done()
+        await self._send_metrics()
+        if has_returned or self._at_rest.is_set():
+            await self._commit()
+        elif not self._updates:  # The whole run has shown no better moment to save it at.
+            if self._kept:
+                log.warning("learn has never called learner.report, so it is saved as it stands")
+            await self._commit()
+        await self._client.call(names.LEARNER_LEAVE, self._token)
+
+    async def _come_to_rest(self, threads: CountingExecutor) -> None:
+        """Once the run stops, wait for the next report, or until the learner seems idle."""
+        await self._client.call(names.AWAIT_STOP, self._token)
+        self._stopping = True
+        is_committed = self._committed_updates == self._updates
+        patience = _IDLE_TICKS if is_committed else _UNCOMMITTED_TICKS
+        # Ticks rather than a deadline, because a long update holds this loop up.
+        idle_ticks = 0
+        while idle_ticks < patience and not self._at_rest.is_set():
+            try:
+                await asyncio.wait_for(self._at_rest.wait(), _TICK_SECONDS)
+            except TimeoutError:
+                idle_ticks = 0 if threads.is_working() else idle_ticks + 1
+
+
+class LearnersClient(Client):
+    """A checkpoint that `learn` takes by itself has what the learner keeps at that moment too."""
+
+    learner: Learner | None = None
+
+    def checkpoint(
+        self, store: Mapping[str, Nest] | None = None, name: str | None = None
+    ) -> Coroutine[Any, Any, Path]:
+        state = self.learner._state() if self.learner else {}
+        return super().checkpoint(state | dict(store or {}), name)
+
+
+async def keep_learning(client: LearnersClient, config: Config, learn: Learn) -> None:
+    """Run `learn` until the run stops. If the server restarts, begin again from its checkpoint."""
+    threads = CountingExecutor()
+    asyncio.get_running_loop().set_default_executor(threads)
+    while True:
+        client.learner = Learner(client, config)
+        try:
+            return await client.learner._run(learn, threads)
+        except SessionLost as error:
+            log.warning("the learner starts again", cause=str(error))

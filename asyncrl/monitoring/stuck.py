@@ -1,0 +1,163 @@
+"""Finding where code has been standing still: a task in one await, or a loop in one call."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import AsyncIterator, Iterator
+from types import FrameType
+from typing import Any, ClassVar, NamedTuple
+
+from asyncrl.concurrency.clocks import ListeningClock
+from asyncrl.concurrency.threads import start_thread
+from asyncrl.log import log
+
+_LOOKS = 15  # in each period of patience
+_WAITS_FOR_TASKS = "wait", "wait_for", "TaskGroup.__aexit__"
+
+
+class _Wait(NamedTuple):
+    awaitable: object
+    """The innermost. Each `await` makes a new one."""
+    since: float
+
+
+class StuckTasks:
+    """Finds tasks that stay in one await of the user's own code.
+
+    A wait inside asyncrl does not count. It has a timeout, or else it is for another part of the
+    run, which is watched by itself. A task that waits for other tasks counts once all the tasks
+    that the user's code has started stand still too.
+    """
+
+    _all_watched: ClassVar[set[asyncio.Task[Any]]] = set()
+
+    def __init__(self, seconds: float) -> None:
+        self.description = ""
+        """Of the tasks that were stuck at the last look."""
+        self._seconds = seconds
+        self._watched: set[asyncio.Task[Any]] = set()
+        self._waits: dict[asyncio.Task[Any], _Wait] = {}
+        """Of every task on the loop, at the last look."""
+
+    @contextlib.contextmanager
+    def watching_this_task(self) -> Iterator[None]:
+        task = asyncio.current_task()
+        assert task is not None
+        self._watched.add(task)
+        self._all_watched.add(task)
+        try:
+            yield
+        finally:
+            self._watched.discard(task)
+            self._all_watched.discard(task)
+
+    async def keep_looking(self) -> None:
+        interval = self._seconds / _LOOKS
+        clock = ListeningClock(interval)
+        while True:
+            await asyncio.sleep(interval)
+            self._look(clock.read())
+
+    def _look(self, now: float) -> None:
+        before, self._waits = self._waits, {}
+        for task in asyncio.all_tasks() if self._watched else ():
+            _, awaitable = _stack_of(task)
+            last = before.get(task)
+            if last and awaitable is not None and last.awaitable is awaitable:
+                self._waits[task] = last
+            else:
+                self._waits[task] = _Wait(awaitable, now)
+        still = {task for task, wait in self._waits.items() if now - wait.since > self._seconds}
+        places = self._places_of(still) if still & self._watched else []
+        others = f", and so have {len(places) - 1:,} more" if len(places) > 1 else ""
+        waited = f"it has waited over {self._seconds:g} s"
+        self.description = f"{waited} at {places[0]}{others}" if places else ""
+
+    def _places_of(self, still: set[asyncio.Task[Any]]) -> list[str]:
+        suspects = still & self._watched
+        subtasks = set(filter(_runs_users_code, self._waits.keys() - self._all_watched))
+        if subtasks <= still and any(map(_waits_for_tasks, suspects)):
+            suspects |= subtasks
+        return sorted(filter(None, map(_users_await, suspects)))
+
+
+def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
+    """Its frames from the outermost, and what the innermost awaits."""
+    frames: list[FrameType] = []
+    coroutine: Any = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames, coroutine
+
+
+def _runs_users_code(task: asyncio.Task[Any]) -> bool:
+    """Whether it was started on a coroutine of the user's, and not by a launcher of the run."""
+    frames, _ = _stack_of(task)
+    packages = [_package_of(frame) for frame in frames if not _is_standard(frame)]
+    return bool(packages) and packages[0] != "asyncrl"
+
+
+def _waits_for_tasks(task: asyncio.Task[Any]) -> bool:
+    frames, awaitable = _stack_of(task)
+    innermost = itertools.takewhile(_is_standard, reversed(frames))
+    if any(frame.f_code.co_qualname in _WAITS_FOR_TASKS for frame in innermost):
+        return True
+    # The awaitable of a plain future refers to it. That of a task or a `gather` has a subclass.
+    return asyncio.Future not in map(type, gc.get_referents(awaitable))
+
+
+def _users_await(task: asyncio.Task[Any]) -> str | None:
+    """Where it waits, or None if that is in asyncrl or for other tasks."""
+    frames = [frame for frame in _stack_of(task)[0] if not _is_standard(frame)]
+    if not frames or _package_of(frames[-1]) == "asyncrl" or _waits_for_tasks(task):
+        return None
+    return _place(frames[-1])
+
+
+def _place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
+
+
+def place_of(thread: int) -> str:
+    """The line that a thread is on, or that called the standard library."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
+    return _place(next((frame for frame in frames if not _is_standard(frame)), frames[0]))
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return _package_of(frame) in sys.stdlib_module_names
+
+
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+@contextlib.asynccontextmanager
+async def watching_loop(seconds: float) -> AsyncIterator[None]:
+    """Log where this loop is, if one call holds it up for that long."""
+    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+    ended = threading.Event()
+
+    def watch() -> None:
+        turned = threading.Event()
+        turned.set()
+        missed = 0  # Counting looks, and not seconds, ignores a time when the process was stopped.
+        while not ended.wait(seconds / _LOOKS):
+            missed = 0 if turned.is_set() else missed + 1
+            if missed == 0:
+                turned.clear()
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(turned.set)
+            elif missed == _LOOKS:
+                log.warning("one call holds the loop up", seconds=seconds, at=place_of(thread))
+
+    start_thread("loop-watch", watch)
+    try:
+        yield
+    finally:
+        ended.set()

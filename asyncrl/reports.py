@@ -1,0 +1,139 @@
+"""What workers and the learner tell their run's coordinator, and what it answers.
+
+They travel as the arguments and results of the functions in `names`. The named tuples travel by
+position.
+"""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from asyncrl.errors import RequestError
+
+Totals = dict[str, tuple[float, int] | str]
+"""By a metric's name: the sum and the count of its numbers, or its last text."""
+Gauges = dict[str, int | float | str]
+
+
+class WorkerSeconds(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a worker's time went."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    env: float = 0.0
+    """The sum of `blocked` and `awaited`."""
+    loop: float = 0.0
+    """Its loop computed, or waited for a core."""
+    tasks: float = 0.0
+    """Its loop was inside a task, computing or blocked."""
+    threads: float = 0.0
+    """Its other threads computed. It is over `wall` if they use several cores."""
+    blocked: float = 0.0
+    """Its loop was inside an environment, or handing a step to one."""
+    awaited: float = 0.0
+    """Its mean actor awaited an environment, and then its turn on the loop."""
+    model: float = 0.0
+    """The busiest model of its local replica ran."""
+    inline: float = 0.0
+    """Its loop ran the inline models of its local replica."""
+
+    def __add__(self, other: "WorkerSeconds") -> "WorkerSeconds":
+        names = self.__struct_fields__
+        return WorkerSeconds(**{name: getattr(self, name) + getattr(other, name) for name in names})
+
+    def __sub__(self, other: "WorkerSeconds") -> "WorkerSeconds":
+        return self + other.scaled(-1)
+
+    def scaled(self, factor: float) -> "WorkerSeconds":
+        names = self.__struct_fields__
+        return WorkerSeconds(**{name: factor * getattr(self, name) for name in names})
+
+
+class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What a worker's actors have done since its last one."""
+
+    steps: int
+    returns: list[float]
+    env_errors: int
+    metrics: Totals
+    role: str = "play"
+    stuck_actors: str = ""
+    """Where actors have been waiting for too long, if any have."""
+    stuck_evaluation: str = ""
+
+
+class WorkerOrder(NamedTuple):
+    pause: bool
+    report_seconds: float
+    """The least time until its next report."""
+
+
+class LearnerReport(NamedTuple):
+    token: int
+    """What it was given when it joined."""
+    updates: int
+    metrics: Totals
+    gauges: Gauges
+    commit_seconds: float
+    """How long its last commit took."""
+
+
+class LearnerOrder(msgspec.Struct, frozen=True, kw_only=True):
+    env_steps: int
+    episodes: int
+    updates: int
+    commit: bool
+    """The coordinator asks for a commit."""
+
+
+class Means:
+    """The mean of each name's numbers, ignoring NaN. Of text, the last one is kept."""
+
+    def __init__(self) -> None:
+        self._totals: Totals = {}
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, str):
+                self._totals[name] = value
+            elif value is not None and not math.isnan(number := _number(name, value)):
+                self.merge({name: (number, 1)})
+
+    def merge(self, totals: Totals) -> None:
+        for name, total in totals.items():
+            own = self._totals.get(name)
+            if isinstance(own, tuple) and isinstance(total, tuple):
+                total = own[0] + total[0], own[1] + total[1]
+            self._totals[name] = total
+
+    def take_totals(self) -> Totals:
+        """What `merge` takes. Starts afresh."""
+        totals, self._totals = self._totals, {}
+        return totals
+
+    def take_means(self) -> dict[str, float | str]:
+        totals = self.take_totals().items()
+        return {name: t if isinstance(t, str) else t[0] / t[1] for name, t in totals}
+
+
+def as_gauges(figures: Mapping[str, Any]) -> Gauges:
+    """A count stays a whole number."""
+    gauges: Gauges = {}
+    for name, value in figures.items():
+        if isinstance(value, str):
+            gauges[name] = str(value)
+        elif isinstance(value, numbers.Integral):
+            gauges[name] = int(value)
+        elif value is not None:
+            gauges[name] = _number(name, value)
+    return gauges
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise RequestError(f"the metric {name!r} must be one number, not {value!r:.80}") from None

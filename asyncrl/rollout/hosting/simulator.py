@@ -1,0 +1,139 @@
+"""The user's environment, at the place where it runs: the loop, a thread or a child process."""
+
+import functools
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncrl.config.schema import Config
+from asyncrl.errors import ConfigError
+from asyncrl.rollout import normalisers
+from asyncrl.rollout.masks import mask_method
+from asyncrl.rollout.multi_agent import in_turns
+from asyncrl.rollout.registered import for_its_process
+from asyncrl.rollout.seeds import seed_globals, seed_torch
+
+_DECLARED = (
+    "observation_space",
+    "action_space",
+    "single_observation_space",
+    "single_action_space",
+    "metadata",
+)
+
+_owners: "weakref.WeakValueDictionary[int, Simulator]" = weakref.WeakValueDictionary()
+"""By the id of each environment that is in play, without its wrappers."""
+_owners_lock = threading.Lock()
+
+
+class Attribute(NamedTuple):
+    """What another process learns of one."""
+
+    exists: bool
+    pickled: bytes | None = None
+    """None for what has to stay where it is: a method, an inner environment, a socket."""
+
+
+class Simulator:
+    """`statistics` are for its normalising wrappers, in place of their own."""
+
+    def __init__(self, config: Config, statistics: normalisers.Statistics) -> None:
+        self.env: Any = None
+        self._config = config
+        self._statistics = statistics
+        self._owned: list[Any] = []
+
+    def make(self) -> list[str]:
+        """Returns the names of the normalising wrappers that start afresh."""
+        env = self._config.make_actor_env()
+        self._own(env)
+        self.env = in_turns(env)
+        if self._config.env.vector:
+            from asyncrl.rollout.vector_members import check_members  # It needs Gymnasium.
+
+            check_members(self.env)
+        is_frozen = normalisers.freeze(self.env, self._statistics)
+        return [] if is_frozen else normalisers.names_of(self.env)
+
+    def reset(self, options: dict[str, Any]) -> Any:
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def action_masks(self) -> Any:
+        """`NotImplemented` if the environment has no such method."""
+        return self._mask_method() if self._mask_method else NotImplemented
+
+    @functools.cached_property
+    def _mask_method(self) -> Callable[[], Any] | None:
+        return mask_method(self.env)
+
+    def statistics(self) -> normalisers.Statistics:
+        return normalisers.statistics_of(self.env)
+
+    def close(self) -> Any:
+        with _owners_lock:
+            while self._owned:
+                del _owners[id(self._owned.pop())]
+        return self.env.close() if hasattr(self.env, "close") else None
+
+    def _own(self, env: Any) -> None:
+        """Actors that shared an environment would step through each other's episodes."""
+        inner = getattr(env, "unwrapped", env)
+        members = getattr(inner, "envs", None) if self._config.env.vector else None
+        with _owners_lock:
+            for one in members if isinstance(members, list) else [inner]:
+                core = getattr(one, "unwrapped", one)
+                if id(core) in _owners:
+                    name = "env.factory" if self._config.env.factory else "env.id"
+                    raise ConfigError(
+                        f"{name} gave the same {type(core).__name__} twice, and each actor needs "
+                        "its own; make a new environment in each call, as in `lambda: Env()`"
+                    )
+                _owners[id(core)] = self
+                self._owned.append(core)
+
+
+class ChildSimulator(Simulator):
+    """In a process of its own, whose global generators it seeds."""
+
+    def __init__(self, config: Config, statistics: normalisers.Statistics, seed: int) -> None:
+        # Without the settings, which may not be picklable.
+        super().__init__(Config(env=for_its_process(config.env)), statistics)
+        self._seed = seed
+
+    def load(self) -> None:
+        """Import the environment's module, and with it any library whose generator it uses."""
+        from asyncrl.rollout import making
+
+        making.check(self._config.env.id, self._config.env.factory)
+
+    def make(self) -> list[str]:
+        had_torch = "torch" in sys.modules
+        seed_globals(self._seed)
+        afresh = super().make()
+        if not had_torch:
+            seed_torch(self._seed)
+        return afresh
+
+    def declared(self) -> dict[str, Attribute]:
+        return {name: self.read((name,)) for name in _DECLARED}
+
+    def read(self, path: tuple[str, ...]) -> Attribute:
+        try:
+            value = functools.reduce(getattr, path, self.env)
+        except AttributeError:
+            return Attribute(exists=False)
+        if callable(value) or hasattr(value, "step"):
+            return Attribute(exists=True)
+        try:
+            return Attribute(exists=True, pickled=pickle.dumps(value))
+        except Exception:  # Pickling runs the value's own code.
+            return Attribute(exists=True)
+
+    def invoke(self, path: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return functools.reduce(getattr, path, self.env)(*args, **kwargs)

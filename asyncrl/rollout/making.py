@@ -1,0 +1,85 @@
+"""Making the environment that a config names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from asyncrl.config.objects import import_module, load_object
+from asyncrl.errors import ConfigError
+from asyncrl.rollout.registered import is_called, register_carried
+
+_EXTRAS = {
+    "asyncrl/Atari": ("atari", ["ale_py", "cv2", "asyncrl.envs"]),
+    "asyncrl/": ("", ["asyncrl.envs"]),
+    "ALE/": ("atari", ["ale_py"]),
+    "MinAtar/": ("minatar", ["minatar.gym"]),
+}
+"""By the start of an id: the extra that it needs, and the modules that register it."""
+
+
+def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
+    if factory:
+        return load_object(factory, "env.factory")(**kwargs)
+    env_id = _named(env_id)
+    _check_id(env_id)
+    try:
+        return gymnasium.make(str(env_id), **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ConfigError(f"env.id {env_id!r}: {error}") from None
+    except gymnasium.error.NameNotFound as error:
+        raise ConfigError(f"env.kwargs: {error}") from None
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise ConfigError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from None
+
+
+def make_vector(
+    env_id: str | None, kwargs: dict[str, Any], count: int, make_one: Callable[[], Any]
+) -> Any:
+    """The environment's native vector version if it has one, or else a loop over single ones."""
+    if env_id:
+        _check_id(env_id)
+        spec = gymnasium.registry.get(env_id.rpartition(":")[2])
+        # ALE's own is preprocessed where its single environments are not; asyncrl/Atari-v0 is both.
+        if spec and spec.vector_entry_point and spec.namespace != "ALE":
+            return gymnasium.make_vec(spec, count, "vector_entry_point", **kwargs)
+    return gymnasium.vector.SyncVectorEnv([make_one] * count)
+
+
+def check(env_id: str | None, factory: str | None) -> None:
+    if factory:
+        load_object(factory, "env.factory")
+    else:
+        _check_id(_named(env_id))
+
+
+def _named(env_id: str | None) -> str:
+    if not env_id:
+        raise ConfigError("the config names no environment; set env.id or env.factory")
+    return env_id
+
+
+def _check_id(env_id: str) -> None:
+    """Import whatever registers the environment, and see that it did."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_module(module, "env.id")
+    elif prefix := next(filter(name.startswith, _EXTRAS), None):
+        extra, modules = _EXTRAS[prefix]
+        for module in modules:
+            imported = import_module(module, "env.id", f"install asyncrl's extra [{extra}]")
+        if hasattr(imported, "register_envs") and not _any_registered(prefix):
+            imported.register_envs()
+    register_carried(env_id, gymnasium.registry)
+    if any(is_called(known, name) for known in gymnasium.registry):
+        return
+    try:
+        gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        raise ConfigError(f"env.id {env_id!r}: {error}") from None
+
+
+def _any_registered(prefix: str) -> bool:
+    return any(known.startswith(prefix) for known in gymnasium.registry)

@@ -1,0 +1,224 @@
+"""PettingZoo's environments: both kinds behind one `reset` and `step`, and counting their episodes.
+
+Both take and give dicts by agent, as a parallel environment does. The five dicts of a step have the
+same keys: the agents that must act next, and those that have just ended. So in a turn-based game an
+agent shows when its turn comes, with the reward that it has gathered since its last move. The
+episode is over when no agent is left to act.
+"""
+
+import copy
+import functools
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from asyncrl.rollout import checks
+from asyncrl.rollout.checks import one_reward
+
+ByAgent = dict[Any, Any]
+Outcomes = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
+
+T = TypeVar("T")
+REMEMBERED_AGENTS = 4096  # A game may make up new names for ever.
+
+
+class Leavers(OrderedDict[Any, T]):
+    """A value for each of the agents that left last. A game may pay them, or bring them back."""
+
+    def add(self, agent: Any, value: T) -> None:
+        self[agent] = value
+        if len(self) > REMEMBERED_AGENTS:
+            self.popitem(last=False)
+
+
+class _Outcome(NamedTuple):
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+
+def in_turns(env: Any) -> Any:
+    """An environment with one agent stays as it is."""
+    is_pettingzoo = any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__)
+    has_spaces_by_agent = callable(getattr(env, "observation_space", None))
+    if not (has_spaces_by_agent and (is_pettingzoo or hasattr(env, "possible_agents"))):
+        return env
+    takes_turns = all(callable(getattr(env, name, None)) for name in ("last", "observe"))
+    return TurnBased(env) if takes_turns else Parallel(env)
+
+
+class Turns:
+    """Other attributes are the environment's own."""
+
+    has_several_agents = True
+
+    def __init__(self, env: Any) -> None:
+        vars(self).update(env=env, _last_seen={}, _leavers=Leavers())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("env"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.env, name, value)
+
+
+class TurnBased(Turns):
+    def reset(self, **options: Any) -> tuple[ByAgent, ByAgent]:
+        self.env.reset(**options)
+        self._last_seen.clear()
+        outcomes = self._until_a_turn()
+        acting = {agent: one for agent, one in outcomes.items() if not _has_ended(one)}
+        observations, _, _, _, infos = _by_field(acting)
+        return observations, infos
+
+    def step(self, actions: ByAgent) -> Outcomes:
+        self.env.step(actions[self.env.agent_selection])
+        return _by_field(self._until_a_turn())
+
+    def _until_a_turn(self) -> dict[Any, _Outcome]:
+        """An agent that has ended gets one more turn, in which it must do nothing."""
+        outcomes: dict[Any, _Outcome] = {}
+        while self.env.agents:
+            agent = self.env.agent_selection
+            if agent in outcomes:
+                raise ValueError(f"{agent!r} has ended, and step(None) did not remove it")
+            observation, reward, terminated, truncated, info = self.env.last()
+            outcomes[agent] = _Outcome(
+                observation, one_reward(reward), bool(terminated), bool(truncated), info
+            )
+            if not _has_ended(outcomes[agent]):
+                self._last_seen[agent] = observation
+                break
+            self._last_seen.pop(agent, None)
+            outcomes[agent] = copy.deepcopy(outcomes[agent])  # The step may reuse its arrays.
+            self.env.step(None)
+        present = set(self.env.agents)
+        gone = [agent for agent in self._last_seen if agent not in present]
+        return {agent: self._without_a_last_turn(agent) for agent in gone} | outcomes
+
+    def _without_a_last_turn(self, agent: Any) -> _Outcome:
+        """For an agent that the game has simply taken out of `agents`."""
+        reward = one_reward(self.env._cumulative_rewards.get(agent, 0.0))
+        truncated = bool(self.env.truncations.get(agent))
+        return _Outcome(self._last_seen.pop(agent), reward, not truncated, truncated, {})
+
+
+class Parallel(Turns):
+    """An agent that leaves `agents` without a flag has terminated."""
+
+    def reset(self, **options: Any) -> tuple[ByAgent, ByAgent]:
+        observations, infos = self.env.reset(**options)
+        self._last_seen.clear()
+        self._leavers.clear()
+        seen = {agent: self._seen_by(agent, observations, True) for agent in self.env.agents}
+        return seen, {agent: infos.get(agent, {}) for agent in seen}
+
+    def step(self, actions: ByAgent) -> Outcomes:
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        present = dict.fromkeys(self.env.agents)
+        paid = {agent: None for agent in rewards if agent in self._leavers and rewards[agent]}
+        outcomes = {}
+        for agent in actions | present | paid:
+            truncated = bool(truncations.get(agent))
+            terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
+            outcomes[agent] = _Outcome(
+                self._seen_by(agent, observations, acts=not (terminated or truncated)),
+                one_reward(rewards.get(agent, 0.0)),
+                terminated,
+                truncated,
+                infos.get(agent, {}),
+            )
+        return _by_field(outcomes)
+
+    def _seen_by(self, agent: Any, observations: ByAgent, acts: bool) -> Any:
+        """One that has ended may be given no observation, and keeps its last."""
+        last = self._last_seen.pop(agent, None)
+        last = self._leavers.pop(agent, last)
+        if agent not in observations and (acts or last is None):
+            raise ValueError(f"{agent!r} is among the agents, and has no observation")
+        seen = observations.get(agent, last)
+        if acts:
+            self._last_seen[agent] = seen
+        else:
+            self._leavers.add(agent, seen)
+        return seen
+
+
+def _has_ended(outcome: _Outcome) -> bool:
+    return outcome.terminated or outcome.truncated
+
+
+def _by_field(outcomes: dict[Any, _Outcome]) -> Outcomes:
+    fields: Outcomes = {}, {}, {}, {}, {}
+    for agent, outcome in outcomes.items():
+        for field, value in zip(fields, outcome, strict=True):
+            field[agent] = value
+    return fields
+
+
+class MultiAgent:
+    """Each action of an agent is a step. An episode's return is the mean of its agents'."""
+
+    def __init__(self, observation_space: Callable[[Any], Any]) -> None:
+        self.team_of: Callable[[Any], str] = lambda agent: ""
+        self.acting = 0
+        """How many agents act next."""
+        self._playing: dict[Any, str] = {}
+        """The team of each agent that has not left."""
+        self._leavers: Leavers[str] = Leavers()
+        self._sizes: Counter[str] = Counter()
+        self._rewards: defaultdict[str, float] = defaultdict(float)
+        """Of this episode, by team, as the sizes are."""
+        self._shapes_of = functools.lru_cache(REMEMBERED_AGENTS)(
+            lambda agent: checks.shapes_of(observation_space(agent))
+        )
+        self._casts_of = functools.lru_cache(REMEMBERED_AGENTS)(
+            lambda agent: checks.casts_of(observation_space(agent))
+        )
+
+    def as_cast(self, observations: ByAgent) -> list[Any]:
+        return [checks.as_cast(one, self._casts_of(agent)) for agent, one in observations.items()]
+
+    def misfits(self, observations: ByAgent) -> Iterator[str]:
+        for agent, observation in observations.items():
+            shapes = self._shapes_of(agent)
+            if checks.plain_shape(observation) != shapes:
+                yield from checks.misfits(observation, shapes, f"the observation of {agent!r}")
+
+    def begin(self, observations: ByAgent) -> None:
+        if not observations:
+            raise ValueError("no agent is there to act after a reset")
+        for record in (self._playing, self._leavers, self._sizes, self._rewards):
+            record.clear()
+        for agent in observations:
+            self._admit(agent)
+        self.acting = len(observations)
+
+    def count(self, outcome: Outcomes) -> tuple[int, float | None]:
+        """The steps that were taken, and the return if they ended the episode."""
+        _, rewards, terminated, truncated, _ = outcome
+        for agent, reward in rewards.items():
+            if not abs(reward) < checks.LARGEST_REWARD:
+                raise ValueError(f"the reward of {agent!r} is {reward}")
+            team = self._playing[agent] if agent in self._playing else self._admit(agent)
+            self._rewards[team] += reward
+            if terminated[agent] or truncated[agent]:
+                self._leavers.add(agent, self._playing.pop(agent))
+        steps = self.acting
+        self.acting = sum(not (terminated[agent] or truncated[agent]) for agent in rewards)
+        return steps, None if self.acting else sum(self._rewards.values()) / self._sizes.total()
+
+    def mean_returns(self) -> dict[str, float]:
+        """Of this episode so far, by team."""
+        return {team: self._rewards[team] / size for team, size in self._sizes.items()}
+
+    def _admit(self, agent: Any) -> str:
+        """Returns its team. An agent that comes back counts once."""
+        team = self._leavers.pop(agent, None)
+        if team is None:
+            team = self.team_of(agent)
+            self._sizes[team] += 1
+        self._playing[agent] = team
+        return team

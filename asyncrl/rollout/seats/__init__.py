@@ -1,0 +1,1 @@
+"""`Seats`: many environments as one stream of arrays."""

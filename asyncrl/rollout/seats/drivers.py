@@ -1,0 +1,117 @@
+"""Running an environment's script, for `Seats`.
+
+An inline step runs inside `Seats.act`, and a step in a thread or a process goes on in a callback.
+The environment's task only makes it, closes it, and awaits its own coroutines: a task's turn would
+cost as much as a quick step does.
+"""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.rollout.environment import Environment, EnvironmentFailed
+from asyncrl.rollout.hosting.hosts import Call
+from asyncrl.rollout.seats.scripts import ACTIONS, Script, script_for
+from asyncrl.rollout.seats.teams import Seating
+
+
+class Driver:
+    """Runs the script of an environment, and starts it again after a failure.
+
+    `index` is the place of its actor among those of the `Seats`.
+    """
+
+    def __init__(self, env: Environment, index: int, seating: Seating) -> None:
+        self._env = env
+        self._index = index
+        self._seating = seating
+        self._send: Callable[[Any], Any]
+        self.pending: Any = None
+        """The call that is under way, if it could not answer at once."""
+        self._since = 0.0
+        self._news: asyncio.Queue[Any]
+        """For `keep`: a call to await, the script's error, or None at its end."""
+
+    async def keep(self) -> None:
+        """The task's part: whatever needs `await`."""
+        while True:
+            await self._env.make()
+            try:
+                script = script_for(self._env, self._index, self._seating, self.resume)
+                return await self._follow(script)
+            except Exception as error:
+                failure = await self._env.failed(error)
+                if self._seating.once or not isinstance(failure, EnvironmentFailed):
+                    raise failure from error
+
+    def resume(self, value: Any) -> None:
+        """Run the script until it has to wait."""
+        try:
+            while (value := self._send(value)) is not ACTIONS:
+                kind = type(value)
+                if kind is Call or (kind is not tuple and inspect.isawaitable(value)):
+                    self._wait_for(value)
+                    return
+        except StopIteration:
+            self._news.put_nowait(None)
+        except ConfigError as error:  # It may have left half a row, which no one must take.
+            self._seating.error = error
+        except Exception as error:
+            self._news.put_nowait(error)
+
+    async def _follow(self, script: Script) -> None:
+        self._send = script.send
+        self._news = asyncio.Queue()
+        result = None
+        try:
+            while True:
+                self._go_on(result)
+                news = await self._news.get()
+                if news is None:
+                    return
+                if isinstance(news, Exception):
+                    raise news
+                result = await self._env.in_time(news)
+        finally:
+            self._abandon_call()
+            script.close()
+            self._seating.wake()
+
+    def _go_on(self, result: Any) -> None:
+        self.pending = None
+        self.resume(result)
+        self._seating.wake()
+
+    def _wait_for(self, call: Any) -> None:
+        self.pending = call
+        if type(call) is Call and not call.done():
+            self._since = time.perf_counter()
+            self._env.watchdog.begin(self._on_timeout)
+            call.listener = self._on_done
+        else:  # An async environment's own, which may count on staying in one task.
+            self._news.put_nowait(call)
+
+    def _on_done(self, result: Any, error: Exception | None) -> None:
+        self._env.watchdog.end()
+        self._env.tally.awaited_seconds += time.perf_counter() - self._since
+        if error:
+            self._abandon_call()
+            self._news.put_nowait(error)
+        else:
+            self._go_on(result)
+
+    def _on_timeout(self) -> None:
+        self._abandon_call()
+        self._news.put_nowait(self._env.watchdog.error())
+
+    def _abandon_call(self) -> None:
+        call, self.pending = self.pending, None
+        self._env.watchdog.end()
+        if inspect.iscoroutine(call):
+            call.close()
+        elif isinstance(call, Call):
+            call.listener = None
+            call.cancel()

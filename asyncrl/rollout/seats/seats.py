@@ -1,0 +1,132 @@
+"""Many environments as one stream of arrays, whatever their kind is and wherever they run."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+from asyncrl.concurrency.tasks import running
+from asyncrl.errors import ConfigError
+from asyncrl.rollout.actor import Actor, environment_of
+from asyncrl.rollout.seats.drivers import Driver
+from asyncrl.rollout.seats.teams import Ready, Seating, Team, Wanted
+from asyncrl.rollout.survey import Seat
+
+
+class _OpenTurn(NamedTuple):
+    seats: int
+    hand_out: Callable[[Any], None]
+
+
+class Seats:
+    """Plays the actors' environments. A *seat* is one agent of one environment.
+
+    Enter it with `async with`. Each turn of `async for` then gives the seats of one team that are
+    ready, and `act` takes their actions. All that becomes ready meanwhile makes the next turn.
+    """
+
+    def __init__(
+        self,
+        actors: Sequence[Actor],
+        *,
+        team_of: Callable[[Any], str] | None = None,
+        masks: bool = True,
+        info: Sequence[str] = (),
+        stack: bool = True,
+        once: bool = False,
+    ) -> None:
+        if not actors:
+            raise ValueError("Seats needs at least one actor")
+        if isinstance(info, str):
+            raise TypeError(f"info takes a list of keys, such as [{info!r}]")
+        self._envs = [environment_of(actor) for actor in actors]
+        self._tally = self._envs[0].tally
+        members = self._envs[0].config.env.vector
+        if once and members:
+            raise ConfigError("Seats(once=True) plays single environments; remove env.vector")
+        self._seating = Seating(team_of, Wanted(masks, tuple(info), stack), once)
+        self._least_count = len(actors) * (members or 1)
+        self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
+        self._stacks = stack
+        self._playing = 0
+        self._open_turns: list[_OpenTurn] = []
+        self._exit = contextlib.AsyncExitStack()
+
+    @property
+    def count(self) -> int:
+        """Every seat's number is below it. It grows when more agents play at once than before."""
+        return max(self._least_count, self._seating.seats)
+
+    def spaces(self, team: str) -> Seat:
+        """Those of a team that has been ready."""
+        return self._seating.teams[team].spaces
+
+    async def __aenter__(self) -> Self:
+        for env in self._envs:
+            env.is_strict = self._stacks
+        self._playing = len(self._drivers)
+        await self._exit.enter_async_context(running(*map(self._keep, self._drivers)))
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._exit.__aexit__(*error)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Ready:
+        return self._turn_of(await self._await_a_team())
+
+    async def all_turns(self) -> list[Ready]:
+        """Wait until no step is under way, and give a turn for each team that is ready then."""
+        await self._await_a_team()
+        while any(driver.pending is not None for driver in self._drivers):
+            await self._woken()
+        return [self._turn_of(team) for team in self._ready_teams()]
+
+    def act(self, actions: Any) -> None:
+        """One action for each seat of the oldest open turn, as its environment takes it."""
+        waiting = self._open_turns[0].seats if self._open_turns else 0
+        if len(actions) != waiting:
+            raise ValueError(f"{waiting} seats are ready, and got {len(actions)} actions")
+        if waiting:
+            self._open_turns.pop(0).hand_out(actions)
+
+    async def _await_a_team(self) -> Team:
+        if self._open_turns:
+            raise RuntimeError("the seats that were ready still wait: call seats.act(actions)")
+        if self._tally.resumed:
+            await self._tally.resumed.wait()
+        await asyncio.sleep(0)  # Inline environments and an inline model may await nothing else.
+        while not (teams := self._ready_teams()):
+            if self._playing:
+                await self._woken()
+            elif self._seating.once:
+                raise StopAsyncIteration
+            else:
+                raise RuntimeError("Seats plays only inside `async with`")
+        return teams[0]
+
+    def _turn_of(self, team: Team) -> Ready:
+        teams = self._seating.teams
+        teams[team.name] = teams.pop(team.name)  # The others come first next time.
+        ready, hand_out = team.take()
+        if len(ready.seats):
+            self._open_turns.append(_OpenTurn(len(ready.seats), hand_out))
+        return ready
+
+    def _ready_teams(self) -> list[Team]:
+        """With `once`, the last turns have only transitions."""
+        if self._seating.error:
+            raise self._seating.error
+        teams = self._seating.teams.values()
+        return [team for team in teams if team.receivers or (not self._playing and team.has_rows())]
+
+    async def _woken(self) -> None:
+        self._seating.woken.clear()
+        await self._seating.woken.wait()
+
+    async def _keep(self, driver: Driver) -> None:
+        await driver.keep()
+        self._playing -= 1
+        self._seating.wake()

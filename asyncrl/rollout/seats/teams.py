@@ -1,0 +1,303 @@
+"""What each team's seats have shown since the agent last looked, and who waits for an action."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from asyncrl.errors import ConfigError
+from asyncrl.rollout.checks import casts_of, one_reward
+from asyncrl.rollout.legal_actions import Flags, Masks, as_array
+from asyncrl.rollout.seats.columns import FIXED, Column, Numbers, observations_for
+from asyncrl.rollout.survey import Seat
+
+ONE_TEAM = "policy"
+
+Receiver = Callable[[Any], object]
+"""Takes a seat's action, or the array of a block's."""
+
+
+class Transitions(NamedTuple):
+    """What earlier actions have led to. The arrays have a row for each action."""
+
+    seats: Numbers
+    rewards: NDArray[np.float32]
+    terminated: Flags
+    truncated: Flags
+    info: dict[str, NDArray[np.float64]]
+    last_observations: Any
+    """A row only for each that ended an episode. The other seats are ready, with what followed."""
+    last_masks: Flags | None
+
+
+class Ready(NamedTuple):
+    """The seats of one team that wait for an action. The arrays have a row for each."""
+
+    team: str
+    seats: Numbers
+    observations: Any
+    masks: Flags | None
+    first: Flags
+    """Whether the seat's episode begins here."""
+    info: dict[str, NDArray[np.float64]]
+    completed: Transitions
+
+
+class Wanted(NamedTuple):
+    """The options of `Seats` that say what a row holds."""
+
+    masks: bool
+    info: Sequence[str]
+    stack: bool
+
+
+class _Sights:
+    """Observations, each with its mask or None."""
+
+    def __init__(self, spaces: Seat, stack: bool) -> None:
+        self._observations = observations_for(spaces.observation_space, stack)
+        self._masks: list[Any] = []
+
+    def add(self, observation: Any, mask: Any) -> None:
+        try:
+            self._observations.add(observation)
+            self._masks.append(None if mask is None else as_array(mask).copy())
+        except Exception as error:
+            raise _cannot_copy(error) from error
+
+    def add_block(self, batch: Any, masks: Sequence[Any] | None, members: Numbers) -> None:
+        try:
+            self._observations.add_block(batch, members)
+            own = [None] * len(members) if masks is None else [masks[m] for m in members.tolist()]
+            self._masks += [None if mask is None else as_array(mask).copy() for mask in own]
+        except Exception as error:
+            raise _cannot_copy(error) from error
+
+    def add_own(self, batch: NDArray[Any]) -> None:
+        self._observations.add_own(batch)
+        self._masks += [None] * len(batch)
+
+    def take(self, reader: Masks, are_last: bool) -> tuple[Any, Flags | None]:
+        masks, self._masks = self._masks, []
+        return self._observations.take(len(masks)), reader.stack(masks, are_last)
+
+
+class Team:
+    """Scripts add rows, singly or in a vector's blocks. `Seats` takes them and gives the actions.
+
+    A step adds a row to `complete`, and then one to either `offer` or `end`.
+    """
+
+    def __init__(self, name: str, spaces: Seat, wanted: Wanted) -> None:
+        self.name = name
+        self.spaces = spaces
+        self._masks = Masks(spaces.action_space)
+        self.wants_masks = wanted.masks and bool(self._masks.width)
+        is_array = isinstance(spaces.observation_space, FIXED)
+        self.has_plain_rows = is_array and wanted.stack and not wanted.info
+        self.cast = casts_of(spaces.observation_space)
+        self.step_together: Callable[[Team, list[Any], Any], None] | None = None
+        """Takes all the receivers and their actions, in place of a call of each."""
+        self._keys = wanted.info
+        self._offered = Column(np.intp)
+        self._first = Column(bool)
+        self._offered_info = [Column(np.float64) for _ in wanted.info]
+        self._completed = Column(np.intp)
+        self._rewards = Column(np.float32)
+        self._terminated = Column(bool)
+        self._truncated = Column(bool)
+        self._completed_info = [Column(np.float64) for _ in wanted.info]
+        self._current = _Sights(spaces, wanted.stack)
+        self._last = _Sights(spaces, wanted.stack)
+        self.free_seats: list[int] = []
+        """Those that agents have left. A seat stays with its team."""
+        self.receivers: list[Receiver] = []
+        self._block_sizes: list[int] = []
+
+    def offer(
+        self, seat: int, first: bool, observation: Any, mask: Any, info: Any, receiver: Receiver
+    ) -> None:
+        self._current.add(observation, mask)
+        self._offered.add(seat)
+        self._first.add(first)
+        if self._keys:
+            self._add_info(self._offered_info, info)
+        self.receivers.append(receiver)
+
+    def complete(
+        self, seat: int, reward: float, terminated: bool, truncated: bool, info: Any
+    ) -> None:
+        self._completed.add(seat)
+        self._rewards.add(reward)
+        self._terminated.add(terminated)
+        self._truncated.add(truncated)
+        if self._keys:
+            self._add_info(self._completed_info, info)
+
+    def end(self, observation: Any, mask: Any) -> None:
+        self._last.add(observation, mask)
+
+    def go_on(
+        self, seats: list[int], rewards: list[float], batch: Any, receivers: list[Any]
+    ) -> None:
+        """`complete` and `offer`, for plain rows in the middle of their episodes."""
+        self._completed.add_list(seats)
+        self._offered.add_list(seats)
+        self._rewards.add_list(rewards)
+        for flags in (self._terminated, self._truncated, self._first):
+            flags.add_bytes(bytes(len(seats)))
+        self._current.add_own(batch)
+        self.receivers += receivers
+
+    # The same for a vector. `members` picks from its arrays, which have a row for each member.
+
+    def offer_block(
+        self,
+        members: Numbers,
+        seats: Numbers,
+        first: Flags,
+        batch: Any,
+        masks: Sequence[Any] | None,
+        info: list[NDArray[np.float64]],
+        receiver: Receiver,
+    ) -> None:
+        self._current.add_block(batch, masks, members)
+        columns = self._offered, self._first, *self._offered_info
+        for column, values in zip(columns, (seats, first, *info), strict=True):
+            column.add_block(values, members)
+        self.receivers.append(receiver)
+        self._block_sizes.append(len(members))
+
+    def complete_block(self, members: Numbers, *fields: NDArray[Any]) -> None:
+        """The fields are the seats, the rewards, both flags and the wanted values of the info."""
+        columns = self._completed, self._rewards, self._terminated, self._truncated
+        for column, values in zip((*columns, *self._completed_info), fields, strict=True):
+            column.add_block(values, members)
+
+    def end_block(self, members: Numbers, batch: Any, masks: Sequence[Any] | None) -> None:
+        self._last.add_block(batch, masks, members)
+
+    def read_block(self, info: Any, count: int) -> list[NDArray[np.float64]]:
+        """The wanted values of a vector's info, with NaN where a member has given none."""
+        if not self._keys:
+            return []
+        given = info if isinstance(info, Mapping) else {}
+        everyone = np.ones(count, bool)
+        return [
+            np.where(given.get(f"_{key}", everyone), np.ravel(given.get(key, math.nan)), math.nan)
+            for key in self._keys
+        ]
+
+    # The agent's side
+
+    def has_rows(self) -> bool:
+        return bool(self.receivers or len(self._completed))
+
+    def take(self) -> tuple[Ready, Callable[[Any], None]]:
+        """The rows, and the function that hands their actions out."""
+        transitions = Transitions(
+            self._completed.take(),
+            self._rewards.take(),
+            self._terminated.take(),
+            self._truncated.take(),
+            self._take_info(self._completed_info),
+            *self._last.take(self._masks, are_last=True),
+        )
+        ready = Ready(
+            self.name,
+            self._offered.take(),
+            *self._current.take(self._masks, are_last=False),
+            self._first.take(),
+            self._take_info(self._offered_info),
+            transitions,
+        )
+        receivers, self.receivers = self.receivers, []
+        sizes, self._block_sizes = self._block_sizes, []
+
+        def hand_out(actions: Any) -> None:
+            shares = _blocks_of(actions, sizes) if sizes else self._rows_of(actions)
+            if self.step_together:
+                self.step_together(self, receivers, shares)
+                return
+            for receiver, share in zip(receivers, shares, strict=True):
+                receiver(share)
+
+        return ready, hand_out
+
+    def _add_info(self, columns: list[Column], info: Any) -> None:
+        for column, value in zip(columns, self._read(info), strict=True):
+            column.add(value)
+
+    def _take_info(self, columns: list[Column]) -> dict[str, NDArray[np.float64]]:
+        return dict(zip(self._keys, map(Column.take, columns), strict=True)) if columns else {}
+
+    def _rows_of(self, actions: Any) -> Any:
+        """An environment may change its action in place, and the agent may have kept the array."""
+        if not isinstance(actions, np.ndarray) or actions.dtype == object:
+            return actions
+        if actions.ndim == 1 and not isinstance(self.spaces.action_space, spaces.Box):
+            return actions.tolist()
+        own = actions.copy()
+        return [own[row, ...] for row in range(len(own))]
+
+    def wanted_of(self, info: Any) -> dict[str, float]:
+        return dict(zip(self._keys, self._read(info), strict=True))
+
+    def _read(self, info: Any) -> list[float]:
+        given = info if isinstance(info, Mapping) else {}
+        try:
+            return [one_reward(given.get(key, math.nan)) for key in self._keys]
+        except ValueError:
+            values = {key: given.get(key) for key in self._keys}
+            raise ConfigError(
+                f"each of these in info must be one number: {values!r:.200}"
+            ) from None
+
+
+class Seating:
+    """What the environments of one `Seats` share."""
+
+    def __init__(self, team_of: Callable[[Any], str] | None, wanted: Wanted, once: bool) -> None:
+        self.team_of = team_of
+        self.once = once
+        self.teams: dict[str, Team] = {}
+        self.seats = 0
+        """How many have been given out."""
+        self.longest_debt = 0
+        """The most steps after an agent's leaving at which a game has still paid it."""
+        self.error: ConfigError | None = None
+        self.woken = asyncio.Event()
+        self.wake = self.woken.set
+        self._wanted = wanted
+
+    def team_for(self, agent: Any, spaces: Seat) -> Team:
+        name = self.team_of(agent) if self.team_of else ONE_TEAM
+        if name not in self.teams:
+            self.teams[name] = Team(name, spaces, self._wanted)
+        team = self.teams[name]
+        if agent is not None and (difference := spaces.difference_from(team.spaces)):
+            raise ConfigError(
+                f"of the agents of the team {name!r}, {agent!r} {difference}; give it a team of "
+                "its own, which for ppo is a key in settings.policies"
+            )
+        return team
+
+    def seat_in(self, team: Team) -> int:
+        if team.free_seats:
+            return team.free_seats.pop()
+        self.seats += 1
+        return self.seats - 1
+
+
+def _blocks_of(actions: Any, sizes: list[int]) -> list[Any]:
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [actions[start:stop] for start, stop in edges]
+
+
+def _cannot_copy(error: Exception) -> ConfigError:
+    return ConfigError(f"an observation or its action mask cannot be copied: {error}")
