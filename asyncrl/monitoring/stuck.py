@@ -7,6 +7,7 @@ import itertools
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from types import FrameType
 from typing import Any, ClassVar, NamedTuple
@@ -39,6 +40,8 @@ class StuckTasks:
         self.description = ""
         """Of the tasks that were stuck at the last look."""
         self._seconds = seconds
+        self._earlier = weakref.WeakSet(asyncio.all_tasks())
+        """No watched task has started these."""
         self._watched: set[asyncio.Task[Any]] = set()
         self._waits: dict[asyncio.Task[Any], _Wait] = {}
         """Of every task on the loop, at the last look."""
@@ -64,7 +67,9 @@ class StuckTasks:
 
     def _look(self, now: float) -> None:
         before, self._waits = self._waits, {}
-        for task in asyncio.all_tasks() if self._watched else ():
+        # Python 3.11 can crash on reading what a running coroutine awaits, so not this task.
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks if self._watched else ():
             _, awaitable = _stack_of(task)
             last = before.get(task)
             if last and awaitable is not None and last.awaitable is awaitable:
@@ -79,7 +84,8 @@ class StuckTasks:
 
     def _places_of(self, still: set[asyncio.Task[Any]]) -> list[str]:
         suspects = still & self._watched
-        subtasks = set(filter(_runs_users_code, self._waits.keys() - self._all_watched))
+        later = self._waits.keys() - self._earlier - self._all_watched
+        subtasks = set(filter(_runs_users_code, later))
         if subtasks <= still and any(map(_waits_for_tasks, suspects)):
             suspects |= subtasks
         return sorted(filter(None, map(_users_await, suspects)))
@@ -96,7 +102,7 @@ def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
 
 
 def _runs_users_code(task: asyncio.Task[Any]) -> bool:
-    """Whether it was started on a coroutine of the user's, and not by a launcher of the run."""
+    """Whether it was started on a coroutine of the user's."""
     frames, _ = _stack_of(task)
     packages = [_package_of(frame) for frame in frames if not _is_standard(frame)]
     return bool(packages) and packages[0] != "asyncrl"

@@ -106,7 +106,9 @@ class ClientSession:
     def receive(self, frames: Frames) -> None:
         self._heard = self.requests.now
         try:
-            self.guard(self._on_frames, frames)
+            self._on_frames(frames)
+        except MemoryError:
+            self._on_no_memory()
         except Dropped as dropped:
             self._on_dropped(dropped)
         except RequestError as error:
@@ -274,14 +276,18 @@ class ClientSession:
     # Running out of memory
 
     def guard(self, function: Callable[..., object], *args: Any) -> None:
-        """If sending or receiving runs out of memory, any request may be lost, so all fail."""
+        """Call a function that sends."""
         try:
             function(*args)
         except MemoryError:
-            self.redial()
-            cause = no_memory("this client", "a message")
-            for pending in self.requests.in_order():
-                self.requests.abort(pending, SessionLost(cause))
+            self._on_no_memory()
+
+    def _on_no_memory(self) -> None:
+        """In the middle of sending or receiving, any request may have been lost, so all fail."""
+        self.redial()
+        cause = no_memory("this client", "a message")
+        for pending in self.requests.in_order():
+            self.requests.abort(pending, SessionLost(cause))
 
     def _on_dropped(self, dropped: Dropped) -> None:
         """Fail the request of a large reply that does not fit, and free whatever it holds."""

@@ -78,7 +78,10 @@ class Reception:
             if peer is None:
                 self._from_stranger(link, frames)
             else:
-                peer.session.guard(self._on_frames, peer, frames)
+                self._on_frames(peer, frames)
+        except MemoryError:
+            if peer:
+                peer.session.on_no_memory()
         except RequestError as error:
             self._hang_up(link, error)
 

@@ -195,11 +195,15 @@ class Session:
             )
 
     def guard(self, function: Callable[..., object], *args: Any) -> None:
-        """If sending or receiving runs out of memory, any request may be lost, so all fail."""
+        """Call a function that sends."""
         try:
             function(*args)
         except MemoryError:
-            self._evict(no_memory("the server", "a message"))
+            self.on_no_memory()
+
+    def on_no_memory(self) -> None:
+        """In the middle of sending or receiving, any request may have been lost, so all fail."""
+        self._evict(no_memory("the server", "a message"))
 
     def forget(self, numbers: Iterable[int]) -> None:
         """The client has these replies, or no longer waits for them."""

@@ -9,7 +9,7 @@ from fakes import until
 from test_ppo import unroll_of
 
 import asyncrl
-from asyncrl.agents.ppo import unroll_queue as supply
+from asyncrl.agents.ppo import unroll_queue
 from asyncrl.agents.ppo.unrolls import Item, group_sizes
 from asyncrl.concurrency.tasks import running
 
@@ -30,7 +30,9 @@ def queue(server, client):
 async def test_items_beyond_the_lag_bound_are_dropped_and_counted(client, queue):
     for version in (5, 6, 10):
         await queue.put(Item({"policy": unroll_of([4], first=10 * version)}, {"policy": version}))
-    async with contextlib.aclosing(supply.UnrollQueue(client, config_of(max_lag=4))) as unrolls:
+    async with contextlib.aclosing(
+        unroll_queue.UnrollQueue(client, config_of(max_lag=4))
+    ) as unrolls:
         batch = await unrolls.next_batch({"policy": 10})
     assert batch["policy"].rewards[::4].tolist() == [60, 100]
     assert unrolls.dropped_steps == 4
@@ -59,7 +61,10 @@ async def test_one_workers_steps_are_all_trained_on_once_and_in_time(
 
     await queue.resize(1)
     trained, sizes = [], []
-    async with contextlib.aclosing(supply.UnrollQueue(client, config)) as unrolls, running(play()):
+    async with (
+        contextlib.aclosing(unroll_queue.UnrollQueue(client, config)) as unrolls,
+        running(play()),
+    ):
         for _ in range(30):
             (unroll,) = (await unrolls.next_batch({"policy": version})).values()
             steps = unroll.rewards.astype(int).tolist()
@@ -77,7 +82,7 @@ async def test_one_workers_steps_are_all_trained_on_once_and_in_time(
 async def test_a_hung_worker_that_holds_every_slot_does_not_stop_the_run(
     client, queue, monkeypatch
 ):
-    monkeypatch.setattr(supply, "_STUCK_SECONDS", 0.05)
+    monkeypatch.setattr(unroll_queue, "_STUCK_SECONDS", 0.05)
     await queue.resize(2)
 
     async def play():
@@ -85,7 +90,7 @@ async def test_a_hung_worker_that_holds_every_slot_does_not_stop_the_run(
             async with queue.slot() as put:
                 await put(ITEM)
 
-    unrolls = supply.UnrollQueue(client, config_of())
+    unrolls = unroll_queue.UnrollQueue(client, config_of())
     async with queue.slot(), queue.slot(), contextlib.aclosing(unrolls), running(play()):
         for _ in range(5):
             async with asyncio.timeout(30):
@@ -99,7 +104,7 @@ async def test_a_learner_starts_while_the_one_before_waits_for_a_larger_batch(
     await until(lambda: server.stats()["queues"]["unrolls"]["waiting_gets"])
 
     async def learn():
-        async with contextlib.aclosing(supply.UnrollQueue(client, config_of())) as unrolls:
+        async with contextlib.aclosing(unroll_queue.UnrollQueue(client, config_of())) as unrolls:
             return (await unrolls.next_batch({"policy": 0}))["policy"].steps
 
     learning = asyncio.create_task(learn())

@@ -37,7 +37,7 @@ def test_nearest_neighbour_has_its_known_mean():
 @torch.no_grad()
 def test_padding_changes_no_tours_answer():
     network, tour = (
-        network_for(Settings()).network,
+        network_for(Settings(against="length")).network,
         Tour.of(np.random.default_rng(0).random((9, 2))),
     )
     calls = [length.inputs_of(tour), length.inputs_of(tour.visit(3).visit(0), 3)]

@@ -8,7 +8,7 @@ import asyncrl
 from asyncrl.config.ineffective import warn_of_ineffective
 from asyncrl.config.loading import config_from, shipped_configs, text_of
 
-NO_TOUR = {"settings.against": "length", "settings.symmetries": False}
+NO_TOUR = {"settings.symmetries": False}
 JOB_SHOP = NO_TOUR | {"settings.game": "jobshop"}
 BOARD_GAME = NO_TOUR | {"settings.game": "tic_tac_toe", "settings.eval_search": False}
 

@@ -81,9 +81,10 @@ HOMES = {
     ("seats.md", "Transitions"): [asyncrl.Transitions],
     ("seats.md", "Recording"): [asyncrl.Recorder],
     ("seats.md", "Steps"): [asyncrl.Steps],
+    ("seats.md", "A greedy episode"): [asyncrl.play_greedily],
     ("seats.md", "Masks"): [asyncrl.Masks],
     ("writing-an-agent.md", "`requirements`"): [asyncrl.Requirements],
-    ("writing-an-agent.md", "`config`"): [asyncrl.Config, asyncrl.load_object, asyncrl.names_code],
+    ("writing-an-agent.md", "`config`"): [asyncrl.Config, asyncrl.load_object],
     ("writing-an-agent.md", "Several agents"): [asyncrl.survey, asyncrl.Seat],
     ("writing-an-agent.md", "`actor`"): [asyncrl.Actor],
     ("writing-an-agent.md", "`learner`"): [asyncrl.Learner],
@@ -94,6 +95,9 @@ CONSTRUCTED = (asyncrl.Server, asyncrl.TorchModel, asyncrl.Replay, asyncrl.Seats
 WITH_A_TABLE = (*CONSTRUCTED, asyncrl.connect, search.gumbel, search.puct, search.rollouts)
 # The searches' first arguments are explained in the text.
 IN_THE_TEXT = {"root", "expand", "simulations", "game", "state", "candidates", "policy", "rng"}
+# Members and arguments that only asyncrl's own parts use. A documented name is a promise.
+INTERNAL = {"begin_era", "needs", "add_state", "drop_state", "storage", "consume", "as_bytes"}
+INTERNAL |= {"identity", "stay_with", "refuse_publishes", "server_settings"}
 ENTRY = re.compile(
     r"(?:await |async with |async for \w+ in )?(?:\w+\.)?(\w+)(?:\((.*)\))?(?: as \w+)?"
 )
@@ -128,7 +132,9 @@ def has_entry(entries, name, arguments=None):
 
 
 def arguments_of(function):
-    return [name for name in inspect.signature(function).parameters if name != "self"]
+    return [
+        name for name in inspect.signature(function).parameters if name not in {"self", *INTERNAL}
+    ]
 
 
 def members_of(kind):
@@ -141,7 +147,8 @@ def members_of(kind):
     names = [*vars(kind), *inspect.get_annotations(kind), *assigned]
     if kind is asyncrl.Model:
         names += [field.name for field in dataclasses.fields(Traits)]
-    members = {name: getattr(kind, name, None) for name in names if not name.startswith("_")}
+    public = [name for name in names if not name.startswith("_") and name not in INTERNAL]
+    members = {name: getattr(kind, name, None) for name in public}
     if kind is asyncrl.Policy:
         members["policy"] = kind.__call__
     if kind is asyncrl.ModelHandle:

@@ -8,8 +8,7 @@ import pytest
 from simulators import config_of, env_of
 
 import asyncrl
-from asyncrl.rollout import failures as env_failures
-from asyncrl.rollout import survey as spaces
+from asyncrl.rollout import failures, survey
 from asyncrl.rollout.environment import close_all
 
 MODES = ["inline", "thread", "process"]
@@ -17,9 +16,9 @@ MODES = ["inline", "thread", "process"]
 
 @pytest.fixture
 def notes(tmp_path, monkeypatch):
-    env_failures.warn_once.cache_clear()
+    failures.warn_once.cache_clear()
     monkeypatch.setattr("asyncrl.rollout.environment.pause_after", lambda failures: 0)
-    monkeypatch.setattr(spaces, "pause_after", lambda failures: 0)
+    monkeypatch.setattr(survey, "pause_after", lambda failures: 0)
     return tmp_path / "notes"
 
 

@@ -18,10 +18,9 @@ from wire_client import SHARED, WireClient, route
 
 import asyncrl
 from asyncrl.protocol import reception
-from asyncrl.transport import fd_passing as door
-from asyncrl.transport import shared_memory as arena
+from asyncrl.transport import fd_passing, shared_memory
 
-pytestmark = pytest.mark.skipif(not door.SUPPORTED, reason="it needs Linux")
+pytestmark = pytest.mark.skipif(not fd_passing.SUPPORTED, reason="it needs Linux")
 ROW = 100_000
 
 
@@ -100,7 +99,7 @@ async def test_a_blocking_client_shares_memory_too(server, shared_bytes):
 async def test_rows_use_the_socket_while_the_memory_is_full(
     server, client, shared_bytes, monkeypatch
 ):
-    monkeypatch.setattr(arena, "MEMORY_BYTES", 1 << 20)
+    monkeypatch.setattr(shared_memory, "MEMORY_BYTES", 1 << 20)
     server.bind("f", extremes)
     await start_sharing(client)
     for _ in range(2):
@@ -147,12 +146,12 @@ async def test_rows_stay_right_while_slabs_are_reused_and_calls_are_cancelled(
                 assert list(await call) == [value, value]
 
     torn = []
-    monkeypatch.setattr(arena, "MEMORY_BYTES", 4 << 20)
+    monkeypatch.setattr(shared_memory, "MEMORY_BYTES", 4 << 20)
     server.bind("f", checking, max_batch=4)
     await start_sharing(client)
     await asyncio.gather(*(caller(random.Random(seed)) for seed in range(16)))
     assert not any(torn)
-    assert sum(shared_bytes) > 4 * arena.MEMORY_BYTES
+    assert sum(shared_bytes) > 4 * shared_memory.MEMORY_BYTES
 
 
 async def test_the_model_never_sees_memory_that_a_cancelled_call_gave_back(server, client):
@@ -255,10 +254,10 @@ async def test_a_killed_client_leaves_no_file_and_no_mapping(tmp_path, shared_by
 
 
 def test_memory_that_rows_of_one_size_have_used_is_free_for_any_other():
-    memory = arena.Arena()
+    memory = shared_memory.SharedMemory()
     for size in (33 << 20, 28_224, 7 << 20, 28_224, 60 << 20):
         places = [memory.reserve(size) for _ in range(max(1, (50 << 20) // size))]
         assert None not in places
         offsets = sorted(offset for _, offset, _ in places)
-        assert all(np.diff([*offsets, arena.MEMORY_BYTES]) >= size)
+        assert all(np.diff([*offsets, shared_memory.MEMORY_BYTES]) >= size)
         del places

@@ -6,7 +6,7 @@ from fakes import until
 from test_supervisor import SUMMARY, Puppet, Stage
 
 from asyncrl.run.launch import launcher
-from asyncrl.run.launch.supervisor import Plan
+from asyncrl.run.launch.supervisor import Roster
 from asyncrl.run.roles.records import Closing, Finished, LearnerRole, Listening, ServerRole
 
 
@@ -27,7 +27,7 @@ async def test_a_slow_close_outlasts_the_grace_and_another_workers_end(monkeypat
     monkeypatch.setattr(launcher, "_GRACE_SECONDS", 0)
     stage = Closers()
     server = ServerRole(Listening())
-    stage.plan = Plan(server=server, learner=False, workers={"play": 2}, address="known")
+    stage.plan = Roster(server=server, learner=False, workers={"play": 2}, address="known")
     run = asyncio.create_task(stage.run())
     server, quick, slow = [await stage.role(name) for name in ("server", "worker 0", "worker 1")]
     slow.hear(Closing(1000))
