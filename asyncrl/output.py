@@ -55,9 +55,10 @@ class Writer(io.RawIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, data: Any) -> int:
+        data = bytes(data)
         if not self._can_use_thread():
             if not self._is_behind:
-                self._write_out(bytes(data))
+                self._write_out(data)
             return len(data)
         with self._changed:
             self._thread = self._thread or start_thread(self.name, self._keep_writing)

@@ -4,5 +4,5 @@
   and `routes` (model calls), and `stream` (bundles and pieces).
 - What both sides obey: `limits` and `credit`.
 - The client's side: `client_session`, with its `open_requests`, each of which is `pending`.
-- The server's side: `reception`, with each `server_session` and its `records`.
+- The server's side: `reception`, with a `server_session` for each client.
 """

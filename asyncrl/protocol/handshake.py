@@ -60,7 +60,7 @@ class Welcome(msgspec.Struct, frozen=True, kw_only=True):
     """The address of the socket for announcements."""
     catalog: Catalog
     door: str | None
-    """The Unix socket that takes shared memory, if there is one; see `transport.door`."""
+    """The Unix socket that takes shared memory, if there is one; see `transport.fd_passing`."""
     identity: str
     """What the server's owner calls it, the same across restarts."""
 

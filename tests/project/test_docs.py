@@ -30,7 +30,7 @@ import asyncrl
 from asyncrl.config.agents import load_agent
 from asyncrl.run.folder import run_config
 
-NOT_REFERENCE = {"architecture.md", "concepts.md", "install.md", "performance.md"}
+NOT_REFERENCE = {"README.md", "architecture.md", "concepts.md", "install.md", "performance.md"}
 
 # A shell block with one of these installs something, benchmarks, or needs other machines.
 CANNOT_RUN_HERE = re.compile(r"^(pip|make|conda|python) |\b(HOST|HEAD):", re.MULTILINE)
@@ -229,6 +229,11 @@ def test_a_reference_page_opens_with_an_example(page):
     assert first.runs
     assert len(before) <= 10
     assert not any(line.startswith("|") for line in before)
+
+
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([^)]+)\)", PAGES["README.md"]))
+    assert PAGES.keys() - listed == {"README.md"}
 
 
 def test_each_concept_has_an_example_with_its_output():
