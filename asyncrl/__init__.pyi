@@ -3,8 +3,8 @@
 from asyncrl import search as search
 from asyncrl.checkpoints.folder import load_checkpoint as load_checkpoint
 from asyncrl.checkpoints.format import Checkpoint as Checkpoint
-from asyncrl.checkpoints.weights_file import load_weights as load_weights
-from asyncrl.checkpoints.weights_file import save_weights as save_weights
+from asyncrl.checkpoints.format import load_weights as load_weights
+from asyncrl.checkpoints.format import save_weights as save_weights
 from asyncrl.client.blocking import connect_blocking as connect_blocking
 from asyncrl.client.client import Client as Client
 from asyncrl.client.client import connect as connect
@@ -42,7 +42,7 @@ from asyncrl.replay.buffer import Replay as Replay
 from asyncrl.replay.buffer import Sample as Sample
 from asyncrl.rollout.actor import Actor as Actor
 from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
-from asyncrl.rollout.legal_actions import Masks as Masks
+from asyncrl.rollout.masks import Masks as Masks
 from asyncrl.rollout.seats.greedy import play_greedily as play_greedily
 from asyncrl.rollout.seats.recorder import Recorder as Recorder
 from asyncrl.rollout.seats.recorder import Steps as Steps

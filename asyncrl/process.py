@@ -6,11 +6,14 @@ import gc
 import linecache
 import os
 import platform
+import random
 import resource
 import signal
 import sys
 import warnings
 from typing import Any, NoReturn
+
+import numpy as np
 
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.errors import NO_PROMPT
@@ -102,3 +105,15 @@ def explain_unawaited_calls() -> None:
             show(message, category, filename, lineno, *rest)
 
     warnings.showwarning = explain  # type: ignore[assignment]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+    seed_torch(seed)
+
+
+def seed_torch(seed: int) -> None:
+    """If it has been imported."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -19,7 +19,7 @@ from measuring import arguments, print_table, spread
 import asyncrl
 from asyncrl.agents import efficientzero
 from asyncrl.agents.efficientzero.network import Network
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 HIDDEN, ACTIONS = torch.zeros(1, 64, 6, 6), 6
 

@@ -27,7 +27,7 @@ import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay import Settings
 from asyncrl.agents.selfplay.loading import rules_of
-from asyncrl.agents.selfplay.matches.evaluator import Evaluator
+from asyncrl.agents.selfplay.matches.match import Evaluator
 
 GAMES, WIDTH, HIDDEN, WARM_UP_SECONDS = 256, 32, 64, 1.0
 

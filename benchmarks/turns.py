@@ -16,8 +16,8 @@ from measuring import alternate, arguments, print_table, spread
 
 import asyncrl
 from asyncrl.agents.ppo.network import Network
+from asyncrl.reports import Tally
 from asyncrl.rollout.seats import lanes
-from asyncrl.rollout.tally import Tally
 
 COUNT, TURNS = 64, 300
 ACTIONS = np.zeros(COUNT, int)

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 import asyncrl
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 
 def config_of(factory, mode="inline", vector=None, **kwargs):

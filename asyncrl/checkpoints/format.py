@@ -1,7 +1,9 @@
 """One checkpoint as files; see docs/checkpoints.md for the format."""
 
+import contextlib
 import hashlib
 import json
+import os
 import re
 import shutil
 from dataclasses import dataclass, field
@@ -10,15 +12,17 @@ from typing import Any
 
 import msgpack
 import msgspec
+import numpy as np
 import safetensors
+import safetensors.numpy
 
 from asyncrl.checkpoints.migrations import FORMAT, is_readable, migrate_store, refusal
 from asyncrl.checkpoints.state_file import read_state, write_state
-from asyncrl.checkpoints.weights_file import read_weights, write_weights
 from asyncrl.errors import CheckpointError, RequestError
 from asyncrl.files import sync
-from asyncrl.models.model import Weights
-from asyncrl.nests.nest import Nest, plain
+from asyncrl.models.model import Weights, as_weights, is_extra_state, is_numeric_array
+from asyncrl.nests.codec import decode, pack
+from asyncrl.nests.nest import Nest, plain, snapshot
 
 MANIFEST = "manifest.json"
 _STATE = "state.msgpack"
@@ -150,3 +154,54 @@ def _checksum(path: Path) -> str:
 
 def _manifest_checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+# A key's weights, as a safetensors file
+
+_ENCODED = ".msgpack"
+"""safetensors holds only numeric arrays. Other extra state is encoded, and gets this suffix."""
+
+
+def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
+    """Write a state dict, whole or not at all. The folder is made if it is missing."""
+    path, checked = Path(path), as_weights(snapshot(dict(weights)))
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        write_weights(checked, partial)
+        sync(partial)
+        partial.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise CheckpointError(f"cannot write the weights {path}: {error}") from None
+
+
+def load_weights(path: str | os.PathLike[str]) -> Weights:
+    """Read what `save_weights` wrote."""
+    try:
+        return read_weights(Path(path))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot read the weights {path}: {error}") from None
+
+
+def write_weights(weights: Weights, path: Path) -> None:
+    arrays = {}
+    for name, value in weights.items():
+        if is_extra_state(name) and not is_numeric_array(value):
+            arrays[name + _ENCODED] = np.frombuffer(pack(value), np.uint8)
+        else:
+            # The NumPy writer reads an array's memory as if it were contiguous.
+            arrays[name] = np.asarray(value, order="C")
+    safetensors.numpy.save_file(arrays, path)
+
+
+def read_weights(path: Path) -> Weights:
+    weights: Weights = {}
+    for stored, array in safetensors.numpy.load_file(path).items():
+        name = stored.removesuffix(_ENCODED)
+        if name != stored and is_extra_state(name):
+            weights[name] = decode([array.data])
+        else:
+            weights[stored] = array
+    return weights

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli import inspecting, league, running
+from asyncrl.cli import inspecting, running
 from asyncrl.errors import (
     ConfigError,
     Error,
@@ -33,7 +33,6 @@ app = typer.Typer(
 )
 app.add_typer(running.app)
 app.add_typer(inspecting.app)
-app.add_typer(league.app)
 
 
 @app.callback(invoke_without_command=True)

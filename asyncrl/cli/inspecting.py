@@ -19,13 +19,14 @@ from asyncrl.config.loading import parse_overrides, shipped_configs
 from asyncrl.config.tables import suggest
 from asyncrl.errors import ConfigError
 from asyncrl.log import one_line
+from asyncrl.monitoring.panel import describe, render
 from asyncrl.monitoring.records import Figures
-from asyncrl.monitoring.rendering import describe, render
 from asyncrl.monitoring.status import statuses
 from asyncrl.run.evaluation import evaluate, sum_up
 from asyncrl.run.export import export_policy
 from asyncrl.run.folder import address_of, read_metrics, stored_table, to_json, trained
 from asyncrl.run.roles.agent_servers import serving_trained
+from asyncrl.run.roles.seeding import prepare_process
 from asyncrl.run.video import check_video, record
 from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
 from asyncrl.transport.secret import new_secret
@@ -161,3 +162,41 @@ def configs(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
 def secret() -> None:
     """Print a new secret, for ASYNCRL_SECRET or --secret-file."""
     print(new_secret())
+
+
+@app.command()
+def rate(
+    run: Run,
+    sets: Sets = None,
+    games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair that meets.")] = 64,
+    as_json: Json = False,
+) -> None:
+    """Play a self-play run's champions against each other, and print their Elo."""
+
+    async def work() -> None:
+        config, checkpoint = trained(run, parse_overrides(sets or []), best=False)
+        rate_champions = hook_of(config, "rate_champions", "rate")
+        prepare_process(config, config.server.threads)
+        ratings = await rate_champions(config, checkpoint, games)
+        if as_json:
+            print(to_json({"ratings": ratings}))
+            return
+        print(f"{'version':>8}{'elo':>8}{'games':>8}")
+        for rating in ratings:
+            print(f"{rating['version']:>8}{round(rating['elo']):>8}{rating['games']:>8}")
+
+    run_until_interrupted(work)
+
+
+@app.command()
+def play(
+    run: Run,
+    sets: Sets = None,
+    second: Annotated[bool, typer.Option("--second", help="Let the run begin.")] = False,
+    best: Best = False,
+) -> None:
+    """Play a game against a self-play run, in the terminal."""
+    config, checkpoint = trained(run, parse_overrides(sets or []), best)
+    play_with_person = hook_of(config, "play_with_person", "play")
+    prepare_process(config, config.server.threads)
+    play_with_person(config, checkpoint, int(second))

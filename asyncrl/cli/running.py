@@ -31,8 +31,8 @@ from asyncrl.config.loading import (
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.log import log
+from asyncrl.monitoring.panel import describe
 from asyncrl.monitoring.records import Summary
-from asyncrl.monitoring.rendering import describe
 from asyncrl.rollout.survey import check_environment
 from asyncrl.run.folder import holds_run, run_config, trained
 from asyncrl.run.joining import servers_config

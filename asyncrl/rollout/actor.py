@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from asyncrl.config.schema import Config
+from asyncrl.reports import Tally
 from asyncrl.rollout.environment import Environment
-from asyncrl.rollout.tally import Tally
 from asyncrl.rollout.vector import VectorEnvironment
 
 

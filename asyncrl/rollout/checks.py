@@ -24,12 +24,35 @@ Casts: TypeAlias = np.dtype[Any] | dict[Any, "Casts"] | None
 """The dtype that `Seats` casts an array to, or those of a Dict's or a Tuple's parts."""
 
 
-def shapes_of(space: Any, rows: tuple[int, ...] = ()) -> Shapes:
-    """`rows` are the leading axes of a batch."""
+class ObservationCheck:
+    """Finds what is wrong with the observations of one space. `rows` are a batch's leading axes."""
+
+    def __init__(
+        self, space: Any, name: str = "the observation", rows: tuple[int, ...] = ()
+    ) -> None:
+        self.shapes = _shapes_of(space, rows)
+        self._casts = casts_of(space)
+        self._name = name
+
+    def misfit(self, observation: Any) -> str | None:
+        """How the observation's shapes differ from its space's, if they do."""
+        if _plain_shape(observation) == self.shapes:
+            return None
+        return next(_misfits(observation, self.shapes, self._name), None)
+
+    def not_finite(self, observation: Any, after_cast: bool) -> str | None:
+        """Returns "NaN" or "infinity", if the observation holds either.
+
+        A cast to the space's dtype can bring them out: None becomes NaN, and 1e39 infinity.
+        """
+        return _not_finite(_as_cast(observation, self._casts) if after_cast else observation)
+
+
+def _shapes_of(space: Any, rows: tuple[int, ...]) -> Shapes:
     if isinstance(space, Mapping):
-        return {key: shapes_of(part, rows) for key, part in space.items()}
+        return {key: _shapes_of(part, rows) for key, part in space.items()}
     if _is_tuple(space):
-        return [shapes_of(part, rows) for part in space]
+        return [_shapes_of(part, rows) for part in space]
     shape = getattr(space, "shape", None)
     return rows + shape if isinstance(shape, tuple) else None
 
@@ -48,19 +71,18 @@ def _is_tuple(space: Any) -> bool:
     return hasattr(space, "spaces") and hasattr(space, "index")  # A OneOf has spaces too.
 
 
-def as_cast(observation: Any, casts: Casts) -> Any:
-    """Its parts as an agent gets them. A cast can bring NaN or infinity out, as of None or 1e39."""
+def _as_cast(observation: Any, casts: Casts) -> Any:
     if isinstance(casts, dict):
-        return [as_cast(observation[key], part) for key, part in casts.items()]
+        return [_as_cast(observation[key], part) for key, part in casts.items()]
     return observation if casts is None else np.asarray(observation, casts)
 
 
-def plain_shape(value: Any) -> Any:
-    """The shape of an array or of a whole number, or None. It saves most calls of `misfits`."""
+def _plain_shape(value: Any) -> Any:
+    """The shape of an array or of a whole number, or None. It saves most calls of `_misfits`."""
     return () if type(value) is int else getattr(value, "shape", None)
 
 
-def misfits(observation: Any, shapes: Shapes, name: str = "the observation") -> Iterator[str]:
+def _misfits(observation: Any, shapes: Shapes, name: str) -> Iterator[str]:
     """How it differs from its space. Axes of length 1, or being flattened, make no difference."""
     if isinstance(shapes, dict | list):
         for key, part in shapes.items() if isinstance(shapes, dict) else enumerate(shapes):
@@ -69,8 +91,8 @@ def misfits(observation: Any, shapes: Shapes, name: str = "the observation") -> 
             except (LookupError, TypeError):
                 yield f"{name} has no [{key!r}], though its space has"
             else:
-                if plain_shape(value) != part:
-                    yield from misfits(value, part, f"{name}[{key!r}]")
+                if _plain_shape(value) != part:
+                    yield from _misfits(value, part, f"{name}[{key!r}]")
     elif shapes is not None:
         shape = _shape_of(observation)
         if shape is None or not _is_alike(shape, shapes):
@@ -91,8 +113,7 @@ def _is_alike(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     return ours == theirs or (is_flat and math.prod(ours) == math.prod(theirs))
 
 
-def not_finite(observation: Any) -> str | None:
-    """What it holds of "NaN" and "infinity", the first before the second."""
+def _not_finite(observation: Any) -> str | None:
     is_few = type(observation) is np.ndarray and observation.ndim == 1 and len(observation) <= 32
     # For so few numbers Python is quicker than NumPy. Their sum is finite only if each is.
     if is_few and (observation.dtype.kind != "f" or math.isfinite(sum(observation.tolist()))):

@@ -26,6 +26,7 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import FORGOTTEN_AWAIT, ConfigError, Error
 from asyncrl.log import log
+from asyncrl.reports import Tally
 from asyncrl.rollout import checks
 from asyncrl.rollout.failures import TRIES, cause_of, pause_after, warn_once
 from asyncrl.rollout.hosting.hosts import HOSTS, Host
@@ -33,7 +34,6 @@ from asyncrl.rollout.hosting.interrupting import interruptible, interrupting, un
 from asyncrl.rollout.masks import mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import MultiAgent
 from asyncrl.rollout.normalisers import Statistics
-from asyncrl.rollout.tally import Tally
 
 TRUE_RETURN = "true_return"
 """The metric for the return in `info["episode"]`, which reward wrappers further out leave alone."""
@@ -68,8 +68,7 @@ class Environment:
         """The host's, once the environment is made."""
         self._seed: int | None = None
         """For the first `reset` of a new environment."""
-        self._shapes: checks.Shapes = None
-        self._casts: checks.Casts = None
+        self._observation_check = checks.ObservationCheck(space=None)
         self._borrowed: Statistics = []
         self._normalises = False
         self._has_warned = False
@@ -224,21 +223,19 @@ class Environment:
 
     def _check(self, observation: Any) -> None:
         if self.multi_agent:
-            self._object_to_misfits(self.multi_agent.misfits(observation))
-        elif checks.plain_shape(observation) != self._shapes and self._shapes is not None:
-            self._object_to_misfits(checks.misfits(observation, self._shapes))
-        if self.is_strict and self.multi_agent:
-            observation = self.multi_agent.as_cast(observation)
-        elif self.is_strict:
-            observation = checks.as_cast(observation, self._casts)
-        if found := checks.not_finite(observation):
-            if found == "NaN":
-                raise ValueError("the observation holds NaN")
-            self._object_to("the observation holds infinity; clip it to finite bounds")
+            for agent, own in observation.items():
+                self._check_one(own, self.multi_agent.check_of(agent))
+        else:
+            self._check_one(observation, self._observation_check)
 
-    def _object_to_misfits(self, misfits: Iterable[str]) -> None:
-        for misfit in misfits:
+    def _check_one(self, observation: Any, check: checks.ObservationCheck) -> None:
+        if misfit := check.misfit(observation):
             self._object_to(f"{misfit}; correct the one that is wrong")
+        found = check.not_finite(observation, after_cast=self.is_strict)
+        if found == "NaN":
+            raise ValueError("the observation holds NaN")
+        if found:
+            self._object_to("the observation holds infinity; clip it to finite bounds")
 
     def _object_to(self, fault: str) -> None:
         """An agent that does not go by the space may cope with it."""
@@ -315,7 +312,7 @@ class Environment:
             self.multi_agent = MultiAgent(space)
         else:
             space, rows = self._observation_space()
-            self._shapes, self._casts = checks.shapes_of(space, rows), checks.casts_of(space)
+            self._observation_check = checks.ObservationCheck(space, rows=rows)
             if seed := getattr(self.declared("action_space"), "seed", None):
                 seed(self._draw_seed())
         self._normalises = bool(fresh_normalisers)

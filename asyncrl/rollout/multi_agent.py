@@ -9,7 +9,7 @@ episode is over when no agent is left to act.
 import copy
 import functools
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from asyncrl.rollout import checks
@@ -171,21 +171,12 @@ class MultiAgent:
         self._sizes: Counter[str] = Counter()
         self._rewards: defaultdict[str, float] = defaultdict(float)
         """Of this episode, by team, as the sizes are."""
-        self._shapes_of = functools.lru_cache(REMEMBERED_AGENTS)(
-            lambda agent: checks.shapes_of(observation_space(agent))
-        )
-        self._casts_of = functools.lru_cache(REMEMBERED_AGENTS)(
-            lambda agent: checks.casts_of(observation_space(agent))
-        )
+        self._observation_space = observation_space
+        self.check_of = functools.lru_cache(REMEMBERED_AGENTS)(self._new_check)
 
-    def as_cast(self, observations: ByAgent) -> list[Any]:
-        return [checks.as_cast(one, self._casts_of(agent)) for agent, one in observations.items()]
-
-    def misfits(self, observations: ByAgent) -> Iterator[str]:
-        for agent, observation in observations.items():
-            shapes = self._shapes_of(agent)
-            if checks.plain_shape(observation) != shapes:
-                yield from checks.misfits(observation, shapes, f"the observation of {agent!r}")
+    def _new_check(self, agent: Any) -> checks.ObservationCheck:
+        space = self._observation_space(agent)
+        return checks.ObservationCheck(space, f"the observation of {agent!r}")
 
     def begin(self, observations: ByAgent) -> None:
         if not observations:

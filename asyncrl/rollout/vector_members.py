@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from asyncrl.rollout.checks import NUMBERS, misfits, one_reward, shapes_of
+from asyncrl.rollout.checks import NUMBERS, ObservationCheck, one_reward
 
 
 def check_members(vector: Any) -> None:
@@ -24,7 +24,7 @@ class _Member:
     def __init__(self, env: Any) -> None:
         space = env.observation_space
         kind = getattr(space.dtype, "kind", None)
-        vars(self).update(env=env, _space=space, _shapes=shapes_of(space), _kind=kind)
+        vars(self).update(env=env, _space=space, _check=ObservationCheck(space), _kind=kind)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.env, name, value)
@@ -46,11 +46,11 @@ class _Member:
 
     def _fitted(self, observation: Any) -> Any:
         if type(observation) is np.ndarray:
-            if observation.shape == self._shapes and observation.dtype.kind == self._kind:
+            if observation.shape == self._check.shapes and observation.dtype.kind == self._kind:
                 return observation
-        elif type(observation) is int and self._shapes == ():
+        elif type(observation) is int and self._check.shapes == ():
             return observation
-        if misfit := next(misfits(observation, self._shapes), None):
+        if misfit := self._check.misfit(observation):
             raise ValueError(misfit)
         return _stackable(observation, self._space)
 

@@ -19,7 +19,7 @@ from asyncrl.config.schema import Config
 from asyncrl.errors import RunError
 from asyncrl.monitoring.records import Line
 from asyncrl.monitoring.stuck import StuckTasks
-from asyncrl.reports import Means
+from asyncrl.reports import Means, Tally
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.environment import (
     TEAM_RETURN,
@@ -27,7 +27,6 @@ from asyncrl.rollout.environment import (
     lend_statistics,
     limit_on_inline_calls,
 )
-from asyncrl.rollout.tally import Tally
 
 FIRST_SEED = 1 << 30
 """Evaluation actors have the ids from here on, which no training actor reaches."""

@@ -26,14 +26,13 @@ from asyncrl.protocol.messages import EVERY_METHOD
 from asyncrl.replay.buffer import Replay
 from asyncrl.server.archive import Archive
 from asyncrl.server.frontend import Frontend
-from asyncrl.server.functions import Function
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Collate, Hooks, Split
 from asyncrl.server.inference.key import Key
 from asyncrl.server.inference.replica import ReplicaKey
 from asyncrl.server.queues import Queue
 from asyncrl.server.replays import ServedReplay
-from asyncrl.server.services import Services
+from asyncrl.server.services import Function, Services
 from asyncrl.server.session_handle import SessionHandle
 from asyncrl.transport.addresses import Address, parse_address
 from asyncrl.transport.secret import VARIABLE, Secret, keys_for

@@ -7,6 +7,7 @@ if its body has several fields, a record in `protocol.bodies`.
 """
 
 import functools
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,16 +15,17 @@ from typing import Any
 import msgspec
 
 from asyncrl.concurrency.busy import runnable_seconds
-from asyncrl.errors import RequestError, unknown_name
-from asyncrl.nests.nest import Nest
-from asyncrl.protocol.bodies import ServerCheckpoint
+from asyncrl.concurrency.tasks import awaited
+from asyncrl.concurrency.threads import Threads
+from asyncrl.errors import RemoteError, RequestError, raised_by, unknown_name
+from asyncrl.nests.nest import Nest, snapshot
+from asyncrl.protocol.bodies import FunctionCall, ServerCheckpoint
 from asyncrl.protocol.handshake import Catalog, catalog_as_nest
 from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.messages import Op
 from asyncrl.protocol.server_session import Request
 from asyncrl.protocol.stats import ServerStats
 from asyncrl.server.archive import Archive
-from asyncrl.server.functions import Function
 from asyncrl.server.inference.key import Key
 from asyncrl.server.jobs import Jobs
 from asyncrl.server.queues import Queue
@@ -148,3 +150,28 @@ class Services:
     def _check_may_write(self, client: str) -> None:
         if client in self.read_only_clients:
             raise RequestError(self.read_only_clients[client])
+
+
+_THREADS = 256  # blocked calls to one function before the next has to wait
+
+
+class Function:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name = name
+        self._function = function
+        self._on_loop = inspect.iscoroutinefunction(function)
+        self.threads = Threads(name, _THREADS)
+
+    async def call(self, request: Request) -> Nest:
+        call = request.read(FunctionCall)
+        run = functools.partial(self._function, *call.args, **call.kwargs)
+        try:
+            result = run() if self._on_loop else await self.threads.run(run)
+            if inspect.isawaitable(result):
+                result = await awaited(result)
+        except Exception as error:
+            raise raised_by(repr(self._name), error) from None
+        try:
+            return snapshot(result)
+        except RequestError as error:
+            raise RemoteError(f"{self._name!r} returned a bad result: {error}") from None

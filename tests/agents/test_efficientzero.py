@@ -15,7 +15,7 @@ from asyncrl.agents.efficientzero.network import Network, number_of, two_hot
 from asyncrl.agents.efficientzero.planning import Planner
 from asyncrl.agents.efficientzero.playing import Step, segment
 from asyncrl.agents.efficientzero.reanalysis import make_batch
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 SETTINGS = Settings(gamma=0.5, total_updates=1000, simulations=4, frames=2, reanalysed_share=1)
 

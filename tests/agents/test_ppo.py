@@ -19,7 +19,7 @@ from asyncrl.agents.ppo.unroll_queue import UnrollQueue
 from asyncrl.agents.ppo.unrolls import Unroll, joined
 from asyncrl.agents.spaces.teams import agents_per_game, teams_of
 from asyncrl.concurrency.tasks import running
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 from asyncrl.run.roles.worker import _first_of
 
 UNIT = spaces.Box(-1, 1, (2,))

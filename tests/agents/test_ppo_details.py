@@ -18,8 +18,7 @@ import asyncrl
 from asyncrl.agents.nn.encoders import RunningMoments
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
-from asyncrl.agents.ppo.memory import Memory, Sequences
-from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.network import Memory, Network, Sequences
 
 RAW = {"normalise_observations": False}
 

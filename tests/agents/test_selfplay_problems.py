@@ -13,9 +13,9 @@ from in_process import invoke
 
 import asyncrl
 from asyncrl.agents.selfplay import Settings
-from asyncrl.agents.selfplay.games.city_files import read_cities
 from asyncrl.agents.selfplay.games.jobshop import JobShop, Schedule, Shop
 from asyncrl.agents.selfplay.games.tours import Tour, Tours, farthest_insertion_length
+from asyncrl.agents.selfplay.instances import read_cities
 from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.matches.duel import Against, Turn
 from asyncrl.agents.selfplay.matches.rival import Rival

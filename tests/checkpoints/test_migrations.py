@@ -44,6 +44,23 @@ def test_elsewhere_an_absent_key_has_its_default(tmp_path, line):
     assert meaning_of(with_first_line(line, FIRST, tmp_path)) == ("auto", True, True)
 
 
+@pytest.mark.parametrize(
+    ("agent", "key", "earlier", "now"),
+    [
+        ("selfplay", "against", "length", "replies"),
+        ("pathplan", "view", "whole", "local"),
+        ("dqn", "epsilon_over", "worker", "run"),
+        ("efficientzero", "temperature_by", "episode", "move"),
+        ("efficientzero", "first_priority", "error", "highest"),
+    ],
+)
+def test_a_changed_default_leaves_earlier_runs_as_they_were(tmp_path, agent, key, earlier, now):
+    path = tmp_path / "config.toml"
+    for first_line, expected in [("# asyncrl run, format 1", earlier), ("# My own config", now)]:
+        path.write_text(f'{first_line}\nagent = "{agent}"\n[env]\nid = "CartPole-v1"\n')
+        assert getattr(asyncrl.load_config(path).settings, key) == expected
+
+
 def test_a_resume_records_what_the_absent_keys_meant(tmp_path):
     folder = shutil.copytree(FIRST, tmp_path / "run")
     more = sets(stop__env_steps=summary(folder)["env_steps"] + 50)

@@ -11,7 +11,7 @@ from fakes import Scale, free_address
 from rich.console import Console
 
 from asyncrl.log import log
-from asyncrl.monitoring.rendering import render
+from asyncrl.monitoring.panel import render
 from asyncrl.monitoring.status import compare, read
 from asyncrl.run.roles.agent_servers import monitored
 

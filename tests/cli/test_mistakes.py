@@ -8,7 +8,7 @@ from commands import Command, run, sets
 
 import asyncrl
 from asyncrl.errors import raised_by
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 CARELESS = Path(__file__).with_name("careless.toml")
 FIX = "put `await` before"

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from simulators import config_of, env_of
 
 import asyncrl
+from asyncrl.reports import Tally
 from asyncrl.rollout.failures import warn_once
-from asyncrl.rollout.tally import Tally
 from asyncrl.run import evaluation
 
 PLANE = spaces.Box(0, 1, (2, 3))

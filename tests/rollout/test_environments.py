@@ -9,7 +9,7 @@ from fakes import Scale, factor
 
 import asyncrl
 from asyncrl.learner.kept import state_of
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 
 def actors(mode, count=1):

@@ -11,7 +11,7 @@ import pytest
 PROGRAM = """
 import asyncio, ctypes, sys, time
 import gymnasium, asyncrl
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 from asyncrl.rollout.hosting import interrupting
 from asyncrl.rollout.environment import limit_on_inline_calls
 

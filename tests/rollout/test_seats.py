@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 import asyncrl
-from asyncrl.rollout.tally import Tally
+from asyncrl.reports import Tally
 
 ACTIONS = spaces.Discrete(5)
 SEEN = spaces.Dict(episode=spaces.Box(0, 1e6, (1,)), time=spaces.Discrete(99))

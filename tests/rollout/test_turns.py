@@ -8,9 +8,9 @@ from pettingzoo.utils import parallel_to_aec
 from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 
 import asyncrl
+from asyncrl.reports import Tally
 from asyncrl.rollout.masks import mask_method
 from asyncrl.rollout.multi_agent import in_turns
-from asyncrl.rollout.tally import Tally
 
 
 def actor_of(factory, **env):

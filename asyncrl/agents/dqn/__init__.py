@@ -8,8 +8,8 @@ from asyncrl.agents.spaces.teams import evaluate
 
 __all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
 
-setup, learn = setup_and_learn(__name__, "serving")
-exportable = function_of(f"{__name__}.serving", "exportable")
+setup, learn = setup_and_learn(__name__, "network")
+exportable = function_of(f"{__name__}.network", "exportable")
 requirements = asyncrl.Requirements(
     env=True,
     single_env=True,

@@ -1,4 +1,4 @@
-"""DQN's dueling network."""
+"""DQN's dueling network, and what the agent serves and exports of it."""
 
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 import asyncrl
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.nn.encoders import Encoder, mlp
+from asyncrl.agents.nn.export import RESETS, Exportable, GreedyPolicy
 from asyncrl.agents.nn.own_network import OwnEncoder
 from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
 from asyncrl.agents.spaces.observations import Observations
+from asyncrl.agents.spaces.readers import expose_conventions
 from asyncrl.agents.spaces.teams import SHARED_KEY, teams_of
 
 
@@ -52,3 +54,24 @@ def seat_of(config: asyncrl.Config, resets: int = 0) -> asyncrl.Seat:
     if agents != [None]:
         raise asyncrl.ConfigError("dqn plays one agent, and this environment has several; use ppo")
     return seat
+
+
+def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
+    settings: Settings = config.settings
+    network = Network(seat_of(config), config)
+    network.bind(server, "policy", config)
+    replay = asyncrl.Replay(
+        settings.capacity,
+        settings.alpha,
+        config.seed,
+        samples_per_insert=settings.samples_per_insert,
+    )
+    server.add_replay("steps", replay)
+    expose_conventions(server, config, network.encoder.reading)
+
+
+def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
+    seat = seat_of(config, RESETS)
+    network = Network(seat, config)
+    network.load_state_dict(asyncrl.to_torch(checkpoint.weights[key]))
+    return GreedyPolicy(network, seat).exportable()

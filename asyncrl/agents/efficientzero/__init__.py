@@ -8,7 +8,7 @@ from asyncrl.agents.lazy import setup_and_learn
 
 __all__ = ["Settings", "evaluate", "learn", "play", "roles", "setup"]
 
-setup, learn = setup_and_learn(__name__, "serving")
+setup, learn = setup_and_learn(__name__, "planning")
 roles = {"reanalyse": reanalyse}
 requirements = asyncrl.Requirements(
     env=True, single_env=True, strict_observations=True, learner_imports=(f"{__name__}.learning",)

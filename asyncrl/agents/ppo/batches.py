@@ -12,8 +12,7 @@ import asyncrl
 from asyncrl.agents.nn.losses import advantages
 from asyncrl.agents.nn.own_network import OwnEncoder
 from asyncrl.agents.nn.policies import Rows
-from asyncrl.agents.ppo.memory import Sequences
-from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.network import Network, Sequences
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import Unroll
 

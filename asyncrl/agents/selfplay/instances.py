@@ -1,14 +1,14 @@
-"""`asyncrl eval --instances`: tours of the user's own cities."""
+"""`asyncrl eval --instances`: tours of the user's own cities, from `.npy` or TSPLIB files."""
 
 import asyncio
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import asyncrl
-from asyncrl.agents.selfplay.games.city_files import read_cities
 from asyncrl.agents.selfplay.games.tours import Floats, Tour, order_of
 from asyncrl.agents.selfplay.loading import problem_of, rules_of
 from asyncrl.agents.selfplay.settings import Settings
@@ -46,3 +46,63 @@ def _in_unit_square(cities: Floats) -> tuple[Floats, float]:
     if extent > 0.5 and cities.min() >= 0 and cities.max() <= 1:
         return cities, 1.0
     return (cities - cities.min(0)) / (extent or 1.0), extent
+
+
+_LEAST_CITIES = 3
+_UNITS = {"EUC_2D": 1.0, "CEIL_2D": 1.0, "ATT": 1 / math.sqrt(10)}
+"""For each of TSPLIB's distances in the plane, the length of one unit of the coordinates."""
+_COORDINATES = "NODE_COORD_SECTION"
+
+
+def read_cities(path: Path) -> Floats:
+    """(instances, cities, 2)"""
+    try:
+        if path.suffix.lower() == ".npy":
+            with path.open("rb") as file:
+                cities = np.lib.format.read_array(file)
+        else:
+            cities = _of_tsplib(path.read_text(encoding="utf-8-sig", errors="replace"))
+        return _checked(cities)
+    except (OSError, ValueError) as error:
+        raise asyncrl.ConfigError(f"cannot read instances from {path}: {error}") from None
+
+
+def _checked(cities: Floats) -> Floats:
+    if cities.dtype.kind not in "iuf":
+        raise ValueError(f"its dtype is {cities.dtype}, and not one of real numbers")
+    if cities.ndim != 3 or cities.shape[2] != 2 or not len(cities):
+        raise ValueError(f"its shape is {cities.shape}, and not (instances, cities, 2)")
+    if cities.shape[1] < _LEAST_CITIES:
+        raise ValueError(f"a tour needs {_LEAST_CITIES} cities or more, not {cities.shape[1]}")
+    if not (is_finite := np.isfinite(cities).all((1, 2))).all():
+        raise ValueError(f"instance {is_finite.argmin()} has NaN or infinity")
+    return cities.astype(np.float64)
+
+
+def _of_tsplib(text: str) -> Floats:
+    head, has_coordinates, body = text.partition(_COORDINATES)
+    pairs = (line.partition(":") for line in head.splitlines())
+    fields = {name.strip(): value.strip() for name, _, value in pairs}
+    if (problem := fields.get("TYPE", "TSP")).split()[:1] != ["TSP"]:
+        raise ValueError(f"its TYPE is {problem!r}, and not TSP")
+    if (kind := fields.get("EDGE_WEIGHT_TYPE", "EUC_2D")) not in _UNITS:
+        raise ValueError(f"its EDGE_WEIGHT_TYPE is {kind!r}, and not one of {', '.join(_UNITS)}")
+    if not has_coordinates:
+        raise ValueError(f"it is neither named .npy, nor has TSPLIB's {_COORDINATES}")
+    if "FIXED_EDGES_SECTION" in text:
+        raise ValueError("it has a FIXED_EDGES_SECTION, which a tour here cannot be held to")
+    by_number = {}
+    for line in body.lstrip(": \t").splitlines():
+        if not (words := line.split()):
+            continue
+        if words[0] == "EOF" or words[0].rstrip(":").endswith("_SECTION"):
+            break
+        if len(words) != 3:
+            raise ValueError(f"the line {line!r} is not a city's number, x and y")
+        if (number := int(words[0])) in by_number:
+            raise ValueError(f"it has two cities with the number {number}")
+        by_number[number] = float(words[1]), float(words[2])
+    cities = [by_number[number] for number in sorted(by_number)]
+    if len(cities) != int(fields.get("DIMENSION", len(cities))):
+        raise ValueError(f"its DIMENSION is {fields['DIMENSION']}, and it has {len(cities)} cities")
+    return np.reshape(cities, (1, -1, 2)) * _UNITS[kind] if cities else np.zeros((1, 0, 2))

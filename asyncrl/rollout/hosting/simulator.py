@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
+from asyncrl.process import seed_globals, seed_torch
 from asyncrl.rollout import normalisers
 from asyncrl.rollout.masks import mask_method
 from asyncrl.rollout.multi_agent import in_turns
 from asyncrl.rollout.registered import for_its_process
-from asyncrl.rollout.seeds import seed_globals, seed_torch
 
 _DECLARED = (
     "observation_space",

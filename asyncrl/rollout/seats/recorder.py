@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncrl.nests.nest import Nest, leaves, map_leaves
-from asyncrl.rollout.legal_actions import Flags
+from asyncrl.rollout.masks import Flags
 from asyncrl.rollout.seats.columns import Numbers
 from asyncrl.rollout.seats.teams import Ready, Transitions
 

@@ -20,8 +20,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
-from asyncrl.rollout.legal_actions import OR_NO_MASKS, Flags
-from asyncrl.rollout.masks import mask_in, mask_of_agent
+from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
 from asyncrl.rollout.seats.lanes import Lane, Stepped, step_lanes

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.checks import casts_of, one_reward
-from asyncrl.rollout.legal_actions import Flags, Masks, as_array
+from asyncrl.rollout.masks import Flags, Masks, as_array
 from asyncrl.rollout.seats.columns import FIXED, Column, Numbers, observations_for
 from asyncrl.rollout.survey import Seat
 

@@ -22,8 +22,15 @@ from asyncrl.config.objects import givens_of
 from asyncrl.config.schema import Config
 from asyncrl.rollout.registered import pickled_spec
 from asyncrl.run.launch.launcher import Launched, Launcher, Watcher
-from asyncrl.run.roles.assignment import STOP_SIGNALS, Assignment, from_line, to_line
-from asyncrl.run.roles.records import Event, Role, WorkerRole
+from asyncrl.run.roles.records import (
+    STOP_SIGNALS,
+    Assignment,
+    Event,
+    Role,
+    WorkerRole,
+    from_line,
+    to_line,
+)
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _LONGEST_LINE = 1 << 20  # A progress bar never ends its line.

@@ -22,8 +22,7 @@ from asyncrl.run.launch.ray_room import check_shares, find_room, kinds_of, needs
 from asyncrl.run.launch.shipping import users_modules
 from asyncrl.run.launch.start import Start, has_learner, prepared, worker_counts
 from asyncrl.run.launch.supervisor import Roster, supervise
-from asyncrl.run.roles.assignment import Assignment
-from asyncrl.run.roles.records import Listening, Role
+from asyncrl.run.roles.records import Assignment, Listening, Role
 from asyncrl.transport.secret import new_secret
 
 

@@ -25,8 +25,8 @@ from asyncrl.run.launch.launcher import Launched, Watcher
 from asyncrl.run.launch.packing import Need, Placement
 from asyncrl.run.launch.ray_room import to_share, worker_name
 from asyncrl.run.launch.shipping import Module, unpack
-from asyncrl.run.roles.assignment import Assignment
 from asyncrl.run.roles.records import (
+    Assignment,
     Event,
     Failed,
     Measured,

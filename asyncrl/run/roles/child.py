@@ -27,9 +27,18 @@ from asyncrl.errors import (
 from asyncrl.output import MOST_WAITING_BYTES, Writer, unblock_output
 from asyncrl.process import exit_with_parent, explain_unawaited_calls, tune_process
 from asyncrl.run.logs import log_to_stderr
-from asyncrl.run.roles.assignment import STOP_SIGNALS, Assignment, from_line, to_line
 from asyncrl.run.roles.dispatch import run_role
-from asyncrl.run.roles.records import Diagnosed, Emit, Event, Failed, Measured
+from asyncrl.run.roles.records import (
+    STOP_SIGNALS,
+    Assignment,
+    Diagnosed,
+    Emit,
+    Event,
+    Failed,
+    Measured,
+    from_line,
+    to_line,
+)
 from asyncrl.transport.secret import FILE_VARIABLE, VARIABLE
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
-from asyncrl.rollout.seeds import seed_globals
+from asyncrl.process import seed_globals
 from asyncrl.run.cores import default_threads
 
 

@@ -22,10 +22,9 @@ from asyncrl.config.schema import Config
 from asyncrl.errors import SessionLost
 from asyncrl.log import log
 from asyncrl.monitoring.stuck import StuckTasks
-from asyncrl.reports import WorkerOrder, WorkerSeconds
+from asyncrl.reports import Tally, WorkerOrder, WorkerSeconds
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.environment import EnvironmentFailed, close_all, limit_on_inline_calls
-from asyncrl.rollout.tally import Tally
 from asyncrl.run.evaluation import work_on_evaluations
 from asyncrl.run.joining import await_end
 from asyncrl.run.roles.agent_servers import serving_replica

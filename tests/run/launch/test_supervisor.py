@@ -10,7 +10,6 @@ import asyncrl
 from asyncrl.monitoring.records import Summary
 from asyncrl.run.launch.launcher import Launched, Watcher
 from asyncrl.run.launch.supervisor import Backoff, Roster, supervise
-from asyncrl.run.roles.assignment import from_line, to_line
 from asyncrl.run.roles.records import (
     Event,
     Failed,
@@ -19,6 +18,8 @@ from asyncrl.run.roles.records import (
     Measured,
     ServerRole,
     Serving,
+    from_line,
+    to_line,
 )
 
 SUMMARY = Summary(1, 1, 1.0, 1.0, None, 0, 0, 0, "env_steps")

@@ -7,8 +7,15 @@ import numpy as np
 import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay.games.contract import Playthrough
-from asyncrl.agents.selfplay.matches.evaluator import Evaluator, greedy_move
-from asyncrl.agents.selfplay.matches.match import Match, Played, Targets, below, draw_simulations
+from asyncrl.agents.selfplay.matches.match import (
+    Evaluator,
+    Match,
+    Played,
+    Targets,
+    below,
+    draw_simulations,
+    greedy_move,
+)
 from asyncrl.agents.selfplay.matches.opponents import opponent_move
 
 _Q_SCALE = 0.25  # for results of ±1, which need no rescaling

@@ -15,8 +15,14 @@ import numpy as np
 import asyncrl
 from asyncrl import search
 from asyncrl.agents.selfplay.games.contract import Inputs, Playthrough, Rules
-from asyncrl.agents.selfplay.matches.evaluator import greedy_move, node_of
-from asyncrl.agents.selfplay.matches.match import Played, Targets, below, draw_simulations
+from asyncrl.agents.selfplay.matches.match import (
+    Played,
+    Targets,
+    below,
+    draw_simulations,
+    greedy_move,
+    node_of,
+)
 from asyncrl.agents.selfplay.matches.problem import Problem, Solution
 from asyncrl.agents.selfplay.matches.rival import Rival
 
