@@ -1,4 +1,7 @@
-"""Hearing a server's announcements. They are hints: any of them can be missed."""
+"""Receiving a server's announcements of new versions and tasks.
+
+Announcements are only hints. Any of them can be lost, so readers also ask the server each second.
+"""
 
 import asyncio
 import contextlib
@@ -14,7 +17,7 @@ _RECHECK_SECONDS = 1.0
 
 
 class Watch:
-    """One reader's place in a topic. It keeps only the newest announcement."""
+    """One reader's subscription to a topic. It keeps only the newest announcement."""
 
     def __init__(self) -> None:
         self._number: int | None = None
@@ -36,7 +39,7 @@ class Watch:
 
 
 class Announcements:
-    """One SUB socket to one server, opened on first use and again whenever that restarts."""
+    """One SUB socket to one server. It is opened on first use, and again after a restart."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -58,7 +61,7 @@ class Announcements:
             del self._watches[subject][watch]
 
     def refresh(self) -> None:
-        """Subscribe afresh if the server has restarted, and have each reader ask for the news."""
+        """Subscribe again if the server has restarted, and tell each reader to ask the server."""
         epoch = None if self._connection.lost else self._connection.terms.epoch
         if epoch == self._epoch or not self._watches:
             return

@@ -1,8 +1,9 @@
 """The client without `await`, for threads, notebooks and simulators that own their loop.
 
 The ordinary client runs on a loop in another thread. Each method here runs the method of the same
-name there, and waits for it. Model calls skip that crossing when they can: one thread at a time
-uses a `DirectLine`. For this, `BlockingModel` shares the private state of its `ModelHandle`.
+name on that loop, and waits for the result. Model calls avoid the change of thread when they can:
+one thread at a time sends its call itself, over a `DirectLine`. To do so, `BlockingModel` uses the
+private state of its `ModelHandle`.
 """
 
 import concurrent.futures
@@ -154,9 +155,9 @@ def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 class Bridge:
-    """Turns what a loop in another thread gives into what a plain thread can use.
+    """Wraps the values of a loop in another thread, so that a plain thread can use them.
 
-    Instances of `handles` come wrapped in `Blocking`.
+    Instances of the classes in `handles` are wrapped in `Blocking`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The public face of a client."""
+"""`connect` and `Client`: the entry to all of a client's handles."""
 
 import asyncio
 import contextlib
@@ -68,17 +68,17 @@ class Client:
 
     @property
     def identity(self) -> str:
-        """What the first server was given as its `identity`."""
+        """The first server's `identity`. A run keeps the same one across restarts."""
         return self._first.terms.identity
 
     def stay_with(self, identity: str) -> None:
-        """From now on, send nothing to a first server of another identity, and fail instead."""
+        """From now on, fail all requests if the first server has any other identity."""
         for session in self._first.calls, self._first.bulk:
             session.only_identity = identity
         self._first.calls.check_identity()
 
     def serves(self, name: str) -> bool:
-        """Whether a server has this key or function, by what the servers last said."""
+        """Whether a server has this key or function, by the catalogs that the servers last sent."""
         return name in self._router.entries
 
     def model(self, key: str) -> ModelHandle:
@@ -136,15 +136,15 @@ class Client:
             return refuse(error)
 
     def commit(self, store: Mapping[str, Nest] | None = None) -> Reply[None]:
-        """Update the store, and let what this client has published into checkpoints, as one step.
+        """Update the store and mark this client's publishes for checkpoints, as one step.
 
-        Once a client has committed, its later publishes are served at once, but checkpoints keep
-        the versions from before them until it commits again, or takes a checkpoint itself.
+        After a client's first commit, its publishes are still served at once. But checkpoints hold
+        the versions of its last commit, until it commits again or takes a checkpoint itself.
         """
         return request(self._first, Op.COMMIT, "", dict(store or {}))
 
     def stats(self) -> Reply[dict[str, Any]]:
-        """The first server's figures."""
+        """The first server's stats."""
         return request(self._first, Op.STATS)
 
     async def __aenter__(self) -> Self:

@@ -68,9 +68,9 @@ class Connection:
         self.keys = keys
         self.timeout = timeout
         self.name = uuid.uuid4().hex
-        """The server knows this client by it, so it must not be guessable."""
+        """The server knows this client by this name, so it must not be guessable."""
         self.changed = asyncio.Event()
-        """Set whenever one of its sessions has changed. `close` waits on it."""
+        """Set whenever the state of a session has changed. `close` waits for it."""
         self.calls = _Socket(self, Channel.CALLS, self._on_calls_change).session
         self.bulk = _Socket(self, Channel.BULK, self._on_bulk_change).session
         self.terms = self.calls.terms
@@ -80,7 +80,7 @@ class Connection:
 
     @property
     def lost(self) -> Error | None:
-        """Why no request can succeed, if that is so."""
+        """The error that ended the connection, or None while it can still be used."""
         return self.calls.lost
 
     @property
@@ -110,7 +110,7 @@ class Connection:
         self._requests_of(pending).submit(pending)
 
     def cancel(self, pending: Pending) -> None:
-        """Stop the request if it still can be, and give up whatever it holds on the server."""
+        """Stop the request if that is still possible, and release what it holds on the server."""
         self._requests_of(pending).cancel(pending)
 
     def confirm(self, pending: Pending) -> None:
@@ -159,7 +159,7 @@ class Connection:
             diagnosis.add_done_callback(self._on_diagnosis)
 
     def _on_diagnosis(self, diagnosis: asyncio.Future[str | None]) -> None:
-        """ZeroMQ does not say that a secret is wrong, so a thread has asked the server."""
+        """ZeroMQ does not report a wrong secret. This gets the result of a thread that tests it."""
         self._diagnosing = False
         problem = diagnosis.result()
         if problem and self.calls.state is not State.OPEN:

@@ -1,8 +1,8 @@
 """Model calls that a thread sends and waits for by itself, with no loop in between.
 
-A blocking client's loop is in another thread, and crossing to it and back would be most of a small
-call's cost. So the calling thread drives a `ClientSession` of its own over a blocking socket. The
-client's ordinary connection still does all the rest: it sends the heartbeats, has the catalog, and
+A blocking client's loop is in another thread, and going there and back would be most of a small
+call's cost. So the calling thread drives a `ClientSession` of its own, over a blocking socket. The
+client's ordinary connection still does the rest: it sends the heartbeats, has the catalog, and
 notices when the server restarts.
 """
 
@@ -22,10 +22,9 @@ from asyncrl.transport.sockets import BlockingDealer
 
 
 class DirectLine:
-    """A third channel to the router's only server.
+    """A third channel to the router's only server, for the thread that holds `lock`.
 
-    It is the `Link` of its session, for whichever thread holds `lock`. Its clock runs only while
-    that thread waits.
+    It is the `Link` of its own session. The session's clock advances only while that thread waits.
     """
 
     def __init__(self, router: Router) -> None:
@@ -41,7 +40,7 @@ class DirectLine:
         self._socket: BlockingDealer
         self._must_greet = False
         self._generation = 0
-        """That of the connection's own session, when this one last dialled."""
+        """The generation of the ordinary connection's session, when this line last dialled."""
         self._outcome: tuple[Any, Error | None] | None = None
 
     def exchange(self, message: PendingRows) -> list[Part]:
@@ -70,7 +69,7 @@ class DirectLine:
         return parts
 
     def close(self) -> None:
-        """After the connection has closed, which a waiting thread notices within a tick."""
+        """Call it after the connection has closed. A waiting thread notices within a tick."""
         with self.lock:
             self.sharing.close()
             self._session.end(Disconnected("the client was closed"))
@@ -97,7 +96,7 @@ class DirectLine:
         """Connect afresh, and wait for the welcome.
 
         If the server has restarted, the session must learn that before the call is submitted.
-        Otherwise it would take the call's pin for one of the old session, and fail the call.
+        Otherwise it would assume that the call's pin belongs to the old session, and fail the call.
         """
         session = self._session
         generation = self._connection.terms.generation

@@ -43,8 +43,8 @@ class JobsHandle:
     ) -> Reply[list[Nest]]:
         """One result for each task, in order. Cancelling this, or an error, withdraws the rest.
 
-        A task is run again, `attempts` times in all, if its worker is lost or takes over
-        `timeout` seconds. The first result counts. One that raises is not run again.
+        A task runs again if its worker is lost or takes over `timeout` seconds, up to `attempts`
+        times in all. The first result counts. A task whose handler raises is not run again.
         """
         try:
             bodies = [encode(JobsSubmit(task, attempts, timeout).as_nest()) for task in tasks]
@@ -69,18 +69,18 @@ class JobsHandle:
     async def work(self, handler: Handler, concurrency: int = 1) -> NoReturn:
         """Run an async handler on leased tasks, `concurrency` at a time, until cancelled.
 
-        A handler is cancelled when its task is withdrawn or answered elsewhere. One that is over
-        its task's timeout runs on, but no longer counts towards `concurrency`.
+        A handler is cancelled when its task is withdrawn, or answered by another worker. A handler
+        that is over its task's timeout keeps running, but no longer counts towards `concurrency`.
         """
         if not isinstance(concurrency, int) or concurrency < 1:
             raise RequestError(f"concurrency must be a positive integer, not {concurrency!r}")
         attempts: set[asyncio.Task[None]] = set()
         polling = asyncio.Lock()
 
-        async def slot(watch: Watch) -> None:
+        async def keep_working(watch: Watch) -> None:
             while True:
                 if not (lease := await self._lease()):
-                    async with polling:  # One idle slot asks for all.
+                    async with polling:  # One idle loop asks for all.
                         while not (lease := await self._lease()):
                             await watch.next()
                 leased, pending = lease
@@ -96,7 +96,7 @@ class JobsHandle:
 
         with self._announcements.watch("jobs", self._name) as watch:
             try:
-                await all_of(slot(watch) for _ in range(concurrency))
+                await all_of(keep_working(watch) for _ in range(concurrency))
             finally:
                 for attempt in attempts:
                     attempt.cancel()

@@ -24,7 +24,7 @@ from asyncrl.protocol.routes import Route
 class _Pin:
     connection: Connection
     generation: int
-    """Of the session that holds the pin. A later session does not have it."""
+    """The generation of the session that holds the pin. The pin ends with that session."""
     released: bool = False
 
 
@@ -82,7 +82,7 @@ class ModelHandle:
         return self._with(self._target._replace(method=plain(str(name))))
 
     def options(self, /, **constants: Nest) -> "ModelHandle":
-        """A handle whose calls add these keyword arguments, as they are and not stacked."""
+        """A handle whose calls add these keyword arguments. They reach the model unstacked."""
         merged = dict(sorted({**self._constants, **snapshot(constants)}.items()))
         target = self._target._replace(options=pack(merged) if merged else b"")
         return ModelHandle(self._stacker, target, merged, self._pin)

@@ -34,9 +34,9 @@ class QueueHandle:
 
     @contextlib.asynccontextmanager
     async def slot(self) -> AsyncIterator["Slot"]:
-        """Wait for room for one item before it is made, and give the `put` that fills it.
+        """Wait for room for one item, and give the `put` that fills that room.
 
-        Leaving without a `put` frees the room, and so does the end of the session.
+        Leaving the block without a `put` frees the room, and so does the end of the session.
         """
         _, room = await exchange(self._connection, Op.QUEUE_RESERVE, self._name, encode(None))
         slot = Slot(self._connection, self._name, room)
@@ -55,7 +55,7 @@ class QueueHandle:
             self._connection.cancel(room)
 
     def resize(self, capacity: int) -> Reply[None]:
-        """Change the capacity. Nothing is dropped: if it holds more, no room comes free yet."""
+        """Change the capacity. Nothing is dropped: writers wait until the queue is below it."""
         return request(self._connection, Op.QUEUE_RESIZE, self._name, capacity)
 
     async def _receive(self, op: Op, n: int) -> tuple[list[Nest], Pending]:

@@ -11,7 +11,7 @@ from asyncrl.replay.buffer import Replay, Sample
 
 
 class ReplayHandle:
-    """The methods of `Replay`, awaited. Adds and samples wait while their side is ahead."""
+    """The methods of `Replay`, awaited. `samples_per_insert` may make adds or samples wait."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection

@@ -1,10 +1,11 @@
-"""A client's servers: which of them gets each request.
+"""A client's servers, and which of them gets each request.
 
 The first server has the store, the queues, the replays and the jobs. A key's weights and pins are
-on its *home*, the first server that binds it and is no replica. A model call may go to any server
-that binds its key, and goes to the one that has the fewest of this client's rows. If that server
-falls silent, the call is cancelled there and sent to another. A call that a replica cannot
-answer, because it has lost its primary, goes to the home if this client can still reach that.
+on its *home*, which is the first server that binds the key and is not a replica.
+
+A model call may go to any server that binds its key. It goes to the server with the fewest
+unanswered rows from this client. If that server falls silent, the call is cancelled there and sent
+to another. If a replica cannot answer because it has lost its primary, the call goes to the home.
 """
 
 import asyncio
@@ -56,13 +57,13 @@ class Router:
         self.first = self.connections[0]
         self.sharing = Sharing([connection.calls for connection in self.connections])
         self.entries: dict[str, Entry | None] = {}
-        """Every server's names. Where several have one, the entry is the first one's."""
+        """The keys and functions of all servers. If several have a name, the first counts."""
         self.seen: dict[str, int] = {}
         """The newest version of each key that this client has published or seen."""
         self.on_change: list[Callable[[], None]] = []
         self._epoch: str | None = None
         self._attempts: dict[PendingRows, tuple[Connection, PendingRows]] = {}
-        """With several servers: where each message is, and the copy that was sent there."""
+        """With several servers: the server that has each message, and the copy sent there."""
         self._rows_in_flight: Counter[Connection] = Counter()
         self._turn = 0
         self._preferred = None if prefer is None else self._connection_to(prefer)
@@ -124,7 +125,7 @@ class Router:
         return min(having, key=is_replica)
 
     def launch(self, message: PendingRows) -> None:
-        """Send it to any server that binds its key."""
+        """Send the message to a server that binds its key."""
         message.floor = self.seen.get(message.route.key, 0)
         if len(self.connections) == 1:
             self.first.calls.requests.submit(message)
@@ -139,7 +140,7 @@ class Router:
             message.done = None
 
     def destination(self, message: PendingRows) -> Hashable | None:
-        """A value that changes whenever the rows go to another session. None if they are unsent."""
+        """A value that changes whenever the message moves to another session. None while unsent."""
         connection, attempt = self._attempts.get(message) or (self.first, message)
         return (connection, connection.terms.generation, attempt.id) if attempt.sent else None
 
@@ -188,7 +189,7 @@ class Router:
         return connection, attempt
 
     def _pick(self, key: str) -> Connection | None:
-        """The server with the fewest of our rows. Equals take turns."""
+        """The server with the fewest of this client's rows. On a tie, servers take turns."""
         able = [
             connection
             for connection in self.connections

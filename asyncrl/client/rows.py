@@ -1,8 +1,9 @@
 """From a call's arguments to the bytes that travel, and from an answer's parts to its result.
 
 The arguments are copied at once, so the caller may change them before it awaits the call. A row
-becomes the bytes of its leaves. Its layout travels in the route, which is looked up again only when
-the layout differs from that of the call before. A large row goes into shared memory if it can.
+becomes the bytes of its arrays. Their shapes and dtypes, the row's *layout*, travel in the route.
+The route is looked up again only when the layout differs from the last call's. A large row goes
+into shared memory if there is room.
 """
 
 from typing import Any, NamedTuple
@@ -33,13 +34,13 @@ from asyncrl.transport.fd_passing import hand_over
 from asyncrl.transport.shared_memory import SharedMemory, open_shared_memory
 
 Row = bytes | Place
-"""Its bytes, or where they lie in shared memory."""
+"""A row's bytes, or their place in shared memory."""
 
 
 class Sharing:
-    """The memory is made at the first large row, and offered once to each session.
+    """A client's shared memory. It is made for the first large row, and offered to each session.
 
-    Rows go through the socket until a server has taken it, and for good if none does.
+    Rows go through the socket until a server has accepted the memory.
     """
 
     def __init__(self, sessions: list[ClientSession]) -> None:
@@ -78,22 +79,22 @@ class CallTarget(NamedTuple):
 
 
 class RowWriter:
-    """Copies the arguments of one handle's calls. Most have the layout of the one before."""
+    """Copies the arguments of one handle's calls. It is quickest when their layout repeats."""
 
     def __init__(self, target: CallTarget, sharing: Sharing) -> None:
         self._target = target
         self._sharing = sharing
         self._layout: tuple[Layout, Layout] = None, None
-        """Of the last call's positional arguments, and of its keywords."""
+        """The layouts of the last call's positional arguments and of its keyword arguments."""
         self._ragged = False
         self._route: Route
         self._lone_array: tuple[Any, Any] | None = None
-        """The shape and dtype of the layout's only leaf, if it has one. Most calls have."""
+        """The shape and dtype of the layout's array, if it has only one, as most calls do."""
         self._is_small = False
-        """That array is too small for shared memory."""
+        """Whether that one array is too small for shared memory."""
 
     def stacked(self, args: Nest, kwargs: Nest, depth: int) -> tuple[Route, Row]:
-        """`depth` is the limit `nest_depth`."""
+        """Write a row that will be stacked with others. `depth` is the limit `nest_depth`."""
         if (
             len(args) == 1
             and type(array := args[0]) is np.ndarray
@@ -129,7 +130,7 @@ class RowWriter:
         return self._route, ragged_row(cells)
 
     def whole(self, args: Nest, kwargs: Nest, depth: int) -> PendingRows:
-        """The message of a `many`."""
+        """Write all the rows of a `many`, as one message."""
         target = self._target
         columns: list[Array] = []
         try:

@@ -1,14 +1,14 @@
-"""The first level of batching: one key's calls of one loop tick travel as few messages.
+"""The first level of batching: one key's calls from one tick of the loop share a message.
 
 Each call adds its row to the open message of its route, and waits on a future. The answer has a
-result for each row, in order, and `_deliver` gives each to its future.
+result for each row, in order, and `_deliver` gives each result to its future.
 
-A message leaves at the end of the tick, or as soon as it has half of the callers. If they all
+A message leaves at the end of the tick, or as soon as it has half of the callers. If all callers
 travelled together, this process would sleep while the model ran, and the model would sleep while
-this process stepped. A caller that has been alone for a while does not wait for the tick to end.
+this process stepped. A handle that has had only one caller for a while sends at once.
 
-A caller that is cancelled leaves its row in the message. The message is cancelled once all of its
-callers are, and until then the server is told which rows no one waits for.
+A caller that is cancelled leaves its row in the message. Once all of its callers are cancelled, the
+message is cancelled too. Until then, the server is told which rows no one waits for.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class _Message(PendingRows):
     cancelled = 0
     """How many of its callers have stopped waiting."""
     watched = False
-    """A timer keeps its server told of who has left."""
+    """Whether a timer is telling the server which rows have been cancelled."""
 
     target: CallTarget
     futures: list[asyncio.Future[Nest]]
@@ -53,7 +53,7 @@ class Stacker:
         self.router = router
         self.entry: Entry | None = None
         self.stacks_all = False
-        """The key is known, and none of its methods has a `collate`."""
+        """Whether the key is known, and none of its methods has a `collate`."""
         self.depth = 0
         """The server's limit `nest_depth`."""
         self._loop = asyncio.get_running_loop()
@@ -61,12 +61,13 @@ class Stacker:
         self._last: _Message | None = None
         """The open message that got the last row. Comparing with it is cheaper than a look-up."""
         self._flush_is_due = False
-        self._most_rows = self._most_bytes = 0
+        self._most_rows = 0
+        self._most_bytes = 0
         self._send_at_rows = _LEAST_SEND_ROWS
         """A message of this many rows leaves without waiting for the end of the tick."""
         self._in_flight = 0
         self._peak = self._former_peak = 0
-        """The most rows in flight, in this run of `_PEAK_MESSAGES` and in the one before."""
+        """The most rows in flight, during the current `_PEAK_MESSAGES` and the ones before."""
         self._messages = 0
         self._failed_tasks: weakref.WeakSet[asyncio.Task[Any]] | None = None
         """Tasks whose last row failed. Their next row runs alone, so that it spoils no batch."""
@@ -92,7 +93,10 @@ class Stacker:
             raise RequestError(f"{self.key!r} is an exposed function; use client.call")
 
     async def submit(self, target: CallTarget, route: Route, row: Row) -> Nest:
-        """This runs once for each call, so every line of it shows in the benchmarks."""
+        """Add a row to a message, and await its result.
+
+        This runs once for each call, so every line shows in the benchmarks.
+        """
         future: asyncio.Future[Nest] = asyncio.Future(loop=self._loop)
         shared = type(row) is tuple
         size: int = row[2] if shared else len(row)
@@ -142,7 +146,7 @@ class Stacker:
     def _add(
         self, route: Route, target: CallTarget, row: Row, future: asyncio.Future[Nest]
     ) -> _Message:
-        """Put a row in a message, where that takes more than adding it to the open one."""
+        """The slow path of `submit`: the row may need a new message, or one of its own."""
         apart = self._failed_tasks is not None and self._pop_failed_task()
         message = _Message(route, target.pin, 0, APART if apart else 0, row)
         message.target = target
@@ -164,7 +168,7 @@ class Stacker:
         return message
 
     def _pop_failed_task(self) -> bool:
-        """Whether this task's last row failed. It is forgotten either way."""
+        """Whether the current task's last row failed. This also clears the task's mark."""
         task = asyncio.current_task()
         failed_tasks = self._failed_tasks
         assert task is not None
@@ -246,7 +250,10 @@ class Stacker:
             self._withdraw_soon(message)
 
     def _withdraw_soon(self, message: _Message) -> None:
-        """If one of these rows hangs the model, the server must know to run the rest without it."""
+        """Keep telling the server which rows are cancelled, until the message is answered.
+
+        If a cancelled row hangs the model, the server can then run the other rows without it.
+        """
 
         def withdraw(told: object) -> None:
             waiting = reference()

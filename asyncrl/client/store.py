@@ -62,7 +62,7 @@ class StoreHandle:
         return self._wait(lane, body)
 
     async def _wait(self, lane: str, body: Nest) -> Nest:
-        """Each condition has its own credit, or many waits for one would hold up the others."""
+        """Each condition gets its own credit, so that many waits for one hold up no others."""
         crowded = len(self._connection.bulk.requests.credit.used) > _MOST_LANES
         return await request(self._connection, Op.STORE_WAIT, lane[:2] if crowded else lane, body)
 

@@ -4,9 +4,8 @@ A record travels as a tuple of its fields, in order: the sender encodes `record.
 receiver calls `read`. A request's record is named after its `Op`. A body of one value, such as a
 count or a version, travels as that value and has no record.
 
-Two kinds of field are `Any`, so that `read` passes them on untouched. One is a user's nest, which
-must be neither copied nor changed. The other is a user's argument, which its service checks with
-an error that says what would be right.
+Two kinds of field are typed `Any`, so that `read` leaves them untouched. A user's nest must be
+neither copied nor changed. A user's argument is checked by its service, which gives a better error.
 """
 
 from typing import Any, Literal, TypeVar, overload
@@ -57,7 +56,7 @@ class ModelWithdraw(Body, frozen=True):
     call: int
     """The id of a model call that has no answer yet."""
     rows: list[int]
-    """Those of its rows that no one waits for."""
+    """The rows of that call that no one waits for."""
 
 
 class QueueFill(Body, frozen=True):
@@ -152,4 +151,4 @@ class LeasedTask(Body, frozen=True):
 
     task: Nest
     timeout: Any
-    """As it was submitted."""
+    """The timeout that the task was submitted with."""

@@ -51,26 +51,29 @@ class State(enum.Enum):
 
 
 class Link(Protocol):
-    """A socket. `client.connection` has the usual one, and `client.direct` a blocking one."""
+    """A session's socket.
+
+    `client.connection` has the usual kind, and `client.direct` a blocking one.
+    """
 
     def dial(self) -> Callable[[Frames], object]:
-        """Start a fresh connection, and return what sends on it. Later, call `linked`."""
+        """Start a new connection, and return its send function. Call `linked` once it is up."""
 
     def hang_up(self) -> None:
         """Close the connection. Nothing more comes from it."""
 
     def defer(self, function: Callable[[], None]) -> object:
-        """Run it once the work at hand has had the chance to send more."""
+        """Call `function` later, once the caller has had the chance to send more messages."""
 
     def changed(self) -> None:
-        """The state, the `Terms` or `responsive` have changed."""
+        """Called when the state, the `Terms` or `responsive` have changed."""
 
     def settled(self) -> None:
-        """`requests.unsettled` may have come down to zero."""
+        """Called when `requests.unsettled` may have reached zero."""
 
 
 class ClientSession:
-    """`server` names it in errors. It may be unreachable for `timeout` before requests fail."""
+    """`server` is the name for errors. Requests fail once it is unreachable for `timeout`."""
 
     def __init__(self, link: Link, client: str, channel: Channel, server: str, timeout: float):
         self.client = client
@@ -78,11 +81,11 @@ class ClientSession:
         self.server_may_return = True
         """Whether a server that has shut down may start again at the same address."""
         self.only_identity: str | None = None
-        """If it is set, a server with any other ends the session before it is sent a request."""
+        """If set, a server with another identity ends the session before it gets any request."""
         self.state = State.ENDED
         self.terms = Terms()
         self.responsive = False
-        """It is open, and the server has spoken lately."""
+        """Whether the session is open, and the server has sent something lately."""
         self.unreachable_cause = ""
         """Why the server cannot be reached, if that is known."""
         self.requests = OpenRequests(self)
@@ -98,7 +101,7 @@ class ClientSession:
 
     @property
     def lost(self) -> Error | None:
-        """Once the session has ended, why no request can succeed."""
+        """The error that ended the session, or None while it can still be used."""
         return self.requests.lost
 
     # Receiving
@@ -170,7 +173,7 @@ class ClientSession:
         self._dial()
 
     def redial(self) -> None:
-        """On a fresh socket, since the old one may be half open or hold half a message."""
+        """Connect on a new socket, since the old one may be half open or hold half a message."""
         if self.state is State.LEAVING:
             self.end(Disconnected("the client was closed"))
         elif not self.lost:
@@ -247,7 +250,7 @@ class ClientSession:
     # Noticing a silent server
 
     def tick(self, now: float) -> None:
-        """`now` counts only the seconds in which the driver was listening."""
+        """Ping, redial or time out. `now` counts only seconds in which the client was listening."""
         requests = self.requests
         requests.now = now
         is_open = self.state is State.OPEN
@@ -276,21 +279,21 @@ class ClientSession:
     # Running out of memory
 
     def guard(self, function: Callable[..., object], *args: Any) -> None:
-        """Call a function that sends."""
+        """Call a function that sends, and handle its running out of memory."""
         try:
             function(*args)
         except MemoryError:
             self._on_no_memory()
 
     def _on_no_memory(self) -> None:
-        """In the middle of sending or receiving, any request may have been lost, so all fail."""
+        """Fail all requests. Memory ran out mid-message, so any of them may have been lost."""
         self.redial()
         cause = no_memory("this client", "a message")
         for pending in self.requests.in_order():
             self.requests.abort(pending, SessionLost(cause))
 
     def _on_dropped(self, dropped: Dropped) -> None:
-        """Fail the request of a large reply that does not fit, and free whatever it holds."""
+        """Fail the request whose reply did not fit in memory, and release what it holds."""
         head = dropped.head
         number = answered_id(head) if head[:1] == _ANSWER else Header.unpack(head).id
         self.redial()  # An answer may have had definitions that later ones rely on.

@@ -16,19 +16,20 @@ Lane: TypeAlias = tuple[str, str]
 
 _REQUEST_BYTES = 1024  # what the server spends on a request besides its body
 _MOST_REQUESTS = {Op.WEIGHTS.value: 4, Op.REPLAY_SAMPLE.value: 256}
-"""Small requests whose large replies are made later, when it is too late to put them off."""
+"""These are limited by number too, because the requests are small and their replies large."""
 
 
 class Credit:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used: dict[Lane, tuple[int, int]] = {}
-        """The requests and the bytes of each lane that has any."""
+        """The number of requests, and their bytes, for each lane that has any."""
 
     def take(self, lane: Lane, size: int, always_admitted: Callable[[str], int]) -> bool:
-        """Count one more request, if it may go.
+        """Take credit for one more request. Returns False if the request must wait.
 
-        Whatever their size, `always_admitted(name)` of them may, so that a batch can fill.
+        The first `always_admitted(name)` requests always go, whatever their size, so that a batch
+        can reach its `min_batch`.
         """
         requests, used = self.used.get(lane, (0, 0))
         if requests:

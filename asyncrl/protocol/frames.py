@@ -27,7 +27,7 @@ After it come the acks, the definition and the rows.
 WHOLE = 1
 """The rows are one call: they run on one version, and fail together."""
 APART = 2
-"""The caller's last row failed, so this one should not share a batch."""
+"""The caller's last row failed, so this row should run in a batch of its own."""
 SHARED = 4
 """The rows are in shared memory, and the frame has the offset and length of each run of them."""
 
@@ -41,7 +41,7 @@ class Part(msgspec.Struct, gc=False):
     rows: int
     version: int
     plan: Plan | None
-    """None if they failed. The payload is then the error."""
+    """How to read the payload. None if the rows failed, and the payload is then the error."""
     payload: Any
 
     @classmethod
@@ -50,7 +50,7 @@ class Part(msgspec.Struct, gc=False):
 
 
 def answer_chunks(number: int, parts: list[Part], layouts: Slots) -> Frames:
-    """Joined, they are the answer's frame."""
+    """The pieces of an answer. Joined, they are its frame."""
     chunks: Frames = []
     for part in parts:
         plan = part.plan

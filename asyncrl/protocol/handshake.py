@@ -23,7 +23,7 @@ class Hello(msgspec.Struct, frozen=True, kw_only=True):
     waiting: list[int]
     """The ids of requests that were sent and have no reply. The server forgets all others."""
     attempt: int
-    """Counts the channel's connections from 1, so that a late hello on an old one is ignored."""
+    """Counts the channel's connections from 1, so that a late hello from an old one is ignored."""
 
     def as_nest(self) -> Nest:
         return msgspec.to_builtins(self)
@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     collated: list[str]
     """Methods that take their calls one by one, not stacked. EVERY_METHOD stands for all."""
     replica: bool
-    """Its weights come from another server."""
+    """Whether the key's weights come from another server."""
     ready: bool
     """False until a replica has its first weights."""
 
@@ -55,14 +55,14 @@ class Welcome(msgspec.Struct, frozen=True, kw_only=True):
     """The seconds of silence that end the client's sessions: a number, Python's or NumPy's."""
     limits: Limits
     shared: bool
-    """The server can already see this session's shared memory."""
+    """Whether the server already has this session's shared memory."""
     broadcast: str
     """The address of the socket for announcements."""
     catalog: Catalog
     door: str | None
     """The Unix socket that takes shared memory, if there is one; see `transport.fd_passing`."""
     identity: str
-    """What the server's owner calls it, the same across restarts."""
+    """A name that the server's owner has chosen, which stays the same across restarts."""
 
     def as_nest(self) -> Nest:
         fields = msgspec.structs.asdict(self)
@@ -92,9 +92,9 @@ class Terms:
     catalog: Catalog = dataclasses.field(default_factory=dict)
     broadcast: str = ""
     door: str | None = None
-    """Where a client on the same machine may hand over memory to share."""
+    """The Unix socket on which a client on the same machine may hand over shared memory."""
     shared: bool = False
-    """The server can see that memory."""
+    """Whether the server has that memory."""
     identity: str = ""
 
 

@@ -10,19 +10,19 @@ class Limits:
     """What a server refuses to exceed. Clients learn these in the handshake."""
 
     message_bytes: int = 1 << 30
-    """One request, apart from those that carry weights."""
+    """The size of one request, except those that carry weights."""
     weights_bytes: int = 8 << 30
-    """One `publish` or `checkpoint` request."""
+    """The size of one `publish`, `commit` or `checkpoint` request."""
     credit_bytes: int = 32 << 20
-    """One client's unanswered requests of one kind to one name. The rest wait in the client."""
+    """The size of one client's unanswered requests of one kind to one name."""
     nest_depth: int = 64
-    """Containers inside containers."""
+    """How deep containers may lie inside containers."""
     rows: int = 1 << 24
-    """One `many`."""
+    """The rows of one `many`."""
     store_bytes: int = 8 << 30
-    """All of the store's keys and values."""
+    """The memory of all the store's keys and values."""
     pinned_versions: int = 64
-    """Different versions of one key that are pinned at once."""
+    """How many different versions of one key may be pinned at once."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -16,7 +16,7 @@ PROTOCOL_VERSION = 3
 EVERY_METHOD = "*"
 LONGEST_NAME = 1000
 ENVELOPE_DEPTH = 4
-"""Containers that a message wraps around the user's nests."""
+"""How many containers a message wraps around the user's nests."""
 
 
 class Channel(StrEnum):
@@ -150,7 +150,7 @@ class Header(NamedTuple):
 
 
 def encode_notice(notice: Notice, body: Nest = None, number: int = 0) -> Frames:
-    """A server's message, as frames. The body's arrays must not change until they are dropped."""
+    """A server's message, as frames. They share the body's arrays, which must not change."""
     frames = body.frames if type(body) is Encoded else encode(body, copy=False)
     return [Header(notice, number).pack(), *frames]
 
@@ -163,12 +163,12 @@ def check_size(op: str, size: int, limits: Limits) -> None:
 
 
 def share_label(client: str, channel: str) -> bytes:
-    """What comes with shared memory, to say whose it is."""
+    """The label that is sent with shared memory, to say which session it belongs to."""
     return f"{channel}/{client}".encode()
 
 
 def topic(service: str, name: str) -> bytes:
-    """Subscriptions match by prefix. The length in front keeps `best` from hearing `best2`."""
+    """ZeroMQ matches by prefix. msgpack puts the length first, so `best` never matches `best2`."""
     return msgpack.packb(f"{service}/{name}")
 
 

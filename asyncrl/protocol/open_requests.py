@@ -37,14 +37,14 @@ class Owner(Protocol):
 class OpenRequests:
     def __init__(self, session: Owner) -> None:
         self.lost: Error | None = Disconnected("the client is not open; use `async with`")
-        """Once the session has ended, why no request can succeed."""
+        """The error that ended the session, or None while it can still be used."""
         self.may_send = False
-        """The server has welcomed the present connection."""
+        """Whether the server has welcomed the current connection."""
         self.now = 0.0
         self.sent: dict[int, Pending] = {}
-        """In the order of sending."""
+        """The requests that were sent and have no reply, by id, in the order of sending."""
         self.unsettled = 0
-        """Cancels and confirms that have no reply yet."""
+        """How many cancels and confirms have no reply yet."""
         self.unacknowledged: list[int] = []
         """The ids of the replies that have arrived, until the server is told of them."""
         self.credit = Credit(session.terms.limits.credit_bytes)
@@ -53,7 +53,7 @@ class OpenRequests:
         self._numbers = itertools.count(1)
         self._unacknowledged_bytes = 0
         self._smallest_limit = 0
-        """In bytes. A request of this size or less needs no check of its size."""
+        """The smallest of the server's size limits. A request within it needs no check."""
 
     # A request's way
 
@@ -77,7 +77,7 @@ class OpenRequests:
         return entry.min_batch if entry else 1
 
     def _release(self, lane: Lane) -> None:
-        """Send what the outbox can let go, now that this lane has changed."""
+        """Send the held requests that can now go, after a change in this lane."""
         if self.may_send:
             for pending in self._outbox.release(lane):
                 self._send(pending)
@@ -141,7 +141,7 @@ class OpenRequests:
     # Ending requests early
 
     def cancel(self, pending: Pending) -> None:
-        """Stop the request if it still can be, and give up whatever it holds on the server."""
+        """Stop the request if that is still possible, and release what it holds on the server."""
         pending.done = None
         if pending.sent:
             self.settle(Op.CANCEL, pending)
@@ -176,7 +176,7 @@ class OpenRequests:
     # A new connection
 
     def use(self, stream: Stream) -> None:
-        """Nothing is sent on it until `resend`."""
+        """Switch to a new connection. Nothing is sent on it until `resend`."""
         self.may_send = False
         self._stream = stream
         self._routes = Slots()
@@ -197,7 +197,7 @@ class OpenRequests:
         self._outbox = _Outbox(self._take_credit)
 
     def start_afresh(self, cause: str) -> list[tuple[Pending, Error]]:
-        """Line the requests up for a new session, and return those that depended on the old."""
+        """Queue the requests again for a new session. Returns those that must fail instead."""
         failed: list[tuple[Pending, Error]] = []
         everything = self.in_order()
         self.forget_all()
@@ -228,20 +228,20 @@ class OpenRequests:
 
 
 class _Outbox:
-    """The requests that are held back, for want of credit or of a connection.
+    """The requests that are held back, because they have no credit or no connection.
 
     Requests to one service leave in the order in which they were made. The exception is a request
-    that may wait on the server for as long as it likes, such as a `put` to a full queue. If its
-    lane has no credit it steps aside, or it would hold up the very request that ends the wait.
+    that may wait on the server indefinitely, such as a `put` to a full queue. If its lane has no
+    credit, it steps aside. Otherwise it could hold up the very request that would end the wait.
     """
 
     def __init__(self, take_credit: Callable[[Pending], bool]) -> None:
         self.held: dict[int, Pending] = {}
         self._take_credit = take_credit
         self._in_order: dict[Lane, _Line] = {}
-        """By service."""
+        """The requests that keep their order, by service."""
         self._aside: dict[Lane, _Line] = {}
-        """By lane."""
+        """The requests that have stepped aside, by lane."""
 
     def add(self, pending: Pending) -> None:
         self.held[pending.id] = pending
@@ -253,11 +253,14 @@ class _Outbox:
             _remove(self._aside, pending.lane, pending)
 
     def lanes(self) -> list[Lane]:
-        """With `release` for each of these, all that can go has gone."""
+        """The lanes to pass to `release`, in order to send everything that can go."""
         return [*self._aside, *(next(iter(line.values())).lane for line in self._in_order.values())]
 
     def release(self, lane: Lane) -> Iterator[Pending]:
-        """The requests that may go, now that this lane has changed. Each has taken its credit."""
+        """Yield the requests that can now go, after a change in this lane.
+
+        Each has taken credit.
+        """
         while (line := self._aside.get(lane)) and self._take_credit(next(iter(line.values()))):
             yield self._pop_first(line)
         service = _service(lane)
@@ -278,7 +281,7 @@ class _Outbox:
 
 
 def _service(lane: Lane) -> Lane:
-    """Such as `("queue", "episodes")`. The store is one service, whatever the request's name."""
+    """A lane's service, such as `("queue", "episodes")`. The whole store is one service."""
     op, name = lane
     kind = op.partition(".")[0]
     return kind, "" if kind == "store" else name

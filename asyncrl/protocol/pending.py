@@ -13,19 +13,19 @@ Done = Callable[[Any, Error | None], object]
 Place = tuple[Any, int, int]
 """Rows in shared memory: their slab, their offset, and their length.
 
-The slab keeps their bytes reserved, and its `memory` is the whole that the offset counts in.
+Holding the slab keeps the bytes reserved. The offset counts from the start of `slab.memory`.
 """
 
 
 class Pending:
-    """`done(result, error)` is called once, unless the request is cancelled."""
+    """One request. `done(result, error)` is called once, unless the request is cancelled."""
 
     id = 0
     sent = False
     since = 0.0
     """When it was submitted, by the session's clock."""
     tied = False
-    """It relies on a pin or a queue's slot, so it fails if the session ends."""
+    """Whether it relies on a pin or a queue's slot, and so must fail if the session ends."""
 
     def __init__(self, op: str, name: str, body: Frames, done: Done | None) -> None:
         self.lane: Lane = op, name
@@ -63,13 +63,13 @@ class PendingRows(Pending):
         self.size = len(route.options) + (rows[2] if type(rows) is tuple else len(rows))
 
     def copy(self) -> Self:
-        """As `copy.copy` does, which would show in the cost of a call."""
+        """A shallow copy. `copy.copy` is slow enough to show in the cost of a call."""
         duplicate = object.__new__(type(self))
         duplicate.__dict__.update(self.__dict__)
         return duplicate
 
     def pack(self, routes: Slots, acks: list[int], server_shares: bool) -> bytes:
-        """Its frame, for the connection that has these routes."""
+        """The message's frame, for the connection that has these routes."""
         flags = self.flags
         rows = self.body
         if self.shared and server_shares:

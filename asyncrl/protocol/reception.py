@@ -35,13 +35,13 @@ _CALL = bytes([CALL])
 
 
 class Owner(Protocol):
-    """Implemented by `server.frontend.Frontend`."""
+    """What does the I/O and the work. `server.frontend.Frontend` implements it."""
 
     def send(self, link: Any, frames: Frames) -> bool:
-        """False if the link is gone."""
+        """Send frames. Returns False if the link is gone."""
 
     def defer(self, function: Callable[[], None]) -> object:
-        """Run it once the work at hand has had the chance to send more."""
+        """Call `function` later, once the caller has had the chance to send more messages."""
 
     def introduce(self, link: Any) -> Introduction:
         """The fields of a welcome that only the owner knows."""
@@ -53,10 +53,10 @@ class Owner(Protocol):
         """How many requests to `name` a session may have open, whatever their size."""
 
     def run(self, record: Record, request: Request) -> None:
-        """Start the work. It ends with `reply` or `fail` on the session, unless it is stopped."""
+        """Start a request. Unless it is stopped, it ends with the session's `reply` or `fail`."""
 
     def infer(self, message: CallMessage) -> None:
-        """The same for a model call, which ends with `answer` or `fail`."""
+        """Start a model call. It ends with the session's `answer` or `fail`."""
 
 
 class Reception:
@@ -72,7 +72,7 @@ class Reception:
         self._closed = False
 
     def receive(self, link: Hashable, frames: Frames) -> None:
-        """Take what has arrived. A message that cannot be read at all closes its connection."""
+        """Handle frames from a link. A message that cannot be read at all closes the connection."""
         peer = self._peers.get(link)
         try:
             if peer is None:
@@ -94,7 +94,7 @@ class Reception:
                 session.peer.stream.send(encode_notice(Notice.SHARED))
 
     def silent_clients(self) -> list[str]:
-        """Those that have been silent for longer than the session timeout."""
+        """The clients that have been silent for longer than the session timeout."""
         return [
             name
             for name, sessions in self.clients.items()
@@ -111,7 +111,10 @@ class Reception:
                 peer.stream.send_ahead(frames)  # or they would pile up behind an unread reply
 
     def end_client(self, name: str, cause: str | None = None) -> None:
-        """With a cause, the client fails its requests. Otherwise it sends most of them again."""
+        """End a client's sessions.
+
+        With a cause, the client fails its requests. Without one, it sends most of them again.
+        """
         for session in self.clients.pop(name, {}).values():
             if peer := self._detach(session):
                 peer.stream.send_ahead(encode_notice(Notice.STRANGER, cause))
@@ -198,7 +201,7 @@ class Reception:
                 session.start(functools.partial(self._run, session, body), record)
 
     def _on_dropped(self, peer: Peer, dropped: Dropped) -> None:
-        """Refuse the request. Its acks and its definition still count."""
+        """Refuse a request that did not fit in memory. Its acks and its definition still count."""
         refusal = RequestError(no_memory("the server", f"a request of {dropped.size:,} bytes"))
         if dropped.head[:1] == _CALL:
             self._on_call(peer, dropped.head, refusal)
@@ -208,7 +211,10 @@ class Reception:
             self._refuse(peer, header.id, refusal)
 
     def _admit(self, peer: Peer, record: Record) -> bool:
-        """Keep the record of a new request. One that is not new gets its reply again."""
+        """Record a request, and return whether to run it.
+
+        A repeated request gets its reply again.
+        """
         session = peer.session
         lane = record.lane
         if known := session.records.get(record.id):
@@ -310,7 +316,7 @@ class Reception:
         return peer
 
     def _detach(self, session: Session) -> Peer | None:
-        """Part the session from its connection. It lives on until it times out."""
+        """Separate the session from its connection. The session lives on until it times out."""
         peer = session.peer
         session.peer = None
         if peer:

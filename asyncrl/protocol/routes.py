@@ -1,7 +1,7 @@
-"""Routes: what the rows of a call have in common, said once for each connection.
+"""Routes: what the rows of a call have in common, sent only once on each connection.
 
 The first frame that uses a route carries its definition, and puts it in a numbered slot of the
-receiver's table. Later frames give only the number. The layouts of answers go the same way.
+receiver's table. Later frames give only the number. The layouts of answers are sent the same way.
 """
 
 import functools
@@ -23,7 +23,7 @@ _LONGEST_KEPT = 4096  # bytes of a definition. A longer one uses slot 0, and is 
 
 
 class Route:
-    """`options` are the unstacked keyword arguments, packed. Each row is `(args, kwargs)`."""
+    """A key, a method, packed `options` and a plan for rows. Each row is `(args, kwargs)`."""
 
     __slots__ = ("definition", "key", "keywords", "lane", "method", "options", "plan")
 
@@ -35,7 +35,7 @@ class Route:
         self.lane = Op.INFER.value, key
         self.definition: bytes = msgpack.packb([key, method, options, plan.description])
         self.keywords = _keywords_of(plan.layout)
-        """Their layout. They are stacked even where the other arguments are collated."""
+        """The layout of the keyword arguments, which are stacked even if the rest are collated."""
 
 
 def _keywords_of(layout: Layout) -> Layout:
@@ -49,7 +49,7 @@ route_for = functools.lru_cache(maxsize=1024)(Route)
 
 
 def read_route(definition: Any, depth: int) -> Route:
-    """`depth` is the limit for the arguments' nests."""
+    """Parse a route's definition. `depth` limits how deep the arguments may nest."""
     try:
         fields = unpack(definition)
     except (ValueError, TypeError, LookupError):
@@ -62,10 +62,10 @@ def read_route(definition: Any, depth: int) -> Route:
 
 
 class Slots(dict[bytes, tuple[int, bytes]]):
-    """The sender's copy of the receiver's table. When that is full, it starts afresh.
+    """The sender's copy of the receiver's table. When the table is full, it is cleared.
 
-    `slots[definition]` is the slot to name, and what to send with it: nothing, if the receiver has
-    the definition already.
+    `slots[definition]` gives the slot's number, and the bytes to send with it. Those are empty if
+    the receiver has the definition already.
     """
 
     def __missing__(self, definition: bytes) -> tuple[int, bytes]:
@@ -79,7 +79,7 @@ class Slots(dict[bytes, tuple[int, bytes]]):
 
 
 class Table(dict[int, T]):
-    """The receiver's table, by slot. A definition that is refused fails each frame naming it."""
+    """The receiver's table, by slot. If a definition is refused, each frame that uses it fails."""
 
     def __init__(self, read: Callable[[Any], T]) -> None:
         self._read = read

@@ -36,9 +36,9 @@ class Record:
     """One request. It is kept so that a request that is sent again is not run again."""
 
     over = False
-    """It has its reply, or no one waits for one."""
+    """Whether the request has its reply, or no one waits for one."""
     stop: Callable[[Any], object] | None = None
-    """While it is at work: takes the record, and ends that work."""
+    """While the request is running: a function that takes the record, and stops the work."""
     reply: Frames | None = None
     reply_bytes = 0
     sent_on: int | None = None
@@ -49,7 +49,7 @@ class Record:
         self.id = number
         self.lane = lane
         self.size = size
-        """In bytes, as credit counts them."""
+        """The request's bytes, as credit counts them."""
 
 
 class CallMessage(Record):
@@ -67,25 +67,25 @@ class CallMessage(Record):
 
     # The key's batcher fills these in.
     bucket: tuple[Hashable, Any]
-    """What its rows are like, and its version. Only rows of one bucket can share a batch."""
+    """The rows' kind, and their version. Only rows of one bucket can share a batch."""
     arrived: float
     due: bool = False
-    """`min_batch` must not hold it back."""
+    """Whether it must run without waiting for `min_batch`."""
     taken = 0
     """How many of its rows have left the backlog."""
     version: Any = None
-    """The version that it holds, if it must run on one."""
+    """The version that its rows must run on, if any. The message has a hold on it."""
     answered: dict[int, Part] | None = None
-    """By their first row, while it has some parts and not all."""
+    """The parts of an unfinished answer, by their first row."""
     answered_rows = 0
     answered_bytes = 0
     withdrawn: frozenset[int] = frozenset()
     """Rows whose callers have left."""
 
     def add_part(self, start: int, part: Part) -> list[Part]:
-        """Keep the part that begins at row `start`. Returns the answer, or none of it yet.
+        """Keep the part that begins at row `start`. Returns all the parts once they are there.
 
-        An answer that grows too large before its last part fails as a whole.
+        Until then it returns an empty list. An answer that grows too large fails as a whole.
         """
         self.answered = self.answered or {}
         self.answered[start] = part
@@ -133,11 +133,11 @@ class Peer:
     routes: Table[Route]
     layouts: Slots
     repeated_bytes: int = 0
-    """Of the replies that it has been sent more than once."""
+    """The bytes of the replies that this connection has been sent more than once."""
 
 
 class Session:
-    """`evict(cause)` ends all of the client's sessions, and fails its requests with that cause."""
+    """One channel of one client. `evict(cause)` ends all the client's sessions with that error."""
 
     def __init__(
         self, client: str, channel: str, limits: Limits, evict: Callable[[str], object]
@@ -148,23 +148,26 @@ class Session:
         self.peer: Peer | None = None
         self.heard = 0.0
         self.attempt = 0
-        """Counts the client's connections, so that a late hello on an old one is ignored."""
+        """Counts the client's connections, so that a late hello from an old one is ignored."""
         self.known = False
-        """The client has spoken after a welcome, so it knows that this session is a new one."""
+        """Whether the client has sent anything after a welcome, and so knows of this session."""
         self.ended = False
         self.commits = False
-        """It has sent a commit, so what it publishes enters checkpoints only with its next."""
+        """Whether the client has ever committed.
+
+        If so, checkpoints take only committed versions.
+        """
         self.memory: memoryview | None = None
-        """What the client shares, for large rows."""
+        """The client's shared memory, for large rows."""
         self.credit = Credit(limits.credit_bytes)
         self.records: dict[int, Record] = {}
         self.is_behind = False
-        """Its unread replies are over their budget."""
+        """Whether its unread replies are over their budget."""
         self.unfinished_bytes = 0
-        """Of the answers that have some of their parts, and not all."""
+        """The bytes of the answers that still lack some parts."""
         self._evict = evict
         self._unread_bytes = 0
-        """Of the replies that the client has not acknowledged."""
+        """The bytes of the replies that the client has not acknowledged."""
         self._unread_budget = _UNREAD_BUDGETS * limits.credit_bytes
         self._postponed: OrderedDict[Record, Callable[[Any], None]] = OrderedDict()
         self._holds: dict[int, Callable[[bool], object]] = {}
@@ -195,18 +198,18 @@ class Session:
             )
 
     def guard(self, function: Callable[..., object], *args: Any) -> None:
-        """Call a function that sends."""
+        """Call a function that sends, and handle its running out of memory."""
         try:
             function(*args)
         except MemoryError:
             self.on_no_memory()
 
     def on_no_memory(self) -> None:
-        """In the middle of sending or receiving, any request may have been lost, so all fail."""
+        """Fail all requests. Memory ran out mid-message, so any of them may have been lost."""
         self._evict(no_memory("the server", "a message"))
 
     def forget(self, numbers: Iterable[int]) -> None:
-        """The client has these replies, or no longer waits for them."""
+        """Drop these records. The client has their replies, or no longer waits for them."""
         for number in numbers:
             if record := self.records.pop(number, None):
                 self.credit.give_back(record.lane, record.size)
@@ -219,7 +222,7 @@ class Session:
             self._catch_up()
 
     def reply(self, record: Record, result: Nest) -> None:
-        """`result` must not change afterwards."""
+        """Send a request's result, which must not change afterwards."""
         try:
             record.reply = encode_notice(Notice.RESULT, result, record.id)
         except Exception as error:
@@ -245,7 +248,7 @@ class Session:
         self._finish(message, size)
 
     def send_again(self, record: Record) -> None:
-        """Answer a repeated id. A connection that has had the reply gets only so many copies."""
+        """Answer a repeated id. Copies on one connection are limited, to bound their memory."""
         if not (self.peer and record.over):
             return
         if record.sent_on == self.attempt:
@@ -255,11 +258,11 @@ class Session:
         self._send(record, record.reply_bytes)
 
     def hold(self, number: int, settle: Callable[[bool], object]) -> None:
-        """Tie something to a request. `settle(confirmed)` is called once."""
+        """Give a request a hold. `settle(confirmed)` is called once, when the hold ends."""
         self._holds[number] = settle
 
     def check_unheld(self, number: int) -> None:
-        """A second hold of one id would replace the first, which nothing could then release."""
+        """Refuse an id that has a hold. A second hold would replace the first, and leak it."""
         if number in self._holds:
             raise RequestError(f"the id {number} still names a hold; give each request a new id")
 
@@ -289,7 +292,7 @@ class Session:
             settle(False)
 
     def _catch_up(self) -> None:
-        """Start the postponed requests in order, until none is left or it is behind again."""
+        """Start the postponed requests in order, until none is left or the session is behind again."""
         self.is_behind = False
         while self._postponed and not self.is_behind:
             record, run = self._postponed.popitem(last=False)
@@ -315,7 +318,7 @@ class Session:
         self.guard(self._send, record, size)
 
     def _send(self, record: Record, size: int) -> None:
-        """A peer that has gone gets the reply when it asks again."""
+        """Send the reply. If the connection has gone, the client will ask for it again."""
         if (peer := self.peer) is None:
             return
         record.sent_on = self.attempt
@@ -333,7 +336,7 @@ class Session:
 
 @dataclass(slots=True)
 class Request:
-    """What a service is given."""
+    """A decoded request, as a service gets it."""
 
     session: Session
     id: int
@@ -351,5 +354,8 @@ class Request:
         return bodies.read(kind, self.body, f"the request {self.op}")
 
     def hold(self, settle: Callable[[bool], object]) -> None:
-        """`settle(confirmed)` is called once: at a confirm, a cancel, or the session's end."""
+        """Give the request a hold. `settle(confirmed)` is called once, when the hold ends.
+
+        A hold ends at a confirm, at a cancel, or with the session.
+        """
         self.session.hold(self.id, settle)

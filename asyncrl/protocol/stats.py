@@ -9,13 +9,16 @@ import msgspec
 class KeyStats(msgspec.Struct, frozen=True, kw_only=True):
     version: int
     versions: list[int]
-    """Those that are loaded: the newest, and any that a pin or a batch holds."""
+    """The versions that are loaded: the newest, and any that a pin or a batch holds."""
     max_batch: int
-    """Lower than it was bound with, for a while after a batch has run out of memory."""
+    """For a while after a batch has run out of memory, this is lower than the bound value."""
     min_batch: int
     max_wait: float | None
     inline: bool = False
-    """Its batches run on the server's loop, so `loop_seconds` includes `forward_seconds`."""
+    """Whether batches run on the server's loop.
+
+    If so, `loop_seconds` has `forward_seconds` in it.
+    """
     device: str = ""
     """Where its batches run. Empty before the first, and for a model without `passes`."""
     paths: dict[str, int]
@@ -24,12 +27,12 @@ class KeyStats(msgspec.Struct, frozen=True, kw_only=True):
     batches: int
     forward_seconds: float
     wait_seconds: float
-    """Summed over the rows."""
+    """The time that rows waited for their batch, summed over the rows."""
     waiting_rows: int
     busy_seconds_now: float = 0.0
-    """How long the oldest forward pass that has not returned has run, or 0.0 if there is none.
+    """How long the oldest running forward pass has run, or 0.0 if there is none.
 
-    One that was given up counts too, until a later batch has ended.
+    A batch that was given up counts too, until a later batch has ended.
     """
 
 
@@ -68,7 +71,7 @@ class ServerStats(msgspec.Struct, frozen=True, kw_only=True):
     address: str
     seconds: float
     loop_seconds: float
-    """In which its loop computed, or waited for a core."""
+    """The time in which the server's loop computed, or waited for a core."""
     clients: int
     keys: dict[str, KeyStats]
     queues: dict[str, QueueStats]

@@ -4,9 +4,11 @@ Each send wakes three threads, which costs more than a small message's own work.
 that are not urgent wait until the end of the loop's turn, and leave together as one *bundle*.
 
 A large message leaves as a `start`, which has the sizes of its frames, and then as *pieces*. The
-receiver answers each of these with `more`, and only two may be unanswered. That bounds what is on
-the wire, and lets a ping pass. Later messages wait behind it, so all arrive in the order in which
-they were sent. A receiver that has no memory for one keeps only its head, which says whose it was.
+receiver answers each of these with `more`, and only two may be unanswered. That bounds the bytes on
+the wire, and lets a ping pass. Later messages wait behind the large one, so all arrive in order.
+
+If the receiver has no memory for a large message, it keeps only the head, to know which request to
+fail.
 """
 
 import mmap
@@ -28,7 +30,7 @@ _BUNDLE, _START, _PIECE, _MORE = (Header(k).pack() for k in ("bundle", "start", 
 
 
 class Dropped(Exception):
-    """A large message has come, and there was no memory for it. The stream is still sound."""
+    """There was no memory for a large message. The stream can still be used."""
 
     def __init__(self, head: Frame, size: int) -> None:
         self.head = head
@@ -66,7 +68,7 @@ class Stream:
         self._bytes_to_drop = 0
 
     def send(self, message: Frames, *, urgent: bool = True) -> None:
-        """One that is not `urgent` waits for others to share a bundle with."""
+        """Send a message. Unless it is `urgent`, it waits for others to share a bundle with."""
         size = frame_bytes(message)
         if urgent or size + self._bundle_bytes > _BUNDLE_BYTES:
             self.flush()
@@ -82,20 +84,20 @@ class Stream:
                 self._defer(self.flush)
 
     def send_frame(self, frame: bytes) -> None:
-        """`send`, for a message of one frame."""
+        """A quicker `send`, for a message of one frame."""
         if self._bundle or self._outgoing or len(frame) > PIECE_BYTES:
             self.send([frame])
         else:
             self._transmit([frame])
 
     def send_chunks(self, chunks: Frames) -> None:
-        """`send`, for a large message of one frame that has not been joined."""
+        """Send a large message of one frame, without first joining its chunks."""
         self.flush()
         self._outgoing.append(_pieces([frame_bytes(chunks)], chunks))
         self._send_queued()
 
     def send_ahead(self, message: Frames) -> None:
-        """For a message that does not wait for a large one, such as news of the connection."""
+        """Send a message ahead of any large one that is under way. It is for pings and the like."""
         self.flush()
         self._transmit(message)
 
@@ -206,7 +208,7 @@ def _unbundle(frame: Frame) -> list[Frames]:
 
 
 def _pieces(sizes: list[int], contents: Frames) -> Iterator[Frames]:
-    """`contents` fill frames of these sizes, and each lies within one."""
+    """The `start` and the pieces of a message. Each of `contents` lies within one frame."""
     yield [_START, *encode(sizes)]
     piece: Frames = [_PIECE]
     room = PIECE_BYTES

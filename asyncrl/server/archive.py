@@ -35,7 +35,7 @@ class Archive:
         self._keep = keep
         self.restored_from: Path | None = None
         self.unclaimed = Checkpoint({}, {}, {})
-        """What was restored and is not bound yet. It goes into new checkpoints too."""
+        """The restored keys and replays that are not bound yet. New checkpoints keep them."""
         self.hooks: list[Callable[[dict[str, Nest]], object]] = []
         self._versions = DurableCounter()
         self._lock: int | None = None
@@ -106,7 +106,7 @@ class Archive:
         store: Mapping[str, Nest],
         name: str | None,
     ) -> str:
-        """Fix the state of this moment, then write it while calls go on. Call it when `idle`."""
+        """Capture the current state, and write it while calls go on. Await `idle` first."""
         assert self.directory is not None
         store = dict(store)
         for hook in self.hooks:

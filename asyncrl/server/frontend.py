@@ -53,7 +53,7 @@ class Frontend(Owner):
         return listener.address
 
     def announce(self, service: str, name: str, number: int) -> None:
-        """Tell subscribers of a change. They may miss it, so it is never the only way to know."""
+        """Tell subscribers of a change. Announcements can be lost, so clients also poll."""
         frames = [topic(service, name), *encode([self.reception.epoch, number])]
         for listener in self._listeners:
             listener.announce(frames)
@@ -63,7 +63,7 @@ class Frontend(Owner):
         self.reception.notify_all(Notice.CATALOG, catalog, Channel.CALLS)
 
     def is_connected(self, client: str) -> bool:
-        """A send to a peer whose process has died fails, and that detaches it."""
+        """Test by sending. A send to a dead process fails, which detaches its peer."""
         for peer in self.reception.peers_of(client):
             peer.stream.send_ahead(encode_notice(Notice.PONG))
         return bool(self.reception.peers_of(client))
@@ -104,12 +104,11 @@ class Frontend(Owner):
 
     def introduce(self, link: _Link) -> Introduction:
         listener, _ = link
+        receiver = None if listener.address.in_process else self._memory_receiver
         return Introduction(
             broadcast=str(listener.broadcast),
             catalog=self.services.catalog(),
-            door=self._memory_receiver.name
-            if self._memory_receiver and not listener.address.in_process
-            else None,
+            door=receiver.name if receiver else None,
             identity=self.identity,
         )
 

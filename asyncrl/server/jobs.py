@@ -40,7 +40,7 @@ class Jobs:
         return JobsStats(waiting=waiting, leased=len(self._pool.tasks) - waiting)
 
     def announce(self) -> None:
-        """Once for all the changes of this turn of the loop."""
+        """Announce how many tasks wait, once for all the changes in this turn of the loop."""
 
         def send() -> None:
             self._announcing = False

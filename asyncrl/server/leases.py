@@ -1,12 +1,12 @@
 """Which task a worker gets, and when a task is given up.
 
 A *lease* is one attempt at a task by one worker. The attempt fails if the worker is lost or takes
-too long. The task then waits again, ahead of new ones, until it has used all its attempts.
+too long. The task then waits again, ahead of new tasks, until it has used all its attempts.
 
-A task that kills its worker takes that worker's other tasks with it, and nothing shows which one
-was the cause. So each of them becomes a *suspect*. A suspect's last attempt is isolated: it shares
-its worker with no other suspect, and with no task that is leased later. This way the harmless ones
-are not given up together with the one that kills.
+A task that kills its worker also fails that worker's other tasks, and nothing shows which was the
+cause. So each of them becomes a *suspect*. A suspect's last attempt is isolated: it shares its
+worker with no other suspect, and with no task that is leased later. So harmless tasks are not given
+up together with the one that kills.
 """
 
 from collections import OrderedDict
@@ -23,7 +23,7 @@ class Task(Generic[T]):
     attempts: int
     failures: int = 0
     suspect: bool = False
-    """A worker died while holding it."""
+    """Whether a worker has died while it had this task."""
     leases: "set[Lease[T]]" = field(default_factory=set)
 
     @property
@@ -36,7 +36,7 @@ class Lease(Generic[T]):
     task: Task[T]
     worker: Hashable
     overdue: bool = False
-    """Its attempt has been counted as failed. Its result still counts if it is the first."""
+    """Whether the attempt has been counted as failed. Its result still counts if it comes first."""
 
 
 class TaskPool(Generic[T]):
@@ -47,7 +47,7 @@ class TaskPool(Generic[T]):
         self._new: OrderedDict[Task[T], None] = OrderedDict()
         self._retries: OrderedDict[Task[T], None] = OrderedDict()
         self._suspect_leases: dict[Hashable, set[Lease[T]]] = {}
-        """By worker."""
+        """The leases of suspects, by worker."""
 
     def waiting(self) -> int:
         return len(self._new) + len(self._retries)

@@ -17,9 +17,9 @@ from asyncrl.protocol.server_session import Request, Session
 from asyncrl.protocol.stats import QueueStats
 
 _Entry = tuple[int, Nest]
-"""An item, after its place in the order of arrival."""
+"""An item's number in the order of arrival, and the item."""
 _Line = OrderedDict[asyncio.Future[Nest], tuple[Request, Callable[[Request], Nest]]]
-"""Requests that wait, each with what gives its result when its turn comes."""
+"""The requests that wait, each with the function that serves it when its turn comes."""
 
 
 class Queue:

@@ -33,7 +33,7 @@ _COPIED_BYTES = 64 << 20  # A checkpoint copies a replay up to this size, and pa
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Job:
+class _Work:
     op: str
     run: Callable[[], Nest]
     size: int = 0
@@ -41,7 +41,7 @@ class _Job:
     n: int = 0
     """How many items a sample draws."""
     steps: int = 1
-    """In each of a sample's windows."""
+    """The steps in each window of a sample."""
     needed: int = 0
     """How many items the replay must hold for a sample."""
     future: asyncio.Future[Nest] = dataclasses.field(default_factory=asyncio.Future)
@@ -52,10 +52,10 @@ class ServedReplay:
         self.replay = replay
         self._message_bytes = message_bytes
         self._ratio = Ratio(inserts=len(replay))
-        self._arrived: deque[_Job] = deque()
-        """Requests that came while a thread was at work."""
-        self._adds: OrderedDict[_Job, None] = OrderedDict()
-        self._samples: dict[_Job, None] = {}
+        self._arrived: deque[_Work] = deque()
+        """Requests that came while a thread was running another."""
+        self._adds: OrderedDict[_Work, None] = OrderedDict()
+        self._samples: dict[_Work, None] = {}
         self._is_busy = False
         self._adds_paused = False
 
@@ -71,16 +71,16 @@ class ServedReplay:
         )
 
     def size(self, request: Request) -> asyncio.Future[Nest]:
-        return self._submit(_Job(request.op, self.replay.size))
+        return self._submit(_Work(request.op, self.replay.size))
 
     def prioritize(self, request: Request) -> asyncio.Future[Nest]:
         body = request.read(ReplayPrioritize)
         run = functools.partial(self.replay.prioritize, body.ids, body.priorities)
-        return self._submit(_Job(request.op, run, request.size))
+        return self._submit(_Work(request.op, run, request.size))
 
     def add(self, request: Request) -> asyncio.Future[Nest]:
         run = functools.partial(self._add, request.read(ReplayAdd))
-        return self._submit(_Job(request.op, run, request.size))
+        return self._submit(_Work(request.op, run, request.size))
 
     def sample(self, request: Request) -> asyncio.Future[Nest]:
         body = request.read(ReplaySample)
@@ -90,7 +90,7 @@ class ServedReplay:
         self.replay.storage.check_sample(n, steps, self._message_bytes)
         self._ratio.note_request(n, needed)
         run = functools.partial(self._sample, body, n, steps)
-        return self._submit(_Job(request.op, run, n=n, steps=steps, needed=needed))
+        return self._submit(_Work(request.op, run, n=n, steps=steps, needed=needed))
 
     def restore(self, state: dict[str, Any], consume: bool) -> None:
         ratio = Ratio(**state["ratio"])
@@ -98,7 +98,10 @@ class ServedReplay:
         self._ratio = ratio
 
     def state(self) -> dict[str, Any]:
-        """No thread may be at work, as on a serial loop. Adds change a large replay's state."""
+        """The replay's state, for a checkpoint. Call it only while no thread is using the replay.
+
+        A large replay is not copied, so a later add would change the state.
+        """
         state = self.replay.state_dict(as_bytes=True) | {"ratio": dataclasses.asdict(self._ratio)}
         if self.replay.nbytes <= _COPIED_BYTES:
             state["batches"] = map_leaves(lambda view: view.copy(), state["batches"])
@@ -106,12 +109,12 @@ class ServedReplay:
 
     @contextmanager
     def saved(self) -> Iterator[asyncio.Future[Nest]]:
-        """The state after the requests that have come. It stays so until the context ends."""
-        job = _Job(Op.CHECKPOINT, self.state)
+        """A future of the state after all earlier requests. It stays valid inside the context."""
+        work = _Work(Op.CHECKPOINT, self.state)
         try:
-            yield self._submit(job)
+            yield self._submit(work)
         finally:
-            job.future.cancel()
+            work.future.cancel()
             self._adds_paused = False
             self._advance()
 
@@ -144,69 +147,69 @@ class ServedReplay:
 
     # Whose turn it is
 
-    def _submit(self, job: _Job) -> asyncio.Future[Nest]:
-        self._arrived.append(job)
+    def _submit(self, work: _Work) -> asyncio.Future[Nest]:
+        self._arrived.append(work)
         self._advance()
-        if not job.future.done():
-            job.future.add_done_callback(lambda _: self._forget(job))
-        return job.future
+        if not work.future.done():
+            work.future.add_done_callback(lambda _: self._forget(work))
+        return work.future
 
-    def _forget(self, job: _Job) -> None:
-        self._adds.pop(job, None)
-        self._samples.pop(job, None)
+    def _forget(self, work: _Work) -> None:
+        self._adds.pop(work, None)
+        self._samples.pop(work, None)
 
     def _advance(self) -> None:
         while not self._is_busy:
-            if job := self._next_waiting():
-                self._start(job)
+            if work := self._next_waiting():
+                self._start(work)
             elif self._arrived:
                 self._admit(self._arrived.popleft())
             else:
                 return
 
-    def _admit(self, job: _Job) -> None:
-        if job.future.done():
+    def _admit(self, work: _Work) -> None:
+        if work.future.done():
             return
-        if job.op == Op.REPLAY_ADD:
-            self._adds[job] = None
-        elif job.op == Op.REPLAY_SAMPLE:
-            self._samples[job] = None
+        if work.op == Op.REPLAY_ADD:
+            self._adds[work] = None
+        elif work.op == Op.REPLAY_SAMPLE:
+            self._samples[work] = None
         else:
-            self._start(job)
+            self._start(work)
 
-    def _next_waiting(self) -> _Job | None:
+    def _next_waiting(self) -> _Work | None:
         ratio = self.replay.samples_per_insert
         size = len(self.replay)
-        for job in self._samples:
-            if size >= job.needed and (not ratio or self._ratio.may_sample(ratio, job.n)):
-                del self._samples[job]
-                return job
+        for work in self._samples:
+            if size >= work.needed and (not ratio or self._ratio.may_sample(ratio, work.n)):
+                del self._samples[work]
+                return work
         if not self._adds or self._adds_paused:
             return None
         if ratio and not self._ratio.may_add(ratio, size, self.replay.capacity):
             return None
-        job, _ = self._adds.popitem(last=False)
-        return job
+        work, _ = self._adds.popitem(last=False)
+        return work
 
-    def _start(self, job: _Job) -> None:
-        if job.future.done():
+    def _start(self, work: _Work) -> None:
+        if work.future.done():
             return
-        if job.op == Op.CHECKPOINT and self.replay.nbytes > _COPIED_BYTES:
+        if work.op == Op.CHECKPOINT and self.replay.nbytes > _COPIED_BYTES:
             self._adds_paused = True
-        if self._bytes_moved(job) <= _LOOP_BYTES:
-            resolve(job.future, *outcome_of(job.run))
+        if self._bytes_moved(work) <= _LOOP_BYTES:
+            resolve(work.future, *outcome_of(work.run))
             return
         self._is_busy = True
         thread = Threads("replay")
-        thread.start(job.run, functools.partial(self._on_thread_done, job))
+        thread.start(work.run, functools.partial(self._on_thread_done, work))
         thread.dismiss()
 
-    def _bytes_moved(self, job: _Job) -> int:
-        if job.op == Op.REPLAY_SAMPLE:
-            return self.replay.storage.sample_bytes(job.n, job.steps)
-        return self.replay.nbytes if job.op == Op.CHECKPOINT else job.size
+    def _bytes_moved(self, work: _Work) -> int:
+        if work.op == Op.REPLAY_SAMPLE:
+            return self.replay.storage.sample_bytes(work.n, work.steps)
+        return self.replay.nbytes if work.op == Op.CHECKPOINT else work.size
 
-    def _on_thread_done(self, job: _Job, result: Nest, error: Exception | None) -> None:
-        resolve(job.future, result, error)
+    def _on_thread_done(self, work: _Work, result: Nest, error: Exception | None) -> None:
+        resolve(work.future, result, error)
         self._is_busy = False
         self._advance()

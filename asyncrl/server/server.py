@@ -1,4 +1,4 @@
-"""The public face of a server."""
+"""`Server` and `serve_blocking`: binding models and services, and starting and stopping them."""
 
 import asyncio
 import contextlib
@@ -45,13 +45,17 @@ _PRIMARY_SECONDS = 30.0  # for which a replica's request waits while its primary
 class Server:
     """Serves models, functions, queues, replays, jobs and a store, as an async context manager.
 
-    Without an `address`, only clients in this process can reach it. One beyond loopback needs
-    a `secret`, which by default comes from the environment. `directory` is where
-    checkpoints go, and the server starts from the last one there. With `follow`, it is a replica
-    whose models take their weights from that server. `broadcast` fixes the address of the second
-    socket, for firewalls. A client that is silent for `session_timeout` seconds loses its pins
-    and reserved items. With `trained`, it serves that checkpoint's weights, and takes no others.
-    `identity` tells it from other servers that may come to its address; see `Client.stay_with`.
+    Without an `address`, only clients in this process can reach it. An address beyond loopback
+    needs a `secret`, which by default comes from the environment. `broadcast` fixes the address of
+    the second socket, for firewalls. A client that is silent for `session_timeout` seconds loses
+    its pins and reserved items.
+
+    The weights may come from one of three places. With `directory`, the server starts from the last
+    checkpoint there, and writes new ones there. With `follow`, it is a replica whose models take
+    their weights from that server. With `trained`, it serves that checkpoint's weights, and refuses
+    publishes.
+
+    `identity` is a name that stays the same across restarts; see `Client.stay_with`.
     """
 
     def __init__(

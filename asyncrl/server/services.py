@@ -39,12 +39,12 @@ _ON_REPLICAS = ("server", "model", "function")
 class Services:
     announce: Callable[[str, str, int], None]
     clients: Mapping[str, object]
-    """The `Frontend` sets these two."""
+    """The `Frontend` sets `announce` and `clients`."""
 
     def __init__(self, archive: Archive, limits: Limits, primary_address: str | None) -> None:
         self.address = ""
         self.read_only_clients: dict[str, str] = {}
-        """Those that may no longer publish, commit or take checkpoints, each with the reason."""
+        """The clients that may no longer publish, commit or take checkpoints, with the reason."""
         self.keys: dict[str, Key] = {}
         self.functions: dict[str, Function] = {}
         self.queues: dict[str, Queue] = {}
@@ -64,7 +64,7 @@ class Services:
         }
 
     def answer(self, request: Request, name: str) -> Any:
-        """A nest that nothing will change, or an awaitable of one."""
+        """Run a request. Returns a nest that nothing will change, or an awaitable of one."""
         if request.op == Op.PUBLISH:
             self._check_may_write(request.session.client)
         return self._handler(request.op, name)(request)
@@ -88,7 +88,7 @@ class Services:
         return getattr(self._named[service][name], action)
 
     def _sweep_jobs(self) -> None:
-        """Drop the idle names each time that their number has doubled."""
+        """Drop the idle job lists, each time that the number of lists has doubled."""
         if len(self.jobs) > self._sweep_at:
             for idle in [name for name, jobs in self.jobs.items() if jobs.idle]:
                 del self.jobs[idle]

@@ -1,4 +1,4 @@
-"""One client, as its server's owner sees it."""
+"""A handle with which a server's owner watches one client, or ends its session."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ _PROBE_SECONDS = 0.02
 
 
 class SessionHandle:
-    """Made by `server.session(client.id)`. The client need not be there."""
+    """Made by `server.session(client.id)`. The client need not be connected."""
 
     def __init__(self, frontend: Frontend, client: str) -> None:
         self.id = client
@@ -18,7 +18,7 @@ class SessionHandle:
         return "<SessionHandle>"
 
     def is_connected(self) -> bool:
-        """False as soon as its process has died, long before its session times out."""
+        """False as soon as the client's process has died, long before its session times out."""
         return self._frontend.is_connected(self.id)
 
     async def wait_disconnected(self) -> None:
@@ -27,7 +27,7 @@ class SessionHandle:
             await asyncio.sleep(_PROBE_SECONDS)
 
     def waiting(self) -> set[tuple[str, str]] | None:
-        """The kind and the name of its requests that have no reply. None if it has no session."""
+        """The kind and name of each request that has no reply. None if there is no session."""
         sessions = self._frontend.reception.clients.get(self.id)
         if not sessions:
             return None

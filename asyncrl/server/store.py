@@ -19,7 +19,7 @@ _ENTRY_BYTES = 192  # a key's size, and its places in tables that may be a third
 class Store:
     def __init__(self, max_bytes: int) -> None:
         self.values: dict[str, Nest] = {}
-        """They are replaced, and never changed in place, so a shallow copy is a snapshot."""
+        """Values are replaced and never changed in place, so a shallow copy is a snapshot."""
         self._sizes: dict[str, int] = {}
         self._bytes = 0
         self._max_bytes = max_bytes
@@ -29,7 +29,7 @@ class Store:
         return StoreStats(keys=len(self.values), bytes=self._bytes)
 
     def set_all(self, changes: Mapping[str, Nest], *, limited: bool = True) -> None:
-        """Set every key, or none. A checkpoint's values are in memory already, so not `limited`."""
+        """Set every key, or none. Restoring a checkpoint is not `limited` by `store_bytes`."""
         for key in changes:
             _check_key(key)
         sizes = {key: _ENTRY_BYTES + footprint(key) + footprint(changes[key]) for key in changes}
@@ -122,7 +122,7 @@ _SHARED_BUFFER_BYTES = 8192  # ZeroMQ leaves smaller frames in a buffer of this 
 
 
 def footprint(nest: Nest) -> int:
-    """In bytes, for a plain nest. A string that several places share counts for each."""
+    """The bytes that a nest takes. A string that is used in several places counts each time."""
     kind = type(nest)
     if nest is None or kind is bool or (kind is int and -5 <= nest <= 256):
         return 0  # Python has one of each.

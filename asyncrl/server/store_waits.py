@@ -38,7 +38,7 @@ class Waits(Generic[T]):
         """Every waiter, with its packed condition, or None if it is in the heap."""
         self._groups: dict[bytes, _Group[T]] = {}
         self._heap: list[_Threshold[T]] = []
-        """Waiters that have left stay in it until it is rebuilt."""
+        """The `at_least` waits. Waiters that have left stay in the heap until it is rebuilt."""
         self._numbers = itertools.count()
 
     def __len__(self) -> int:
@@ -90,7 +90,7 @@ def is_number(value: object) -> bool:
 
 
 def _exact(number: Any) -> Any:
-    """As a Python number, which compares with any integer. NumPy's numbers overflow."""
+    """Convert to a Python number. Comparing a NumPy number with a huge integer overflows."""
     if isinstance(number, np.floating):
         return float(number)  # `item` would leave a long double as it is.
     return number.item() if isinstance(number, np.generic) else number

@@ -1,8 +1,9 @@
 """Which waiting rows make the next batch.
 
-Rows can share a batch if they are in one *bucket*. Clients take turns to choose the bucket, and
-each client's buckets take turns too, so that neither a flood nor many shapes can starve a caller.
-A bucket that `min_batch` holds back gives up its turns until it gets more rows or its time is up.
+Rows that can share a batch, such as those of one shape and version, are in one *bucket*. Clients
+take turns to choose the bucket, and each client's buckets take turns too. So no caller can be
+starved, either by a flood of calls or by many shapes. A bucket that has fewer than `min_batch` rows
+gives up its turns, until it gets more rows or `max_wait` has passed.
 """
 
 import heapq
@@ -11,12 +12,18 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from asyncrl.errors import ConfigError
 from asyncrl.protocol.server_session import CallMessage, Session
 
-Span = tuple[CallMessage, int, int]
-"""A call, and the start and stop of some of its rows."""
+
+class Span(NamedTuple):
+    """The rows `start:stop` of one message."""
+
+    message: CallMessage
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -65,12 +72,12 @@ class Backlog:
     def __init__(self) -> None:
         self.rows = 0
         self._new: list[CallMessage] = []
-        """Not yet sorted into buckets. Most often they are the next batch, and never are."""
+        """Calls that are not sorted into buckets yet. Usually they all make the next batch."""
         self._buckets: dict[Hashable, _Bucket] = {}
         self._turns: OrderedDict[Session, OrderedDict[_Bucket, None]] = OrderedDict()
-        """The clients in the order of their turns, each with its buckets in the order of theirs."""
+        """The clients, in the order of their turns. Each has its buckets, also in turn order."""
         self._alarms: list[tuple[float, int, _Bucket]] = []
-        """A heap of the buckets that are held back: when each is due, a tie-breaker, and it."""
+        """A heap of (due time, tie-breaker, bucket), for buckets that `min_batch` holds back."""
         self._alarm_numbers = itertools.count()
         self._held_back_by: tuple[int, float | None] = 1, None
         """The `min_batch` and `max_wait` under which buckets gave up their turns."""
@@ -90,7 +97,7 @@ class Backlog:
             self._on_removed(bucket, message.session, message.rows - message.taken)
 
     def remove_client(self, client: Session) -> list[CallMessage]:
-        """Remove and return all of its calls."""
+        """Remove and return all of a client's calls."""
         self._sort_new()
         calls = [
             message for bucket in self._buckets.values() for message in bucket.lines.get(client, ())
@@ -117,7 +124,7 @@ class Backlog:
         return []
 
     def deadline(self) -> float:
-        """After a `take` that gave nothing: the first moment at which another may."""
+        """When to call `take` again, after it has returned nothing."""
         while self._alarms:
             due, _, bucket = self._alarms[0]
             if bucket.lines:
@@ -126,13 +133,13 @@ class Backlog:
         return math.inf
 
     def _take_all_new(self) -> list[Span]:
-        """The quick way: all the new calls as one batch, or nothing if their buckets differ."""
+        """The quick path: all new calls as one batch. Returns nothing if their buckets differ."""
         bucket = self._new[0].bucket
         spans = []
         for message in self._new:
             if message.bucket != bucket:
                 return []
-            spans.append((message, message.taken, message.rows))
+            spans.append(Span(message, message.taken, message.rows))
         for message in self._new:
             message.taken = message.rows
         self._new = []
@@ -167,7 +174,7 @@ class Backlog:
                 self._give_turns(bucket, client)
 
     def _fill(self, bucket: _Bucket, first: Session, room: int) -> list[Span]:
-        """Take up to `room` rows, client by client. Each that is served goes to the back."""
+        """Take up to `room` rows, client by client. A client that is served goes to the back."""
         spans = []
         bucket.lines.move_to_end(first, last=False)
         while room and bucket.lines:
@@ -176,7 +183,7 @@ class Backlog:
             while room and line:
                 message = next(iter(line))
                 count = min(room, message.rows - message.taken)
-                spans.append((message, message.taken, message.taken + count))
+                spans.append(Span(message, message.taken, message.taken + count))
                 message.taken += count
                 room -= count
                 if message.taken == message.rows:

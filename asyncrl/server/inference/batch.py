@@ -51,17 +51,17 @@ class Batch:
     """Rows of one bucket, on one version. `run` and `finish` give a `Part` for each span."""
 
     started: float | None = None
-    """By `perf_counter`, once a thread has taken it."""
+    """When a thread began to run it, by `perf_counter`."""
     seconds = 0.0
     given_up = False
 
     def __init__(self, spans: list[Span], version: Version[Model], hooks: Hooks) -> None:
         self.spans = spans
         self.version = version
-        self.route = spans[0][0].route
+        self.route = spans[0].message.route
         self.counts: list[int] = []
         self._chunks: list[list[Chunk]] = []
-        """Cut now, since a call that is over lets go of its rows."""
+        """Each span's rows. They are taken now, because a finished call drops its own."""
         for message, start, stop in spans:
             self.counts.append(stop - start)
             self._chunks.append(
@@ -77,9 +77,11 @@ class Batch:
         return repr(key if method == "forward" else f"{key}.{method}")
 
     def run(self) -> list[Part] | Awaitable[Nest] | None:
-        """Blocks. An async model's output is returned as it is, to await and pass to `finish`.
+        """Run the model on the rows. This blocks.
 
-        None means that it has not run, and must be made again from the calls that still wait.
+        An async model's awaitable is returned as it is, for the caller to await and pass to
+        `finish`. None means that the batch did not run, and must be made again from the calls that
+        still wait.
         """
         if self.given_up:
             return None
@@ -87,9 +89,8 @@ class Batch:
         try:
             args, kwargs = self._inputs()
             for message, _, _ in self.spans:
-                if (
-                    message.over and message.flags & SHARED
-                ):  # Its client may have reused the memory.
+                # The client of a finished call may have reused its shared memory.
+                if message.over and message.flags & SHARED:
                     return None
             if self.route.options:
                 kwargs = dict(**kwargs, **decode([self.route.options]))
@@ -99,7 +100,7 @@ class Batch:
             self.seconds = time.perf_counter() - started
 
     def finish(self, output: Nest) -> list[Part]:
-        """The parts are copies, since a model may reuse its output buffers."""
+        """Cut the output into a part for each span. Parts are copies: a model may reuse buffers."""
         split = self._hooks.split_for(self.route.method) if self._hooks.split else None
         if split:
             output = list(split(output, [args for args, _ in self._calls()]))
@@ -130,9 +131,9 @@ class Batch:
         found: list[Span] = []
         for message, start, stop in self.spans:
             if message.flags & WHOLE:
-                found.append((message, start, stop))
+                found.append(Span(message, start, stop))
             else:
-                found += [(message, row, row + 1) for row in range(start, stop)]
+                found += [Span(message, row, row + 1) for row in range(start, stop)]
         return found
 
     def halves(self) -> list[list[Span]]:
@@ -142,7 +143,7 @@ class Batch:
             return [self.spans[:middle], self.spans[middle:]]
         ((message, start, stop),) = self.spans
         middle = (start + stop) // 2
-        return [[(message, start, middle)], [(message, middle, stop)]]
+        return [[Span(message, start, middle)], [Span(message, middle, stop)]]
 
     def has_lost_a_caller(self) -> bool:
         """Whether one of its callers has stopped waiting."""
@@ -158,7 +159,7 @@ class Batch:
         return f", given a row of {found}," if found else ""
 
     def _inputs(self) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
-        """Always copies: a model may write to its inputs, and a failed batch is run again."""
+        """The model's arguments. They are copies: a model may change them, and may run again."""
         plan = self.route.plan
         collate = self._hooks.collate_for(self.route.method) if self._hooks.collate else None
         if collate is None and isinstance(plan, Stacked):
@@ -184,7 +185,7 @@ class Batch:
 
 
 def still_wanted(spans: list[Span]) -> list[Span]:
-    """The spans without the rows that no one waits for."""
+    """The spans, less the rows whose callers have left."""
     wanted: list[Span] = []
     for span in spans:
         message, start, stop = span
@@ -194,7 +195,7 @@ def still_wanted(spans: list[Span]) -> list[Span]:
             wanted.append(span)
         else:
             rows = [row for row in range(start, stop) if row not in message.withdrawn]
-            wanted += [(message, row, row + 1) for row in rows]
+            wanted += [Span(message, row, row + 1) for row in rows]
     return wanted
 
 

@@ -53,7 +53,10 @@ class Batcher:
         self._backlog = Backlog()
         self._recovery = Recovery(key, versions)
         self._running: dict[Batch, asyncio.Task[None] | None] = {}
-        """Oldest first. An async model's batch has the task that awaits it."""
+        """The running batches, oldest first.
+
+        For an async model, each with the task that awaits it.
+        """
         traits = versions.newest.traits
         self._overlap = 1 if rules.inline else traits.overlap
         self._most_running = self._overlap + 1 if traits.computes_only else self._overlap
@@ -64,7 +67,7 @@ class Batcher:
         self._totals = _Totals()
 
     def open(self) -> None:
-        """On the server's loop, before any call."""
+        """Call it on the server's loop, before any model call."""
         self._loop = asyncio.get_running_loop()
         self._now = this_clock()
         self._fault: asyncio.Future[None] = self._loop.create_future()
@@ -116,7 +119,7 @@ class Batcher:
             if not spans:
                 self._set_timer("max_wait", self._backlog.deadline() - now, self.start_batches)
                 return
-            version = self._versions.hold(spans[0][0].version or self._versions.newest)
+            version = self._versions.hold(spans[0].message.version or self._versions.newest)
             any_withdrawn = False
             for message, start, stop in spans:
                 self._totals.wait_seconds += (now - message.arrived) * (stop - start)
@@ -126,9 +129,11 @@ class Batcher:
             self._start(self._without_withdrawn(spans) if any_withdrawn else spans, version)
 
     def _has_room(self) -> bool:
-        """One batch may queue behind those that run, so that their thread never goes to sleep.
+        """Whether another batch may start now.
 
-        It must be large, and no smaller than they are, or it would have gained from waiting.
+        One batch may queue behind the running ones, so that their thread never sleeps. It must be
+        large, and no smaller than the running ones. A smaller batch gains more from waiting for
+        rows.
         """
         if len(self._running) < self._overlap:
             return True
@@ -139,7 +144,7 @@ class Batcher:
         return rows >= min(max([batch.rows for batch in self._running]), most)
 
     def _keep_on_version(self, version: Version[Model], message: CallMessage) -> None:
-        """The rest of a `many` runs on the version that it began on, and waits for no one."""
+        """Make the rest of a `many` run next, on the version that its first rows ran on."""
         if not message.due:
             self._backlog.discard(message)
             message.version = message.version or self._versions.hold(version)
@@ -149,7 +154,10 @@ class Batcher:
             self._backlog.add(message)
 
     def _start(self, spans: list[Span], version: Version[Model]) -> None:
-        """The batch takes over a hold on `version`."""
+        """Start a batch.
+
+        It takes over the caller's hold on `version`, and releases it when done.
+        """
         if not spans or self._fault.done():
             self._versions.release(version)
             return
@@ -258,7 +266,10 @@ class Batcher:
             message.version = None
 
     def _without_withdrawn(self, spans: list[Span]) -> list[Span]:
-        """Withdrawn rows are answered as failed, since a message needs an answer for every row."""
+        """Answer the withdrawn rows as failed, since every row needs an answer.
+
+        Returns the rest.
+        """
         for message, start, stop in spans:
             if not message.withdrawn:
                 continue
@@ -267,7 +278,7 @@ class Batcher:
         return still_wanted(spans)
 
     def watch_for_hangs(self) -> None:
-        """While a batch that a caller has left is under way, see whether it is long overdue."""
+        """Check regularly for a hang, for as long as a running batch has lost a caller."""
         if "hangs" not in self._timers:
             self._set_timer("hangs", _WATCH_SECONDS, self._look_for_hangs)
 
@@ -282,7 +293,7 @@ class Batcher:
             self.watch_for_hangs()
 
     def _give_up_running(self) -> None:
-        """Each keeps its version until its thread comes back, if that ever happens."""
+        """Each batch holds its version until its thread returns, which may be never."""
         for batch, task in self._running.items():
             batch.given_up = True
             if task:

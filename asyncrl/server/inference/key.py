@@ -1,12 +1,14 @@
 """A bound key: its calls, its weights and its pins.
 
-Calls are checked here, and go on to the key's `Batcher`. A publish never touches a model that is
-serving. A thread loads the weights into a clone, or into a model that was freed, and only then does
-that become the newest version. Older versions live on while a pin or a batch holds them,
-and so does the one that checkpoints take, until its publisher commits a newer one.
+Calls are checked here, and go on to the key's `Batcher`.
 
-An inline key has no thread for its weights either. A pass reads all of them, so where passes are
-quick a load is too, and a thread would only compete with the loop for the interpreter.
+A publish never touches a model that is serving. A thread loads the weights into a clone, or into a
+spare model that is no longer used. Only then does that model become the newest version. An older
+version stays loaded while a pin or a batch holds it. So does the last committed version, which
+checkpoints save.
+
+An inline key loads its weights on the loop. A forward pass reads all of the weights, so if passes
+are quick then a load is too.
 """
 
 import asyncio
@@ -61,7 +63,7 @@ class Key:
         self.largest_min_batch = rules.min_batch
         self.version_counter = DurableCounter()
         self.read_only = ""
-        """Why `publish` is refused, if it is."""
+        """The reason why `publish` is refused. It is empty if publishing is allowed."""
         methods = self.live.newest.traits.methods
         self._methods = None if methods is None else {"forward", *methods}
         self._announce = announce
@@ -69,10 +71,10 @@ class Key:
         self._loader = Threads(f"{name}-weights")
         self._loading = asyncio.Lock()
         self._committed: Version[Model] | None = None
-        """It is held while there are newer versions that their publisher has not committed."""
+        """The last committed version, while there are newer ones that are not committed."""
         self._publisher = ""
         self._copies: dict[Version[Model], asyncio.Future[Weights]] = {}
-        """Those that are being made for `weights`. Requests that overlap share one."""
+        """The copies that are being made for `weights`. Requests that overlap share a copy."""
 
     def entry(self) -> Entry:
         rules = self.batcher.rules
@@ -85,7 +87,7 @@ class Key:
         )
 
     def configure(self, **changes: Any) -> None:
-        """Change some fields of its `Batching`."""
+        """Change some fields of the key's `Batching`."""
         rules = dataclasses.replace(self.batcher.rules, **changes)
         self.batcher.rules = rules
         self.largest_min_batch = max(self.largest_min_batch, rules.min_batch)
@@ -128,7 +130,7 @@ class Key:
         self.batcher.submit(message)
 
     def withdraw(self, request: Request) -> None:
-        """Some callers of a message have left. It matters only if their batch hangs."""
+        """Note which callers of a message have left. This matters only if their batch hangs."""
         body = request.read(ModelWithdraw)
         message = request.session.records.get(body.call)
         if isinstance(message, CallMessage) and not message.over:
@@ -170,7 +172,7 @@ class Key:
         return VersionedWeights(weights, version.number).as_nest()
 
     def copy_weights(self, version: Version[Model]) -> asyncio.Future[Weights]:
-        """Holds the version from now until it is copied."""
+        """Copy a version's weights. The version stays loaded until the copy is done."""
         return self._work_on(version, "read the weights of", weights_of)
 
     async def _load_spare(self, weights: Any, check: _Check | None = None) -> Model:

@@ -1,8 +1,8 @@
 """What a key does about a batch that fails or hangs. The `Batcher` has the ordinary path.
 
-A batch that raises is halved and run again, until the bad row is alone. One that runs out of memory
-also lowers the size of later batches. A batch that hangs is given up once one of its callers has
-left, and its other rows run again on a new thread.
+A batch that raises is halved and run again, until the bad row is alone. A batch that runs out of
+memory also lowers the size of later batches. A batch that hangs is given up once one of its callers
+has left, and its other rows run again on a new thread.
 """
 
 import dataclasses
@@ -27,7 +27,8 @@ _HUNG_FACTOR = 10  # times as long as its slow batches have lately taken
 _MOST_HUNG_THREADS = 32
 _RETRY_SECONDS = 10.0
 _SIGNS = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
-"""torch raises a plain RuntimeError for the host's memory, and for that of CUDA's libraries."""
+"""Texts of the plain RuntimeError that torch raises when the host or a CUDA library lacks memory.
+"""
 
 
 class Recovery:
@@ -36,18 +37,18 @@ class Recovery:
         """Rows to run again, before any others. Each holds its version."""
         self.has_run_out_of_memory = False
         self.stuck: set[Batch] = set()
-        """Batches that were given up and have not returned, until a later batch ends."""
+        """Batches that were given up and have not returned. A later batch's end clears this."""
         self._key = key
         self._versions = versions
         self._ceiling = Ceiling()
         self._hung_threads: list[Threads] = []
         self._slow_seconds = 0.0
-        """Sets when a batch counts as hung. A slow batch raises it, and each other halves it."""
+        """The time of recent slow batches. A slow batch raises it, and any other halves it."""
 
     # A batch that fails
 
     def on_failure(self, batch: Batch, error: Exception) -> Part | None:
-        """Retry the batch in parts. Once one caller is alone, returns that caller's answer."""
+        """Retry the batch in parts. If it has only one caller, return that caller's error."""
         if is_too_large := is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
             self._on_out_of_memory(batch.rows)
@@ -87,7 +88,7 @@ class Recovery:
     # A batch that hangs
 
     def on_return(self, batch: Batch) -> None:
-        """Learn how long batches take. One that was given up may have been slow, and not hung."""
+        """Learn how long batches take. A batch that was given up may only have been slow."""
         if batch.given_up:
             self.stuck.discard(batch)
             doubled = 2 * self._hung_after_seconds() / _HUNG_FACTOR
@@ -118,9 +119,10 @@ class Recovery:
 
 
 class Ceiling:
-    """Half the rows of the batch that failed. It doubles every ten seconds, until another fails.
+    """A temporary bound on a batch's rows, after a batch has run out of memory.
 
-    Memory may have been short because of another process, which has since given it back.
+    It starts at half the rows of that batch, and doubles every ten seconds. Memory may have been
+    short because of another process, which has since given it back.
     """
 
     def __init__(self) -> None:
@@ -140,12 +142,12 @@ class Ceiling:
         self.lowest = min(self.lowest, self._rows)
 
     def lift(self) -> None:
-        """One row has failed on its own, so the size of its batch was not the cause."""
+        """Remove the bound. A single row has failed, so the batch's size was not the cause."""
         self._rows = math.inf
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """By name and text, since this layer knows no torch."""
+    """Judges by the error's name and text, since this layer does not import torch."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)

@@ -38,7 +38,7 @@ _LOST_SECONDS = 5.0  # without the primary, after which no request waits for it
 
 
 class ReplicaKey(Key):
-    """It has the primary's newest version, and those of its pinned ones that were asked for."""
+    """It holds the primary's newest version, and any pinned versions that calls have asked for."""
 
     def __init__(self, primary: Router, on_ready: Callable[[], None], *key: Any) -> None:
         super().__init__(*key)
@@ -47,12 +47,12 @@ class ReplicaKey(Key):
         self._upstream = primary.first
         self._on_ready = on_ready
         self._epoch: str | None = None
-        """The start of the primary that the versions came from. None before the first sync."""
+        """The epoch of the primary that the versions came from. None before the first sync."""
         self._fetched: dict[int, Version[Model]] = {}
         self._waiting: set[asyncio.Task[None]] = set()
         self._is_lost = False
         self._deadlines: set[asyncio.Timeout] = set()
-        """Of the requests that wait for the primary."""
+        """The timeouts of the requests that wait for the primary."""
 
     def entry(self) -> Entry:
         return msgspec.structs.replace(super().entry(), replica=True, ready=self._epoch is not None)
@@ -86,7 +86,7 @@ class ReplicaKey(Key):
         return await super().weights(request)
 
     def _has(self, pinned: int | None, floor: int | None) -> bool:
-        """Without a pin or a floor, only the primary can say what is new enough."""
+        """Whether the needed version is here. Without a pin or a floor, only the primary knows."""
         if self._epoch is None or self._epoch != self._upstream.terms.epoch:
             return False
         if pinned is not None:
@@ -127,7 +127,7 @@ class ReplicaKey(Key):
             self._deadlines.discard(deadline)
 
     async def _watch_primary(self) -> None:
-        """A primary that has yet to start is given longer than one that has gone."""
+        """Notice when the primary is lost. It gets longer to start than to come back."""
         changed = asyncio.Event()
         self._primary.on_change.append(changed.set)
 
