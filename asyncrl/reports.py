@@ -157,12 +157,12 @@ class Tally:
         """While training is paused, the event that ends the pause."""
         self._causes: set[str] = set()
 
-    def is_news(self, cause: str) -> bool:
+    def is_new_cause(self, cause: str) -> bool:
         """Whether a failure deserves its traceback: the first few different ones do."""
-        news = cause not in self._causes and len(self._causes) < _TRACEBACKS
-        if news:
+        is_new = cause not in self._causes and len(self._causes) < _TRACEBACKS
+        if is_new:
             self._causes.add(cause)
-        return news
+        return is_new
 
     def take(self, role: str) -> WorkerReport:
         metrics = self.metrics.take_totals()

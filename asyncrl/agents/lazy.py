@@ -11,7 +11,7 @@ Learn = Callable[[asyncrl.Client, asyncrl.Config, asyncrl.Learner], Coroutine[An
 
 
 def setup_and_learn(package: str, serving: str = "network") -> tuple[Setup, Learn]:
-    """Those of two of the package's modules: the one that `serving` names, and `learning`."""
+    """Returns `setup` from the module named `serving`, and `learn` from the module `learning`."""
 
     def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
         importlib.import_module(f"{package}.{serving}").setup(server, config)
@@ -25,5 +25,5 @@ def setup_and_learn(package: str, serving: str = "network") -> tuple[Setup, Lear
 
 
 def function_of(module: str, name: str) -> Callable[..., Any]:
-    """The module is imported when this is called."""
+    """A stand-in for a function, which imports the function's module when it is called."""
     return lambda *args: getattr(importlib.import_module(module), name)(*args)

@@ -12,7 +12,7 @@ Weight = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 def check_arguments(value: Any, key: str) -> None:
-    """They are stored as TOML, which has no None and no objects."""
+    """Refuse arguments that TOML cannot store, such as None or an object."""
     if isinstance(value, dict):
         for name, item in value.items():
             check_arguments(item, f"{key}.{name}")

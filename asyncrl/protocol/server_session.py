@@ -292,7 +292,7 @@ class Session:
             settle(False)
 
     def _catch_up(self) -> None:
-        """Start the postponed requests in order, until none is left or the session is behind again."""
+        """Start the postponed requests in order, for as long as the session is not behind."""
         self.is_behind = False
         while self._postponed and not self.is_behind:
             record, run = self._postponed.popitem(last=False)

@@ -1,4 +1,4 @@
-"""What one `play` coroutine is handed."""
+"""The `Actor` that each `play` coroutine gets, with its `actor.env`."""
 
 import copy
 import dataclasses
@@ -31,7 +31,7 @@ class ActorEnv:
 
 
 class Actor:
-    """`id` is unique in the run, across machines and resumes. It seeds `rng` and `env`."""
+    """One player of episodes. Its `id` is unique in the run, and seeds `rng` and `env`."""
 
     def __init__(self, number: int, config: Config, tally: Tally) -> None:
         self.id = number
@@ -46,15 +46,16 @@ class Actor:
         self._tally = tally
 
     def action_mask(self, observation: Any, info: Any, agent: Any = None) -> Awaitable[Any]:
-        """The mask for the step that `env` has just shown, as it gives it, or None if it has none.
+        """The action mask of the latest step, in the environment's own form, or None.
 
         It is `observation["action_mask"]`, `info["action_mask"]` or `env.action_masks()`. A vector
-        environment has one for each member. With several agents, pass what this `agent` got.
+        environment has a mask for each member. With several agents, pass one agent's observation,
+        info and name.
         """
         return self._environment.mask(observation, info, agent)
 
     def report(self, steps: int = 0, episode_return: float | None = None, **metrics: Any) -> None:
-        """Count steps and a finished episode of the agent's own game, and add to metric means."""
+        """Count steps and returns, for an agent that plays without `env`. Metrics are averaged."""
         self._tally.steps += operator.index(steps)
         if episode_return is not None and math.isfinite(episode_return):
             self._tally.returns.append(float(episode_return))
@@ -62,7 +63,7 @@ class Actor:
 
 
 def _without_checker(config: Config) -> Config:
-    """Gymnasium's checker looks only at the first step, and slows all. Actor 0 keeps it."""
+    """Turn Gymnasium's checker off. It checks only the first step, but slows every step."""
     config = copy.copy(config)
     kwargs = {"disable_env_checker": True} | config.env.kwargs
     config.env = dataclasses.replace(config.env, kwargs=kwargs)
@@ -70,5 +71,5 @@ def _without_checker(config: Config) -> Config:
 
 
 def environment_of(actor: Actor) -> Environment:
-    """No attribute, since those of an `Actor` are public."""
+    """The actor's `Environment`. This is a function so that it is not a public attribute."""
     return actor._environment

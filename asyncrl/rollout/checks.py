@@ -12,16 +12,16 @@ import numpy as np
 from asyncrl.nests.nest import leaves
 
 Shapes: TypeAlias = tuple[int, ...] | dict[Any, "Shapes"] | list["Shapes"] | None
-"""An array's shape, those of a Dict's or a Tuple's parts, or None where any will do."""
+"""An array's shape, the shapes of a Dict's or a Tuple's parts, or None if any will do."""
 
 NUMBERS = frozenset([float, int, np.float64, np.float32, np.int64, np.int32])
 """The usual types of a reward, which need no closer look."""
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
-"""Agents keep rewards as float32, in which a larger one is infinite."""
+"""Agents keep rewards as float32, in which any larger reward is infinite."""
 
 Casts: TypeAlias = np.dtype[Any] | dict[Any, "Casts"] | None
-"""The dtype that `Seats` casts an array to, or those of a Dict's or a Tuple's parts."""
+"""The dtype that `Seats` casts an array to, or the dtypes of a Dict's or a Tuple's parts."""
 
 
 class ObservationCheck:
@@ -58,7 +58,7 @@ def _shapes_of(space: Any, rows: tuple[int, ...]) -> Shapes:
 
 
 def casts_of(space: Any) -> Casts:
-    """None where a cast might change values, as that of fractions to bytes does."""
+    """Only floats are cast. A cast to integers might change values, so it gives None for those."""
     if isinstance(space, Mapping):
         return {key: casts_of(part) for key, part in space.items()}
     if _is_tuple(space):
@@ -78,12 +78,12 @@ def _as_cast(observation: Any, casts: Casts) -> Any:
 
 
 def _plain_shape(value: Any) -> Any:
-    """The shape of an array or of a whole number, or None. It saves most calls of `_misfits`."""
+    """The shape of an array or of an int, or else None. A quick test that avoids `_misfits`."""
     return () if type(value) is int else getattr(value, "shape", None)
 
 
 def _misfits(observation: Any, shapes: Shapes, name: str) -> Iterator[str]:
-    """How it differs from its space. Axes of length 1, or being flattened, make no difference."""
+    """How an observation differs from its space. Flattening and axes of length 1 are allowed."""
     if isinstance(shapes, dict | list):
         for key, part in shapes.items() if isinstance(shapes, dict) else enumerate(shapes):
             try:
@@ -134,7 +134,7 @@ def _not_finite(observation: Any) -> str | None:
 
 
 def one_reward(reward: Any) -> float:
-    """An array of one item counts as its number."""
+    """The reward as a float. An array or a list with one item counts as that item."""
     shape = _shape_of(reward)
     try:
         while isinstance(reward, list | tuple):
@@ -154,9 +154,9 @@ def one_each(name: str, values: Any, count: int, dtype: type) -> Any:
 
 
 def recorded_returns(info: Any, ended: Any) -> list[float]:
-    """What `RecordEpisodeStatistics` has put into a step's info, for the members that `ended`.
+    """The returns that `RecordEpisodeStatistics` has put into a step's info.
 
-    That is a mask, with one item for a single environment.
+    `ended` has a flag for each member of a vector, or one flag for a single environment.
     """
     if not isinstance(info, Mapping):
         return []

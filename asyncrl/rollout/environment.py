@@ -2,11 +2,11 @@
 
 The user's environment is made on first use, in the host that `env.mode` names. Each `reset` and
 `step` is timed and checked, and its steps and returns go into the worker's `Tally`. After any
-failure it is closed, and the next `reset` makes a new one.
+failure the environment is closed, and the next `reset` makes a new one.
 
 A call has two halves. `start_step` gives the result or something to await, and `finish_step` checks
-and counts that result. `step` joins the halves for `actor.env`, and the drivers of `Seats` join
-them without a task's turn in between.
+and counts that result. `step` joins the halves for `actor.env`. `Seats` calls the halves itself,
+which saves a switch of tasks in each step.
 """
 
 import asyncio
@@ -36,9 +36,9 @@ from asyncrl.rollout.multi_agent import MultiAgent
 from asyncrl.rollout.normalisers import Statistics
 
 TRUE_RETURN = "true_return"
-"""The metric for the return in `info["episode"]`, which reward wrappers further out leave alone."""
+"""The metric for the return in `info["episode"]`, before outer wrappers scale the rewards."""
 TEAM_RETURN = "return_"
-"""Starts the name of the metric for the mean return of a team's agents."""
+"""The prefix of the metrics for each team's mean return."""
 
 _STEPS_TO_RECOVER = 1000  # or one whole episode
 _STEPS_PER_TURN = 256  # an actor that awaits nothing else still lets the others run
@@ -58,29 +58,30 @@ class Environment:
         self.multi_agent: MultiAgent | None = None
         self.may_have_mask_method = True
         self.is_strict = False
-        """Whether an observation that does not fit its space fails it, whatever the agent is."""
+        """Whether an observation that does not fit its space is an error, for any agent."""
         self.episode_return = 0.0
         self.steps = 0
-        """Since its last failure."""
+        """The steps since the environment's last failure."""
         self._rng = rng
         self._host: Host | None = None
         self.player: Any = None
-        """The host's, once the environment is made."""
+        """The object whose `reset` and `step` are called. None until the environment is made."""
         self._seed: int | None = None
-        """For the first `reset` of a new environment."""
+        """The seed for the first `reset` of a new environment."""
         self._observation_check = checks.ObservationCheck(space=None)
         self._borrowed: Statistics = []
         self._normalises = False
         self._has_warned = False
         self._doing = "reset"
-        self._failures = self._failed_makes = 0
+        self._failures = 0
+        self._failed_makes = 0
 
     def attribute(self, name: str) -> Any:
-        """One of the user's environment, which is made for it if need be."""
+        """An attribute of the user's environment. This makes the environment if need be."""
         return (self._host or self._make_blocking()).attribute(name)
 
     def declared(self, name: str) -> Any:
-        """The same, or None if it has no such attribute."""
+        """Like `attribute`, but None if the environment has no such attribute."""
         try:
             return self.attribute(name)
         except AttributeError:
@@ -159,7 +160,7 @@ class Environment:
         return self._start("step", self.player.step, action)
 
     def adopt_step(self, outcome: Any, error: Exception | None) -> Any:
-        """In place of `start_step`, for a step that was called on the environment itself."""
+        """Use in place of `start_step`, if the caller has stepped the environment directly."""
         self.steps += 1
         self._doing = "step"
         if error:
@@ -167,7 +168,7 @@ class Environment:
         return outcome
 
     def finish_step(self, outcome: Outcome) -> Outcome:
-        """Returns it with its reward as a number."""
+        """Check and count a step's outcome. Returns the outcome, with its reward as a number."""
         observation, reward, terminated, truncated, info = outcome
         self._check(observation)
         if self.multi_agent:
@@ -187,7 +188,7 @@ class Environment:
         return mask_in(observation, info)
 
     def start_masks(self) -> Any:
-        """Ask the method `action_masks`, if `mask_in` has found none."""
+        """Call the environment's `action_masks`. Use it when `mask_in` has found no mask."""
         assert self._host is not None
         return self._start("action_masks", self._host.call, "action_masks")
 
@@ -206,7 +207,10 @@ class Environment:
         return masks
 
     def _start(self, doing: str, function: Callable[[Any], Any], argument: Any) -> Any:
-        """Inline, this is the whole of the call, so it is timed and may be interrupted."""
+        """Start a call.
+
+        An inline call runs to its end here, so it is timed and can be interrupted.
+        """
         self._doing = doing
         call = under_way.call
         call[0] = started = time.perf_counter()
@@ -230,15 +234,15 @@ class Environment:
 
     def _check_one(self, observation: Any, check: checks.ObservationCheck) -> None:
         if misfit := check.misfit(observation):
-            self._object_to(f"{misfit}; correct the one that is wrong")
+            self._refuse_or_warn(f"{misfit}; correct the one that is wrong")
         found = check.not_finite(observation, after_cast=self.is_strict)
         if found == "NaN":
             raise ValueError("the observation holds NaN")
         if found:
-            self._object_to("the observation holds infinity; clip it to finite bounds")
+            self._refuse_or_warn("the observation holds infinity; clip it to finite bounds")
 
-    def _object_to(self, fault: str) -> None:
-        """An agent that does not go by the space may cope with it."""
+    def _refuse_or_warn(self, fault: str) -> None:
+        """Raise if the agent needs observations that fit their space. Otherwise warn, once."""
         if self._has_warned and not self.is_strict:
             return
         agent, paths = self.config.agent, self.config.import_paths
@@ -267,14 +271,14 @@ class Environment:
     # Making, failing and closing
 
     async def make_ahead(self) -> None:
-        """Make it now, if reading a space first would have the loop wait for it, or for a retry."""
+        """Make the environment now, if making it on first use would block the loop."""
         table = self.config.env
         is_hosted = table.mode != "inline" and (table.id or table.factory)
         if is_hosted or self._failed_makes:
             await self.make()
 
     async def make(self) -> None:
-        """Unless it is there, try until it is made, or has failed too often."""
+        """Make the environment if there is none. It tries again after failures, up to `TRIES`."""
         while self.player is None:
             await self._close(is_broken=True)  # one whose making was cancelled
             if self._failed_makes:
@@ -288,7 +292,7 @@ class Environment:
                     raise failure from error
 
     def _make_blocking(self) -> Host:
-        """One try, for an attribute that is read first. `make_ahead` makes the next ones."""
+        """Try once to make the environment, for an attribute that is read before any `reset`."""
         host = self._new_host()
         try:
             self._adopt(host, host.make_blocking(self._start_seconds()))
@@ -322,7 +326,7 @@ class Environment:
         self._failed_makes = 0
 
     def _observation_space(self) -> tuple[Any, tuple[int, ...]]:
-        """That of one row, and the leading axes of an observation."""
+        """The space of one observation, and the leading axes of what `step` returns."""
         return self.declared("observation_space"), ()
 
     def _draw_seed(self) -> int:
@@ -335,7 +339,7 @@ class Environment:
         return self._report("make", error, self._failed_makes)
 
     async def failed(self, error: Exception) -> Exception:
-        """Close it, after an error in either half of a call. Returns what to raise."""
+        """Close the environment, after an error in a call. Returns the error to raise."""
         doing = self._doing
         self._failures = 1 if self.steps > _STEPS_TO_RECOVER else self._failures + 1
         self.steps = 0
@@ -347,14 +351,14 @@ class Environment:
         return self._report(doing, error, self._failures)
 
     def _report(self, action: str, error: Exception, in_a_row: int) -> Exception:
-        """Count and log a failure. Returns what to raise for it."""
+        """Count and log a failure. Returns the error to raise."""
         if isinstance(error, ConfigError):  # Another try would go the same way.
             return ConfigError(str(error))
         self.tally.env_errors += 1
         cause = cause_of(error)
         if in_a_row >= TRIES:
             return RuntimeError(f"the environment failed {in_a_row} times in a row: {cause}")
-        trace = error if self.tally.is_news(cause) else None
+        trace = error if self.tally.is_new_cause(cause) else None
         log.warning(
             "remaking an environment that failed", during=action, cause=cause, exc_info=trace
         )
@@ -385,7 +389,7 @@ class Environment:
 
 
 def limit_on_inline_calls(config: Config) -> contextlib.AbstractContextManager[None]:
-    """`env.timeout` for the calls that hold the loop. In a serial run nothing times out."""
+    """A context in which `env.timeout` interrupts inline calls. A serial run has no limit."""
     if config.env.mode != "inline" or not (config.env.id or config.env.factory) or is_serial():
         return contextlib.nullcontext()
     return interrupting(config.env.timeout, "env.timeout")
@@ -394,7 +398,7 @@ def limit_on_inline_calls(config: Config) -> contextlib.AbstractContextManager[N
 async def close_all(
     envs: Iterable[Environment], on_each: Callable[[], None] = lambda: None
 ) -> None:
-    """Close them side by side, even if this is cancelled. `on_each` is called as each begins."""
+    """Close environments concurrently, even if cancelled. `on_each` is called as each begins."""
 
     async def close(env: Environment) -> None:
         on_each()
@@ -404,7 +408,7 @@ async def close_all(
 
 
 async def lend_statistics(lenders: Iterable[Environment], borrower: Environment) -> None:
-    """The borrower, which is not made yet, will normalise as the most played of the lenders."""
+    """Give an unmade environment the normalisers' statistics of the lender with most steps."""
     candidates = [env for env in lenders if env._normalises and env.player is not None]
     lender = max(candidates, key=lambda env: env.steps, default=None)
     if lender and lender._host:

@@ -25,27 +25,27 @@ _FIXES = {
     "non-iterable coroutine": _AWAITED,
     "cannot pickle 'coroutine'": _AWAITED,
 }
-"""By words of the error, as asyncio, Playwright, AnyIO and Python itself have them."""
+"""Fixes, by words of the error as asyncio, Playwright, AnyIO and Python raise it."""
 
 
 def cause_of(error: BaseException) -> str:
-    """One line, with the fix if there is a known one."""
+    """The error as one line, with the fix if there is a known one."""
     cause = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
     fix = fix_for(error)
     return f"{cause}; {fix}" if fix else cause
 
 
 def fix_for(error: BaseException) -> str | None:
-    """For an environment that cannot run where `env.mode` has put it."""
+    """The fix, if the error shows that the environment needs another `env.mode`."""
     return next((fix for words, fix in _FIXES.items() if words in str(error)), None)
 
 
 def pause_after(failures: int) -> float:
-    """Seconds until it is made again, in which a port or a licence may come free."""
+    """The seconds to wait before another try, in which a port or a licence may come free."""
     return 0.1 * 2.0**failures
 
 
 @functools.lru_cache(maxsize=64)
 def warn_once(event: str, cause: str) -> None:
-    """For a fault that all of a process's environments share."""
+    """Log a warning once, for a fault that all of a process's environments share."""
     log.warning(event, cause=cause)

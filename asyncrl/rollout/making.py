@@ -15,7 +15,7 @@ _EXTRAS = {
     "ALE/": ("atari", ["ale_py"]),
     "MinAtar/": ("minatar", ["minatar.gym"]),
 }
-"""By the start of an id: the extra that it needs, and the modules that register it."""
+"""By the prefix of an id: the extra that it needs, and the modules that register it."""
 
 
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
@@ -62,7 +62,7 @@ def _named(env_id: str | None) -> str:
 
 
 def _check_id(env_id: str) -> None:
-    """Import whatever registers the environment, and see that it did."""
+    """Import whatever registers the environment, and check that the id is then known."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module, "env.id")

@@ -16,14 +16,14 @@ _METHOD = "action_masks"
 
 
 def mask_in(observation: Any, info: Any) -> Any:
-    """None if neither has one."""
+    """The mask in the observation or in the info, or None."""
     if isinstance(observation, dict) and MASK in observation:
         return observation[MASK]
     return info.get(MASK) if isinstance(info, dict) else None
 
 
 def members_masks_in(observations: Any, info: Any, count: int) -> list[Any] | None:
-    """For a vector environment. A member that has given none has None."""
+    """A vector environment's masks, as a list with a mask or None for each member."""
     masks = mask_in(observations, info)
     if masks is None:
         return None
@@ -35,7 +35,10 @@ def members_masks_in(observations: Any, info: Any, count: int) -> list[Any] | No
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
-    """Its `action_masks`, from under any wrappers. A vector's gives a mask for each member."""
+    """The environment's `action_masks`, from under any wrappers, or None.
+
+    For a vector environment, the function returns a mask for each member.
+    """
     if (owner := _owner_of_masks(env)) is not None:
         return functools.partial(_masks_of, owner)
     inner = getattr(env, "unwrapped", None)
@@ -49,18 +52,18 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 
 def mask_of_agent(masks: Any, agent: Any) -> Any:
-    """From the result of `action_masks`, which is by agent where several act at once."""
+    """One agent's mask, from the result of `action_masks`, which may be a dict by agent."""
     return masks.get(agent) if isinstance(masks, Mapping) else masks
 
 
 def _masks_of(owner: Any) -> Any:
-    """It may be a property or a plain attribute too."""
+    """`action_masks` may be a method, a property or a plain attribute."""
     found = getattr(owner, _METHOD)
     return found() if callable(found) else found
 
 
 def _owner_of_masks(env: Any) -> Any:
-    """The outermost layer that has them, or None."""
+    """The outermost wrapper or environment that has `action_masks`, or None."""
     seen = set()
     while env is not None and id(env) not in seen:
         seen.add(id(env))
@@ -77,7 +80,11 @@ OR_NO_MASKS = "or turn masks off, in ppo and dqn with settings.masks = false"
 
 
 class Masks:
-    """A mask has a flag for each value of each of an action's choices, choice by choice."""
+    """Checks and stacks the masks of one action space.
+
+    An action has one or more discrete *choices*. A mask has a flag for each value of the first
+    choice, then for each value of the second, and so on.
+    """
 
     def __init__(self, action_space: spaces.Space[Any]) -> None:
         self.choices = _choices_of(action_space)
@@ -87,9 +94,9 @@ class Masks:
         self._firsts = np.cumsum([0, *self.choices[:-1]])
 
     def stack(self, masks: Sequence[Any], are_last: bool = False) -> Flags | None:
-        """As a new array of (rows, width), or None if each of them is None.
+        """The masks as a new array of (rows, width), or None if all of them are None.
 
-        Nothing is done at an episode's last step, so all may be illegal in those that `are_last`.
+        No action follows an episode's last observation, so masks that `are_last` may allow none.
         """
         if set(map(type, masks)) <= {NoneType}:
             return None
@@ -121,7 +128,7 @@ class Masks:
 
 
 def as_array(mask: Any) -> NDArray[Any]:
-    """A tuple with an array for each choice is joined."""
+    """A mask as one array. A tuple with an array for each choice is joined."""
     if type(mask) is np.ndarray:
         return mask
     has_parts = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0

@@ -1,9 +1,9 @@
 """PettingZoo's environments: both kinds behind one `reset` and `step`, and counting their episodes.
 
-Both take and give dicts by agent, as a parallel environment does. The five dicts of a step have the
-same keys: the agents that must act next, and those that have just ended. So in a turn-based game an
-agent shows when its turn comes, with the reward that it has gathered since its last move. The
-episode is over when no agent is left to act.
+Both kinds take and give dicts by agent, as a parallel environment does. The five dicts of a step
+have the same keys: the agents that must act next, and the agents that have just ended. So in a
+turn-based game, an agent appears when its turn comes, with the reward that it has gathered since
+its last move. The episode is over when no agent is left to act.
 """
 
 import copy
@@ -23,7 +23,10 @@ REMEMBERED_AGENTS = 4096  # A game may make up new names for ever.
 
 
 class Leavers(OrderedDict[Any, T]):
-    """A value for each of the agents that left last. A game may pay them, or bring them back."""
+    """A value for each agent that has lately left.
+
+    A game may still pay them, or bring them back.
+    """
 
     def add(self, agent: Any, value: T) -> None:
         self[agent] = value
@@ -40,7 +43,7 @@ class _Outcome(NamedTuple):
 
 
 def in_turns(env: Any) -> Any:
-    """An environment with one agent stays as it is."""
+    """Wrap a PettingZoo environment in `Turns`. Any other environment is returned as it is."""
     is_pettingzoo = any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__)
     has_spaces_by_agent = callable(getattr(env, "observation_space", None))
     if not (has_spaces_by_agent and (is_pettingzoo or hasattr(env, "possible_agents"))):
@@ -50,7 +53,7 @@ def in_turns(env: Any) -> Any:
 
 
 class Turns:
-    """Other attributes are the environment's own."""
+    """The base of both wrappers. Attributes that it lacks are the environment's own."""
 
     has_several_agents = True
 
@@ -78,7 +81,10 @@ class TurnBased(Turns):
         return _by_field(self._until_a_turn())
 
     def _until_a_turn(self) -> dict[Any, _Outcome]:
-        """An agent that has ended gets one more turn, in which it must do nothing."""
+        """Step past agents that have ended, until an agent must act.
+
+        PettingZoo gives an agent that has ended one more turn, whose action must be None.
+        """
         outcomes: dict[Any, _Outcome] = {}
         while self.env.agents:
             agent = self.env.agent_selection
@@ -99,14 +105,14 @@ class TurnBased(Turns):
         return {agent: self._without_a_last_turn(agent) for agent in gone} | outcomes
 
     def _without_a_last_turn(self, agent: Any) -> _Outcome:
-        """For an agent that the game has simply taken out of `agents`."""
+        """The last outcome of an agent that the game has simply removed from `agents`."""
         reward = one_reward(self.env._cumulative_rewards.get(agent, 0.0))
         truncated = bool(self.env.truncations.get(agent))
         return _Outcome(self._last_seen.pop(agent), reward, not truncated, truncated, {})
 
 
 class Parallel(Turns):
-    """An agent that leaves `agents` without a flag has terminated."""
+    """A parallel game. An agent that leaves `agents` without a flag counts as terminated."""
 
     def reset(self, **options: Any) -> tuple[ByAgent, ByAgent]:
         observations, infos = self.env.reset(**options)
@@ -133,7 +139,7 @@ class Parallel(Turns):
         return _by_field(outcomes)
 
     def _seen_by(self, agent: Any, observations: ByAgent, acts: bool) -> Any:
-        """One that has ended may be given no observation, and keeps its last."""
+        """The agent's observation. An agent that has ended may get none, and keeps its last."""
         last = self._last_seen.pop(agent, None)
         last = self._leavers.pop(agent, last)
         if agent not in observations and (acts or last is None):
@@ -159,7 +165,10 @@ def _by_field(outcomes: dict[Any, _Outcome]) -> Outcomes:
 
 
 class MultiAgent:
-    """Each action of an agent is a step. An episode's return is the mean of its agents'."""
+    """Counts a game's steps and returns.
+
+    Each action is a step, and the return is the agents' mean.
+    """
 
     def __init__(self, observation_space: Callable[[Any], Any]) -> None:
         self.team_of: Callable[[Any], str] = lambda agent: ""
@@ -170,7 +179,7 @@ class MultiAgent:
         self._leavers: Leavers[str] = Leavers()
         self._sizes: Counter[str] = Counter()
         self._rewards: defaultdict[str, float] = defaultdict(float)
-        """Of this episode, by team, as the sizes are."""
+        """Each team's summed rewards in this episode. `_sizes` has its number of agents."""
         self._observation_space = observation_space
         self.check_of = functools.lru_cache(REMEMBERED_AGENTS)(self._new_check)
 
@@ -188,7 +197,7 @@ class MultiAgent:
         self.acting = len(observations)
 
     def count(self, outcome: Outcomes) -> tuple[int, float | None]:
-        """The steps that were taken, and the return if they ended the episode."""
+        """Returns how many steps were taken, and the episode's return if it has ended."""
         _, rewards, terminated, truncated, _ = outcome
         for agent, reward in rewards.items():
             if not abs(reward) < checks.LARGEST_REWARD:
@@ -202,11 +211,11 @@ class MultiAgent:
         return steps, None if self.acting else sum(self._rewards.values()) / self._sizes.total()
 
     def mean_returns(self) -> dict[str, float]:
-        """Of this episode so far, by team."""
+        """Each team's mean return in this episode so far."""
         return {team: self._rewards[team] / size for team, size in self._sizes.items()}
 
     def _admit(self, agent: Any) -> str:
-        """Returns its team. An agent that comes back counts once."""
+        """Add an agent to its team, and return the team. An agent that comes back counts once."""
         team = self._leavers.pop(agent, None)
         if team is None:
             team = self.team_of(agent)

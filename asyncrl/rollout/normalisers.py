@@ -1,7 +1,8 @@
 """Wrappers that keep running statistics, as `NormalizeObservation` and `NormalizeReward` do.
 
-The statistics belong to one environment, and a new one starts without. A policy that was trained
-behind them sees other numbers there, so an evaluation borrows those of a training environment.
+The statistics belong to one environment, and a new environment starts without any. A trained policy
+would see differently scaled numbers there. So an evaluation borrows the statistics of a training
+environment.
 """
 
 import copy
@@ -23,7 +24,10 @@ def statistics_of(env: Any) -> Statistics:
 
 
 def freeze(env: Any, statistics: Statistics) -> bool:
-    """Give its wrappers these for good. False if they are not the same kinds of wrapper."""
+    """Set the wrappers' statistics, and stop their updates.
+
+    False if the wrappers differ in kind.
+    """
     normalisers = list(_normalisers(env))
     if [name for _, name in normalisers] != [name for name, _ in statistics]:
         return False
@@ -34,7 +38,7 @@ def freeze(env: Any, statistics: Statistics) -> bool:
 
 
 def _normalisers(env: Any) -> Iterator[tuple[Any, str]]:
-    """A vector's first member stands for all of them."""
+    """Each normalising wrapper with its attribute. In a vector, only the first member's count."""
     seen = set()
     while env is not None and id(env) not in seen:
         seen.add(id(env))

@@ -13,11 +13,11 @@ from asyncrl.config.schema import EnvTable
 from asyncrl.errors import ConfigError
 
 _carried: dict[str, bytes] = {}
-"""By its id: a spec, or the text that says why it could not be pickled."""
+"""Pickled specs by id. If a spec could not be pickled, this has the reason in its place."""
 
 
 def pickled_spec(env_id: str | None) -> bytes | None:
-    """None if this program does not know the id."""
+    """The id's spec, pickled, or None if this program does not know the id."""
     if env_id in _carried:
         return _carried[env_id]
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
@@ -32,26 +32,26 @@ def pickled_spec(env_id: str | None) -> bytes | None:
 
 
 def carry(env_id: str, pickled: bytes | None) -> str:
-    """In the child."""
+    """In the child: keep the spec for `register_carried`."""
     if pickled:
         _carried[env_id] = pickled
     return env_id
 
 
 def for_its_process(table: EnvTable) -> EnvTable:
-    """A copy to pickle for the process of `mode = "process"`."""
+    """A copy of the table that carries its id's spec when it is pickled for a child process."""
     return dataclasses.replace(table, id=table.id and _CarriedId(table.id))
 
 
 class _CarriedId(str):
-    """It is unpickled as a plain id, whose spec has then been carried."""
+    """An id that is pickled together with its spec. Unpickling it calls `carry`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return carry, (str(self), pickled_spec(self))
 
 
 def register_carried(env_id: str, registry: dict[str, Any]) -> None:
-    """What the parent has registered counts. If that cannot be had, this process's own does."""
+    """Register the parent's spec. If it cannot be unpickled, this process's own spec will do."""
     if env_id not in _carried:
         return
     try:
@@ -70,7 +70,7 @@ def is_called(known: str, name: str | None) -> bool:
 
 
 def _self_contained(spec: Any) -> Any:
-    """With the objects themselves for names in `__main__`, which is another module in a child."""
+    """Replace names in `__main__` with the objects, since a child has another `__main__`."""
     entry_points = {}
     for field in ("entry_point", "vector_entry_point"):
         if isinstance(name := getattr(spec, field), str) and name.startswith("__main__:"):

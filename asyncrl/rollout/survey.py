@@ -1,7 +1,7 @@
-"""Looking at an environment where no actor plays: in `setup`, `learn` or an export.
+"""Reading an environment's spaces where no actor plays: in `setup`, `learn` or an export.
 
-The environment is made only for this. It gets what an actor's does: the thread or the process of
-`env.mode`, a time limit there, and more tries.
+An environment is made only for this, and then closed. Like an actor's, it runs in the thread or the
+process that `env.mode` names, has a time limit there, and is tried again if making it fails.
 """
 
 import copy
@@ -34,17 +34,17 @@ _LASTING = (ConfigError, AttributeError, ImportError, NameError, TypeError)
 
 @dataclasses.dataclass
 class Seat:
-    """One agent of an environment."""
+    """What a survey has found out about one agent of an environment."""
 
     observation_space: Any
     action_space: Any
     observations: list[Any] = dataclasses.field(default_factory=list)
-    """One from each reset at which it was there."""
+    """The agent's first observation from each reset in which it took part."""
     has_masks: bool = False
     """Whether the environment gave any agent a mask at a reset."""
 
     def difference_from(self, others: "Seat") -> str | None:
-        """Why one network cannot play both, or None. The bounds of observations may differ."""
+        """Why one network cannot play both seats, or None. Observations' bounds may differ."""
         if _form_of(self.observation_space) != _form_of(others.observation_space):
             return f"observes {self.observation_space}, and the others {others.observation_space}"
         if (
@@ -56,7 +56,7 @@ class Seat:
 
 
 def _form_of(space: Any) -> Any:
-    """Spaces are told apart by their attributes, since an environment need not be Gymnasium's."""
+    """A space's structure, shapes and dtypes, without its bounds. It need not be Gymnasium's."""
     if isinstance(space, Mapping):
         return {key: _form_of(part) for key, part in space.items()}
     if isinstance(space, Sequence):
@@ -82,7 +82,7 @@ def _survey(seed: int, resets: int, env: Any) -> dict[Any, Seat]:
         seats = {None: Seat(env.observation_space, env.action_space)}
     has_masks = False
     for number in range(resets):
-        for agent, (observation, info) in _first_sights(env, seed + number).items():
+        for agent, (observation, info) in _first_observations(env, seed + number).items():
             if agent not in seats:
                 seats[agent] = _seat_of(env, agent)
             seats[agent].observations.append(copy.deepcopy(observation))
@@ -94,7 +94,7 @@ def _seat_of(env: Turns, agent: Any) -> Seat:
     return Seat(env.observation_space(agent), env.action_space(agent))
 
 
-def _first_sights(env: Any, seed: int) -> dict[Any, tuple[Any, Any]]:
+def _first_observations(env: Any, seed: int) -> dict[Any, tuple[Any, Any]]:
     """Each agent's observation and info, after a reset."""
     result = env.reset(seed=seed)
     observation, info = run_apart(result) if inspect.iscoroutine(result) else result
@@ -106,7 +106,7 @@ def _first_sights(env: Any, seed: int) -> dict[Any, tuple[Any, Any]]:
 
 
 def look_at_env(config: Config, look: Callable[[Any], T]) -> T:
-    """What `look` finds in a new environment of this `Config`, which is then closed."""
+    """Make an environment, return `look(env)`, and close the environment."""
     table = config.env
     if table.mode == "process":  # It is pickled, which the agent's settings may not bear.
         config = type(config)(env=for_its_process(table))

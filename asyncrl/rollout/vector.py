@@ -16,9 +16,9 @@ _MODES = ("NextStep", "SameStep", "Disabled")
 
 
 class VectorEnvironment(Environment):
-    """Its members are reset as `metadata["autoreset_mode"]` says, by default by the next `step`.
+    """Members are reset as `metadata["autoreset_mode"]` says, by default by the next `step`.
 
-    A step that only resets a member is no transition, and is not counted.
+    A step that only resets a member makes no transition, and is not counted.
     """
 
     _has_shown_mode = False

@@ -19,7 +19,7 @@ def check_members(vector: Any) -> None:
 
 
 class _Member:
-    """It is no `gymnasium.Wrapper`, since the environment need not be a `gymnasium.Env`."""
+    """Wraps one member. It is not a `gymnasium.Wrapper`, which would need a `gymnasium.Env`."""
 
     def __init__(self, env: Any) -> None:
         space = env.observation_space
@@ -62,7 +62,7 @@ def _copied(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stackable(value: Any, space: Any) -> Any:
-    """In the space's exact shape and dtype, if that loses nothing."""
+    """The value in its space's exact shape and dtype. Raises if the cast would change it."""
     if isinstance(space, Mapping):
         return {key: _stackable(value[key], part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -20,7 +20,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     settings: Settings = config.settings
     network = Network(seat_of(config), config).to(learner.device)
     target = copy.deepcopy(network).eval()
-    optimizer, counters = adam(network, settings.learning_rate), {"updates": 0}
+    optimizer = adam(network, settings.learning_rate)
+    counters = {"updates": 0}
     await learner.keep(network=network, target=target, optimizer=optimizer, counters=counters)
     reset_settings(optimizer)
     policy, replay = client.model("policy"), client.replay("steps")
@@ -28,7 +29,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     await client.store.set("learning", True)
 
     def next_samples() -> asyncio.Future[list[asyncrl.Sample]]:
-        """For all the updates up to a publish."""
+        """Ask for the samples of all the gradient steps up to the next publish."""
         options: dict[str, Any] = {"window": (0, settings.n_step), "min_size": settings.min_size}
         sizes = [settings.batch_size] * settings.publish_every
         return asyncio.gather(*(replay.sample(size, settings.beta, **options) for size in sizes))
@@ -36,7 +37,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     coming = next_samples()
     try:
         while True:
-            samples, coming = await coming, next_samples()  # The server samples while this trains.
+            samples = await coming
+            coming = next_samples()  # The server samples while this trains.
             for _ in range(2):  # One turn of the loop makes the requests, and the next sends them.
                 await asyncio.sleep(0)
             priorities = []
@@ -91,7 +93,7 @@ def loss_of(
 
 
 def _stacked(items: Any, network: Network) -> dict[str, Any]:
-    """A sample is a list of windows if only some have masks, as when a run without them resumes."""
+    """The sample as columns. It comes as a list if only some of its windows have masks."""
     if isinstance(items, dict):
         return items
     everything = np.ones((len(items[0]["action"]), network.masks.width), bool)

@@ -13,9 +13,10 @@ from asyncrl.agents.spaces.readers import reader_for, servers_conventions
 
 
 def epsilon_of(number: int, config: asyncrl.Config) -> float:
-    """From `epsilon` down to `epsilon ** (1 + epsilon_spread)`.
+    """An actor's ε, from `epsilon` down to `epsilon ** (1 + epsilon_spread)`.
 
-    Over a whole run the workers take the rungs in turn, so that each has some of every kind.
+    With `epsilon_over = "run"` the workers' values interleave, so each worker has high and low
+    ones.
     """
     settings: Settings = config.settings
     actors = config.rollout.concurrency
@@ -29,7 +30,9 @@ async def play_together(
     client: asyncrl.Client, config: asyncrl.Config, actors: list[asyncrl.Actor]
 ) -> None:
     settings: Settings = config.settings
-    policy, replay, rng = client.model("policy"), client.replay("steps"), actors[0].rng
+    policy = client.model("policy")
+    replay = client.replay("steps")
+    rng = actors[0].rng
     conventions = await servers_conventions(client)
     epsilons = np.array([epsilon_of(actor.id, config) for actor in actors])
     stack = conventions.reading != "packed"
@@ -71,9 +74,9 @@ async def _last_values(policy: asyncrl.ModelHandle, steps: asyncrl.Steps) -> Arr
 def unrolls_of(
     steps: asyncrl.Steps, last_values: Array, settings: Settings
 ) -> Iterator[tuple[dict[str, Any], Array]]:
-    """Each sequence's rows for the replay, and their priorities: the errors of the values at hand.
+    """Yield each sequence's rows for the replay, with their TD errors as priorities.
 
-    A sequence gets one more row, which only holds what followed its last step, at priority 0.
+    Each sequence gets one more row, at priority 0, for the observation after its last step.
     """
     actions, values = steps.notes
     ends = steps.lengths.cumsum()

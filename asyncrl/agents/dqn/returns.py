@@ -12,8 +12,8 @@ LEAST_PRIORITY = 1e-6
 def n_step(rewards: Array, alive: Array, mask: Array, gamma: float) -> tuple[Array, Array, Array]:
     """Each row is a window of a step and the n after it. `mask` is False past the unroll's end.
 
-    Returns the discounted sum of the rewards, the place in the window whose value stands for the
-    rest, and the factor of that value, which is 0 where the episode has terminated.
+    Returns the discounted sum of the rewards, the index in the window to bootstrap from, and the
+    discount of that value, which is 0 if the episode has terminated.
     """
     horizons = mask[:, 1:].sum(1)
     discounts = gamma ** np.arange(mask.shape[1], dtype=np.float32)

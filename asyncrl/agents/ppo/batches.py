@@ -1,4 +1,4 @@
-"""A key's unroll as one batch, with its targets, and the ways to go through it in parts."""
+"""Turning an unroll into a training batch with advantages, and cutting it into minibatches."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,27 +19,29 @@ from asyncrl.agents.ppo.unrolls import Unroll
 _ROWS_AT_ONCE = 2048
 
 Part = tuple[Tensor, Sequences | None]
-"""The numbers of some rows, and with a memory how they follow each other."""
+"""A minibatch: its rows' indices, and with a memory, the sequences that they form."""
 
 
 class Stretches(NamedTuple):
-    """Sequences of rows, each with the memory's state at its start."""
+    """A batch's sequences, for a network with a memory. Each has the state at its start."""
 
     rows: NDArray[np.intp]
-    """(sequences, longest), with -1 after a sequence's end."""
+    """Row indices, of shape (sequences, longest), with -1 after a sequence's end."""
     states: NDArray[np.float32]
 
     def parts(self, order: NDArray[Any], size: int, device: torch.device) -> Iterator[Part]:
-        """Whole sequences in this order, about `size` rows at a time."""
+        """Yield minibatches of whole sequences, in this order, with about `size` rows each."""
         lengths = (self.rows[order] >= 0).sum(1)
         count = max(1, lengths.sum() // size)
         shares = (lengths.cumsum() - lengths) * count // lengths.sum()
         for share in np.unique(shares):
-            chosen, longest = order[shares == share], int(lengths[shares == share].max())
+            chosen = order[shares == share]
+            longest = int(lengths[shares == share].max())
             grid = self.rows[chosen, :longest].ravel()
             places = np.flatnonzero(grid >= 0)
-            rows, *on_device = asyncrl.to_torch((grid[places], self.states[chosen], places), device)
-            yield rows, Sequences(on_device[0], on_device[1], longest)
+            arrays = grid[places], self.states[chosen], places
+            rows, states, on_grid = asyncrl.to_torch(arrays, device)
+            yield rows, Sequences(states, on_grid, longest)
 
 
 class Batch(NamedTuple):
@@ -49,14 +51,14 @@ class Batch(NamedTuple):
     masks: Tensor | None
     actions: Tensor
     log_probabilities: Tensor
-    """Under the version that chose each action."""
+    """The log-probability of each action, under the version that chose it."""
     advantages: Tensor
     returns: Tensor
     stretches: Stretches | None
     explained_variance: float
 
     def minibatches(self, size: int) -> Iterator[Part]:
-        """One pass, in a random order."""
+        """One epoch, in a random order."""
         device, steps = self.actions.device, len(self.actions)
         if self.stretches:
             order = torch.randperm(len(self.stretches.rows)).numpy()
@@ -69,9 +71,10 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.device) -> Batch:
-    """Bring the normalisers up to date, and work out the targets with today's critic.
+    """Update the normalisers, and compute advantages and returns with the current critic.
 
-    A sequence that has not terminated is *cut*. The value of what followed stands for the rest.
+    A sequence that has not terminated is *cut*, and bootstraps from the observation that followed
+    it.
     """
     steps = unroll.steps
     lasts = unroll.lengths.cumsum() - 1
@@ -118,7 +121,7 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
 
 
 def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool]) -> Stretches | None:
-    """What was seen after a cut is valued with the memory that the sequence left."""
+    """A cut sequence gets one more row, so that its last observation is valued with its memory."""
     if unroll.states is None:
         return None
     lengths = unroll.lengths
@@ -131,7 +134,7 @@ def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool]) -> Stretches | None:
 def _values(
     network: Network, features: Rows, stretches: Stretches | None, device: torch.device
 ) -> NDArray[Any]:
-    """Of every row, in the rewards' own scale."""
+    """The value of every row, in the scale of the rewards."""
     parts: Iterator[tuple[Any, Sequences | None]]
     if stretches:
         parts = stretches.parts(np.arange(len(stretches.rows)), _ROWS_AT_ONCE, device)

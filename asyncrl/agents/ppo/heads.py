@@ -11,11 +11,11 @@ _LEAST_LOGIT = -1e9
 
 
 class Categorical(nn.Module):
-    """Independent choices. Those with fewer values than the widest are padded."""
+    """Independent discrete choices. A choice with fewer values than the widest is padded."""
 
     padding: Tensor
     places: Tensor
-    """Where each padded logit is among the unpadded, as a mask and a user's network have them."""
+    """For each padded logit, its index in a mask, which has no padding."""
 
     def __init__(self, choices: list[int]) -> None:
         super().__init__()
@@ -27,11 +27,14 @@ class Categorical(nn.Module):
         self.register_buffer("places", used.flatten().cumsum(0) - 1, persistent=False)
 
     def from_own(self, logits: Tensor) -> Tensor:
-        """The user's network may have given an action minus infinity."""
+        """Pad the logits of a user's network.
+
+        They are clamped, since they may be minus infinity.
+        """
         return logits.clamp(min=_LEAST_LOGIT)[:, self.places]
 
     def sample(self, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each value runs an exponential race, at the speed of its probability."""
+        """Draw by the exponential race: the value with the least noise / probability wins."""
         probabilities = self._logits(outputs, mask).softmax(2)
         noise = torch.rand_like(probabilities)
         if mask is not None or self._is_padded:

@@ -1,7 +1,7 @@
-"""`Network.forward` once more, for the built-in network without images or a memory.
+"""`Network.forward` in NumPy, for the built-in network without images or a memory.
 
-Its pass is twenty tiny operations, which take NumPy a third of the time that they take torch. On a
-CPU that is a seventh of all that a quick environment's step costs. A test holds the two together.
+That pass is twenty tiny operations, which take a third as long in NumPy as in torch. On a CPU, that
+saves a seventh of the cost of a quick environment's step. A test checks that the two agree.
 """
 
 import math
@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 
 class NumpyPolicy:
-    """Of one version's weights."""
+    """The policy of one version, with copies of its weights."""
 
     def __init__(
         self, moments: RunningMoments | None, actor: nn.Sequential, head: Categorical | Gaussian
@@ -56,8 +56,8 @@ class NumpyPolicy:
         by_choice = logits.reshape(actions.size, -1)
         chosen = by_choice[np.arange(actions.size), actions.ravel()]
         inverses = np.exp(by_choice - chosen[:, None]).sum(1)  # of the probabilities
-        surprises = np.log(inverses).reshape(actions.shape)
-        return actions, -surprises.sum(1)
+        negative_log_probabilities = np.log(inverses).reshape(actions.shape)
+        return actions, -negative_log_probabilities.sum(1)
 
     def _draw(self, means: Array) -> tuple[Array, Array]:
         noise = self._rng.standard_normal(means.shape, np.float32)

@@ -75,7 +75,7 @@ class Trainer:
         self.version = await self._policy.publish(self._network.state_dict())
 
     def train(self, unroll: Unroll, env_steps: int) -> dict[str, Any]:
-        """`env_steps` is the run's total so far. Returns the metrics."""
+        """Train on one batch, and return the metrics. `env_steps` is the run's total so far."""
         settings: Settings = self._config.settings
         # Without a schedule it sets the first rate, in place of the one that a resume restored.
         anneal(self._optimizer, env_steps if settings.anneal else 0, self._config)
@@ -97,10 +97,8 @@ def update(
     steps = 0
     for rows, sequences in itertools.chain.from_iterable(passes):
         encoded = network.encode(batch.features[rows], sequences)
-        outputs, masks = (
-            network.outputs(encoded),
-            None if batch.masks is None else batch.masks[rows],
-        )
+        outputs = network.outputs(encoded)
+        masks = None if batch.masks is None else batch.masks[rows]
         log_probabilities = network.head.log_prob(outputs, masks, batch.actions[rows])
         log_ratio = log_probabilities - batch.log_probabilities[rows]
         # The first step is always taken: a batch that lags may start beyond the limit.

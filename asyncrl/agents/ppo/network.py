@@ -18,17 +18,17 @@ from asyncrl.agents.spaces.observations import Observations
 
 
 class Sequences(NamedTuple):
-    """How the rows of a batch follow each other. Each sequence's rows come together, in order."""
+    """How the rows of a batch form sequences. Each sequence's rows come together, in order."""
 
     states: Tensor
-    """Before the first step of each sequence."""
+    """The memory's state before the first step of each sequence."""
     places: Tensor
-    """Of each row, in a grid of (sequences, longest) that is read row by row."""
+    """Each row's index in a flattened grid of (sequences, longest)."""
     longest: int
 
 
 class Memory(nn.Module):
-    """Adds what it remembers to the features. A state is one vector, which starts as zeros."""
+    """An LSTM or a GRU, whose output is appended to the features. A state is one vector."""
 
     def __init__(self, kind: str, features: int, size: int) -> None:
         super().__init__()
@@ -38,21 +38,21 @@ class Memory(nn.Module):
         self.state_size = 2 * size if self._is_lstm else size
 
     def step(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The layer's equations, spelt out: for one step that is quicker, and can be exported."""
+        """One step, written out. That is quicker than the layer's own, and can be exported."""
         if state is None:
             state = features.new_zeros(features.shape[0], self.state_size)
-        layer = self.layer
+        layer: Any = self.layer  # torch's annotations lack its parameters.
         hidden, *cell = state.float().split(layer.hidden_size, 1)
-        seen = nn.functional.linear(features, layer.weight_ih_l0, layer.bias_ih_l0).float()  # type: ignore[arg-type]
-        recalled = nn.functional.linear(hidden, layer.weight_hh_l0, layer.bias_hh_l0).float()  # type: ignore[arg-type]
+        from_input = nn.functional.linear(features, layer.weight_ih_l0, layer.bias_ih_l0).float()
+        from_hidden = nn.functional.linear(hidden, layer.weight_hh_l0, layer.bias_hh_l0).float()
         if self._is_lstm:
-            take, keep, news, show = (seen + recalled).chunk(4, 1)
-            cell = [keep.sigmoid() * cell[0] + take.sigmoid() * news.tanh()]
-            hidden = show.sigmoid() * cell[0].tanh()
+            input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, 1)
+            cell = [forget_gate.sigmoid() * cell[0] + input_gate.sigmoid() * candidate.tanh()]
+            hidden = output_gate.sigmoid() * cell[0].tanh()
         else:
-            reset, keep, _ = (seen + recalled).sigmoid().chunk(3, 1)
-            news = (seen.chunk(3, 1)[2] + reset * recalled.chunk(3, 1)[2]).tanh()
-            hidden = keep * hidden + (1 - keep) * news
+            reset, update, _ = (from_input + from_hidden).sigmoid().chunk(3, 1)
+            candidate = (from_input.chunk(3, 1)[2] + reset * from_hidden.chunk(3, 1)[2]).tanh()
+            hidden = update * hidden + (1 - update) * candidate
         return torch.cat([features, hidden], 1), torch.cat([hidden, *cell], 1)
 
     def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
@@ -102,14 +102,14 @@ class Network(PolicyNetwork):
         return drawn if state is None else (*drawn, state)
 
     def play(self, *inputs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
-        """`forward`, by the quickest way. It is what actors call."""
+        """What actors call: `forward`, in NumPy if the network is small enough."""
         if not self.is_quick or self.memory:
             return self(*inputs, mask=mask, state=state)
         return self._in_numpy.sample(inputs[0].numpy(), None if mask is None else mask.numpy())
 
     @functools.cached_property
     def _in_numpy(self) -> NumpyPolicy:
-        """A `TorchModel` forgets it when it loads other weights."""
+        """Cached for one version. A `TorchModel` clears cached properties when it loads weights."""
         return NumpyPolicy(self.encoder.moments, self.actor, self.head)
 
     def choose(
@@ -119,7 +119,7 @@ class Network(PolicyNetwork):
         return self.head.mode(outputs, mask), state
 
     def encode(self, inputs: Inputs, sequences: Sequences | None) -> Any:
-        """For learning. The result is for `outputs` and `values`."""
+        """Encode a minibatch for learning. Pass the result to `outputs` and `values`."""
         encoded = self.encoder(*inputs)
         return self.memory.unroll(encoded, sequences) if self.memory and sequences else encoded
 

@@ -1,4 +1,4 @@
-"""PPO's actors: they play their seats in unrolls, and need a slot in the queue for each."""
+"""PPO's actors. They play in groups, and a group needs a slot in the queue for each item."""
 
 import asyncio
 import itertools
@@ -15,9 +15,10 @@ from asyncrl.agents.spaces.readers import Conventions, reader_for, servers_conve
 from asyncrl.agents.spaces.teams import keys_by_agent
 
 _SLOT_LEAD = 4
-"""So many steps before an item's end, its group asks for the next slot.
+"""A group asks for its next slot this many steps before the end of its item.
 
-It does not if play and learning take turns, where a request that waits would count as starved.
+It does not ask early if `max_lag` makes play and learning alternate. The learner would take the
+waiting request as a sign that the queue is too small.
 """
 
 
@@ -69,7 +70,8 @@ async def _play(
         slot = _Slot(queue, tasks)
         while True:
             await slot.granted.wait()
-            next_slot, moves = None, 0
+            next_slot = None
+            moves = 0
             while not has_enough():
                 for player in to_move:
                     actions = await player.choose(seats.count)
@@ -87,7 +89,7 @@ async def _play(
 
 
 class _Slot:
-    """Room in the queue for one item. It is asked for and filled while play goes on."""
+    """Room in the queue for one item. A task waits for it and fills it, while play goes on."""
 
     def __init__(self, queue: Any, tasks: asyncio.TaskGroup) -> None:
         self.granted = asyncio.Event()
@@ -110,7 +112,7 @@ def _item_of(players: dict[str, "Player"]) -> Item:
 
 
 class _Notes(NamedTuple):
-    """With a row for each seat that acted."""
+    """What is recorded of a turn, with a row for each seat that acted."""
 
     actions: NDArray[Any]
     log_probabilities: NDArray[np.float32]
@@ -120,7 +122,7 @@ class _Notes(NamedTuple):
 
 
 class Player:
-    """Acts for the seats of one key, and keeps their steps. `see` and `choose` take turns."""
+    """Acts for the seats of one key, and records their steps. Call `see`, and then `choose`."""
 
     def __init__(
         self,
@@ -131,7 +133,7 @@ class Player:
     ) -> None:
         self.recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
         self.versions: list[int] = []
-        """Of each call since the last item."""
+        """The version of each model call since the last item."""
         self._policy = policy.method("play").stamped
         self._settings = settings
         self._actions = Actions(spaces.action_space, conventions.scale_wide_actions)
@@ -143,7 +145,7 @@ class Player:
         self._features = self.recorder.see(ready)
 
     async def choose(self, seat_count: int) -> NDArray[Any]:
-        """The actions for the environments."""
+        """Ask the model for the ready seats' actions, and return them in the environments' form."""
         ready = self._ready
         # Only the keywords that are needed, since a call of arrays alone is the quickest.
         keywords: dict[str, Any] = {} if ready.masks is None else {"mask": ready.masks}
@@ -160,7 +162,7 @@ class Player:
         return self._actions.for_envs(actions)
 
     def is_late(self) -> bool:
-        """Whether one more version would put the item at `max_lag`."""
+        """Whether the item must be sent now, because one more version would put it at `max_lag`."""
         lag = self.versions[-1] - self.versions[0] if self.versions else 0
         return lag >= max(2, self._settings.max_lag - 1)
 

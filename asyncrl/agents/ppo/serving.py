@@ -29,7 +29,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     if first.encoder.has_heads and config.settings.hidden != Settings.hidden:
         logging.getLogger("asyncrl").warning("settings.hidden does nothing: the network has heads")
     expose_conventions(server, config, first.encoder.reading, first.state_size)
-    _expose_meeting(server, agents_per_game(teams))
+    _expose_start_of_play(server, agents_per_game(teams))
 
 
 def _for_each_caller(actions: Actions, output: Any, calls: list[Any]) -> list[Any]:
@@ -39,8 +39,8 @@ def _for_each_caller(actions: Actions, output: Any, calls: list[Any]) -> list[An
     return list(zip(_for_each_caller(actions, chosen, calls), np.asarray(states), strict=True))
 
 
-def _expose_meeting(server: asyncrl.Server, agents: int) -> None:
-    """What actors need to know before they play."""
+def _expose_start_of_play(server: asyncrl.Server, agents: int) -> None:
+    """Expose what actors need before they play: the number of agents, and a learner's start."""
     has_learner = asyncio.Event()
 
     async def give_agents() -> int:

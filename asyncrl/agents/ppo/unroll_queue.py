@@ -1,12 +1,12 @@
-"""The learner's end of the queue of unrolls, which gives it batches of fresh steps.
+"""The learner's end of the queue of unrolls, from which it takes batches of fresh steps.
 
-A group of actors needs a slot in the queue "unrolls" before it plays an item, and an item keeps its
+A group of actors needs a slot in the queue "unrolls" before it plays an item. The item keeps its
 room until the weights that were trained on it are published. So the queue's capacity is how far
 play may run ahead of learning. It starts at two batches. It grows while the learner waits for items
 and actors wait for slots, and shrinks when items pile up or come too late.
 
-A worker that hangs keeps its slots, and could keep them all. So if nothing comes for far longer
-than usual while other actors wait for a slot, the room that is stuck is made up for.
+A worker that hangs keeps its slots, and could hold all of them. So if no item comes for far longer
+than usual while other actors wait for a slot, the capacity grows to replace the stuck slots.
 """
 
 import asyncio
@@ -29,11 +29,11 @@ from asyncrl.agents.ppo.unrolls import (
 _STUCK_SECONDS = 5.0  # at least
 _STUCK_FACTOR = 3  # times the last wait for items
 _SLACK = 1 / 16
-"""The share by which a batch may miss its size, rather than wait for an item or leave a crumb."""
+"""The share by which a batch may miss its size, rather than wait for an item or split one."""
 
 
 class _Piece(NamedTuple):
-    """One key's steps of an item, as far as they have not been trained on."""
+    """The steps of one key in one item that have not been trained on yet."""
 
     key: str
     unroll: Unroll
@@ -41,30 +41,30 @@ class _Piece(NamedTuple):
 
 
 class UnrollQueue:
-    """Close it to give back the room that it holds."""
+    """Gives batches of fresh steps. Close it to free the queue's room that it holds."""
 
     def __init__(self, client: asyncrl.Client, config: asyncrl.Config, agents: int = 1) -> None:
-        """`agents` is how many begin a game."""
+        """`agents` is the number of agents at the start of a game."""
         settings: Settings = config.settings
         self.dropped_steps = 0
         self._settings = settings
         self._least_steps = settings.batch_size * (1 - _SLACK)
-        self._in_hand: list[list[_Piece]] = []
-        """By item, from the oldest."""
+        self._untrained: list[list[_Piece]] = []
+        """The pieces of each item that has been taken, oldest first."""
         per_actor = config.env.vector or agents
         seats = per_actor * max(group_sizes(config, config.rollout.concurrency, per_actor))
         self._item_steps = float(seats * settings.unroll)
-        """The mean of the last ones. Other workers may have other groups, and any may end early."""
+        """The mean size of the last items. Groups may differ in size, and may end items early."""
         self._room = Capacity(client, settings, seats)
 
     async def aclose(self) -> None:
         await self._room.release()
 
     async def next_batch(self, versions: Mapping[str, int]) -> dict[str, Unroll]:
-        """By key, and at most `max_lag` versions old. Publish the last batch's weights first."""
-        if self._steps_in_hand() < self._least_steps:
+        """Each key's steps, at most `max_lag` versions old. Publish the last weights first."""
+        if self._untrained_steps() < self._least_steps:
             await self._room.renew(self._items_for(self._least_steps))
-        while (missing := self._least_steps - self._steps_in_hand()) > 0:
+        while (missing := self._least_steps - self._untrained_steps()) > 0:
             items = await self._room.take(self._items_for(missing))
             self._item_steps = sum(self._admit(item, versions) for item in items) / len(items)
         pieces = self._cut_batch(versions)
@@ -74,11 +74,11 @@ class UnrollQueue:
     def _items_for(self, steps: float) -> int:
         return math.ceil(steps / self._item_steps)
 
-    def _steps_in_hand(self) -> int:
-        return sum(map(_steps_of, self._in_hand))
+    def _untrained_steps(self) -> int:
+        return sum(map(_steps_of, self._untrained))
 
     def _admit(self, sent: Item, versions: Mapping[str, int]) -> int:
-        """Keep what is fresh of an item. Returns the steps that it had."""
+        """Keep an item's fresh pieces, and drop the rest. Returns its steps, fresh or not."""
         pieces = [
             _Piece(key, Unroll(*unroll), sent.begun_at.get(key, versions[key]))
             for key, unroll in sent.unrolls.items()
@@ -86,22 +86,24 @@ class UnrollQueue:
         fresh = [p for p in pieces if versions[p.key] - p.begun_at <= self._settings.max_lag]
         self.dropped_steps += _steps_of(pieces) - _steps_of(fresh)
         if fresh:
-            self._in_hand.append(fresh)
+            self._untrained.append(fresh)
         else:
             self._room.note_a_late_item()
         return _steps_of(pieces)
 
     def _cut_batch(self, versions: Mapping[str, int]) -> list[_Piece]:
-        """The oldest steps. Those that one more version would make too old come along."""
+        """Take the oldest steps, and all others that one more version would make too old."""
         settings = self._settings
-        missing = max(settings.batch_size, _steps_of(self._in_hand[0]) / batches_per_item(settings))
-        crumb = _SLACK * settings.batch_size
+        missing = max(
+            settings.batch_size, _steps_of(self._untrained[0]) / batches_per_item(settings)
+        )
+        slack_steps = _SLACK * settings.batch_size
         batch: list[_Piece] = []
         rest: list[list[_Piece]] = []
-        for item in self._in_hand:
+        for item in self._untrained:
             steps = _steps_of(item)
             is_last_chance = any(versions[p.key] - p.begun_at >= settings.max_lag for p in item)
-            fits = is_last_chance or steps <= missing + crumb
+            fits = is_last_chance or steps <= missing + slack_steps
             taken, left = (item, []) if fits else _split(item, max(0, missing) / steps)
             if not (batch or taken):  # One sequence is far longer than a batch.
                 taken, left = item, []
@@ -109,7 +111,7 @@ class UnrollQueue:
             missing -= _steps_of(taken)
             if left:
                 rest.append(left)
-        self._in_hand = rest
+        self._untrained = rest
         return batch
 
 
@@ -127,31 +129,31 @@ def _split(item: list[_Piece], share: float) -> tuple[list[_Piece], list[_Piece]
 
 
 class Capacity:
-    """The queue's capacity, in items, and the part of it that the learner holds."""
+    """Sets the queue's capacity, in items, and holds the room of the items being trained on."""
 
     def __init__(self, client: asyncrl.Client, settings: Settings, seats: int) -> None:
-        """`seats` is how many play one item."""
+        """`seats` is the number of seats that play one item."""
         self._client = client
         self._queue = client.queue("unrolls")
         self._held = contextlib.AsyncExitStack()
         self._taken = 0
         self._batches = 2 if settings.max_lag > 1 else 1
-        """The least room: for the next batch, and for one more if that can be so late."""
+        """The least room, in batches: one, or two if `max_lag` allows playing a batch ahead."""
         self._most = 0
         if settings.max_lag > 2:
             shortest_item = seats * min(settings.unroll, SHORTEST_UNROLL)
             self._most = settings.max_lag * settings.batch_size // shortest_item
         self._room = 0
         self._stuck_room = 0
-        """Added to the room, for the slots that seem never to be filled."""
+        """Extra room, which replaces slots that seem never to be filled."""
         self._patience = _STUCK_SECONDS
         self._capacity: int | None = None
         self._late_items = 0
         self._renewals_ahead = 0
-        """For how many renewals in a row the next batch has been waiting."""
+        """For how many renewals in a row a whole batch has been waiting in the queue."""
 
     async def renew(self, per_batch: int) -> None:
-        """Fit the capacity to the queue's state, and give back the room of the used items."""
+        """Between batches: adjust the capacity, and free the room of the items that were used."""
         least = self._batches * per_batch
         if self._taken and least < self._most:
             self._room += await self._change(per_batch)
@@ -186,18 +188,18 @@ class Capacity:
 
     @contextlib.asynccontextmanager
     async def _with_room(self, room: int) -> AsyncIterator[None]:
-        """For a wait for items."""
+        """While the learner waits for items: keep this much room, and watch for stuck slots."""
         await self._resize(room)
         clock = asyncio.get_running_loop().time
         started = clock()
-        watching = asyncio.create_task(self._make_up_for_stuck_slots(room))
+        watching = asyncio.create_task(self._replace_stuck_slots(room))
         try:
             yield
         finally:
             watching.cancel()
         self._patience = max(_STUCK_SECONDS, _STUCK_FACTOR * (clock() - started))
 
-    async def _make_up_for_stuck_slots(self, room: int) -> None:
+    async def _replace_stuck_slots(self, room: int) -> None:
         last_size = None
         pause = self._patience / 2
         while True:

@@ -1,4 +1,4 @@
-"""The unroll, which is what actors send to the learner, and how large it is."""
+"""What actors send to the learner: unrolls, the items that hold them, and their sizes."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.observations import Features
 
 SHORTEST_UNROLL = 8
-"""With many actors, versions come so fast that a whole unroll would be too late. It ends early."""
+"""The fewest steps of an unroll that is ended early, because versions come too fast."""
 
 
 class Unroll(NamedTuple):
@@ -33,7 +33,7 @@ class Unroll(NamedTuple):
         return len(self.rewards)
 
     def split(self, share: float) -> tuple["Unroll", "Unroll"]:
-        """Between the two sequences where the first part is nearest to this share of the steps."""
+        """Cut it in two between sequences, so that the first part has about this share of steps."""
         starts = np.append(0, self.lengths.cumsum())
         sequence = int(np.abs(starts - share * self.steps).argmin())
         step = starts[sequence]
@@ -54,11 +54,12 @@ class Item(NamedTuple):
     """What fills one slot of the queue: the unrolls of a group of actors."""
 
     unrolls: dict[str, Unroll]
-    """By key."""
+    """The unroll of each key."""
     begun_at: dict[str, int]
-    """The version that each key first acted with, after the group's last item.
+    """For each key, the version of its first model call in this item. The item's age counts from
+    it.
 
-    A move that was made earlier has had to wait for its outcome. It does not count towards the age.
+    Actions from earlier versions, whose outcomes came late, do not make the item older.
     """
 
 
@@ -71,12 +72,12 @@ def joined(unrolls: list[Unroll]) -> Unroll:
 
 
 def batches_per_item(settings: Settings) -> int:
-    """The most. The next item is played meanwhile, so n batches make a lag of 2n - 1."""
+    """The most batches in one item. The next is played meanwhile, so n batches lag by 2n - 1."""
     return 2 if settings.max_lag >= 3 else 1
 
 
 def group_sizes(config: asyncrl.Config, actors: int, seats_per_actor: int) -> list[int]:
-    """A worker's actors play in as few groups as keep their items small enough."""
+    """Split a worker's actors into the fewest groups whose items are small enough."""
     settings: Settings = config.settings
     steps = batches_per_item(settings) * settings.batch_size
     groups = math.ceil(actors / max(1, steps // (settings.unroll * seats_per_actor)))

@@ -1,4 +1,4 @@
-"""Between the network's actions and those of a Gymnasium space, without torch."""
+"""Turning the network's actions into those of a Gymnasium space, without torch."""
 
 from typing import Any
 
@@ -12,18 +12,18 @@ Bounds = NDArray[np.float64]
 
 _WIDE = 1e6
 _ENDLESS = 1e18
-"""A bound this far out stands for none: it is the largest of its type, or a solver's 1e20."""
+"""A bound beyond this counts as none. It is a dtype's largest value, or a solver's 1e20."""
 
 
 class Actions:
-    """The network gives a vector: an index for each choice, or for a Box a point near [-1, 1]."""
+    """Converts a network's action: an index for each choice, or for a Box a point near [-1, 1]."""
 
     def __init__(self, space: spaces.Space[Any], scale_wide: bool = True) -> None:
         self.space: Any = space
         self.choices = asyncrl.Masks(space).choices
         self.start: Any = 0
         self.is_revised = False
-        """Whether `scale_wide_actions = false` gives the same point another meaning."""
+        """Whether these actions are scaled differently than with `scale_wide_actions = false`."""
         if isinstance(space, spaces.Discrete):
             self.start = int(space.start)
         elif isinstance(space, spaces.MultiDiscrete):
@@ -47,7 +47,7 @@ class Actions:
         return self.for_envs(action[None])[0, ...]
 
     def for_envs(self, action: NDArray[Any]) -> NDArray[Any]:
-        """The same, with a leading axis."""
+        """Like `for_env`, for a batch of actions."""
         if self._single:
             return action[:, 0] + self.start
         if self.choices:
@@ -59,7 +59,10 @@ class Actions:
 
 
 def _explored_range(box: spaces.Box, low: Bounds, high: Bounds) -> tuple[Bounds, Bounds]:
-    """What [-1, 1] stands for. With one bound, that is a range beside it, of the bound's size."""
+    """The range that [-1, 1] maps to.
+
+    With one bound b, it starts at b and is 2·max(1, |b|) wide.
+    """
     has_low = box.bounded_below.ravel() & (low > -_ENDLESS)
     has_high = box.bounded_above.ravel() & (high < _ENDLESS)
     bound = np.select([has_low, has_high], [low, high], 0)
@@ -71,6 +74,6 @@ def _explored_range(box: spaces.Box, low: Bounds, high: Bounds) -> tuple[Bounds,
 
 
 def _narrow_range(low: Bounds, high: Bounds) -> tuple[Bounds, Bounds]:
-    """The same, where a component with a wide bound or none is left unscaled."""
+    """The range with `scale_wide_actions = false`: a wide or missing bound leaves it at [-1, 1]."""
     is_narrow = (np.abs(low) < _WIDE) & (np.abs(high) < _WIDE)
     return np.where(is_narrow, low, -1), np.where(is_narrow, high, 1)

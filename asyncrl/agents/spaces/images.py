@@ -22,7 +22,7 @@ class ImageLayout(NamedTuple):
 
 
 def image_layout(box: spaces.Box, channel_axis: str) -> ImageLayout | None:
-    """For (H, W) of bytes, (C, H, W), (H, W, C), and stacks of the last two."""
+    """None unless the Box is an image: (H, W) of bytes, (C, H, W), (H, W, C), or a stack."""
     shape = box.shape
     if len(shape) < 2 or (len(shape) == 2 and box.dtype not in (np.uint8, np.bool)):
         return None
@@ -59,7 +59,7 @@ def image_reader(box: spaces.Box, layout: ImageLayout) -> Callable[[Any], NDArra
 
 
 def rows_of(values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    """An array or a list of values as (rows, *shape). They may be flattened, or have axes of 1."""
+    """The values as an array of (rows, *shape). Each may be flattened, or have axes of length 1."""
     joined = values if isinstance(values, np.ndarray) else np.concatenate(values, axis=None)
     if joined.size != len(values) * math.prod(shape):
         raise asyncrl.ConfigError(
@@ -69,7 +69,7 @@ def rows_of(values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def _check_fits_bytes(image: NDArray[Any], box: spaces.Box) -> None:
-    """A wrapper may have scaled the frames, and left the space as it was."""
+    """Refuse frames that a wrapper has scaled while their space still says bytes."""
     least, most = image.min(), image.max()
     is_scaled = most <= 1 and (image % 1).any()
     if is_scaled or least < 0 or most >= 256:

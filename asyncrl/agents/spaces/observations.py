@@ -13,10 +13,10 @@ import asyncrl
 from asyncrl.agents.spaces.images import image_layout, image_reader, rows_of
 
 Features = tuple[Any, ...]
-"""What an actor sends for observations: columns whose rows never change their shape, or bytes."""
+"""What an actor sends for a batch of observations: a tuple of arrays, with a row for each."""
 Path = tuple[Any, ...]
 _Read = Callable[[Any], NDArray[Any]]
-"""From the values of one part of a space, as an array or a list, to a row for each."""
+"""A function from the values of one part of a space to an array with a row for each value."""
 
 NO_VECTOR = "it is for vector observations, and the environment has only images"
 
@@ -27,13 +27,13 @@ class Reader:
     space: spaces.Space[Any]
 
     def __call__(self, observations: Any) -> Features:
-        """As `Seats` gives them: in columns, or as an array of objects."""
+        """Read a batch as `Seats` gives it: in columns, or as an array of objects."""
         if isinstance(observations, np.ndarray) and observations.dtype == object:
             return self.stack(observations)
         return self._read(lambda path: part_at(observations, path))
 
     def stack(self, observations: Sequence[Any] | NDArray[np.object_]) -> Features:
-        """As the environment gives each."""
+        """Read a list of observations as the environment gives them."""
         return self._read(lambda path: [part_at(one, path) for one in observations])
 
     def _read(self, column_at: Callable[[Path], Any]) -> Features:
@@ -163,7 +163,7 @@ def _pooled(space: Any) -> tuple[int, _Read]:
 
 
 def has_only_images(config: asyncrl.Config) -> bool:
-    """False for an `env.factory`, whose simulator may be too heavy to start for a warning."""
+    """Always False for an `env.factory`, which may be too slow to make only for a warning."""
     return bool(config.env.id) and not Observations(config.spaces()[0]).vector_size
 
 

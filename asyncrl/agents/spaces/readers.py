@@ -24,7 +24,7 @@ class Conventions(NamedTuple):
     channel_axis: str
     scale_wide_actions: bool
     reading: str = "features"
-    """For a network of the user's, "leaves", or "packed" if it collates."""
+    """"features" for a built-in network. A user's gets "leaves", or "packed" if it collates."""
     state_size: int = 0
 
 
@@ -58,7 +58,7 @@ class Leaves(Reader):
         return tuple(_as_declared(column_at(path), part) for path, part in self._parts)
 
     def structured(self, leaves: Any) -> Any:
-        """The leaves, or batches of them, in the dicts and tuples of the space."""
+        """Put the leaves, or batches of them, back into the space's dicts and tuples."""
         return _structured(self.space, iter(leaves))
 
 

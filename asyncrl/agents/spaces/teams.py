@@ -13,9 +13,9 @@ Policies = Mapping[str, list[str | int]]
 
 class Team(NamedTuple):
     agents: list[Any]
-    """Those that are there at a reset. `[None]` in a Gymnasium environment."""
+    """The agents that are there at a reset. It is `[None]` for a Gymnasium environment."""
     seat: asyncrl.Seat
-    """The spaces that they share, and the observations of them all."""
+    """The spaces that they share, and all of their observations."""
 
 
 def key_of(agent: Any, policies: Policies) -> str:
@@ -28,13 +28,13 @@ def key_of(agent: Any, policies: Policies) -> str:
 
 
 def keys_by_agent(config: asyncrl.Config) -> Callable[[Any], str] | None:
-    """The `team_of` for `Seats`, whose one team is otherwise named as the shared key is."""
+    """The `team_of` for `Seats`, or None if all agents share one key."""
     policies: Policies = getattr(config.settings, "policies", {})
     return (lambda agent: key_of(agent, policies)) if policies else None
 
 
 def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
-    """By key. A network of the user's is tried on real observations, so it needs a reset."""
+    """The team of each key. A user's network is tried on real observations, which takes a reset."""
     policies: Policies = getattr(config.settings, "policies", {})
     seats = asyncrl.survey(config, max(resets, bool(config.settings.network)))
     _check_names(policies, seats)
@@ -77,7 +77,7 @@ def _check_names(policies: Policies, seats: Mapping[Any, Any]) -> None:
 
 
 async def evaluate(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
-    """The evaluation of ppo and dqn, in which each team plays by its key."""
+    """The evaluation of ppo and dqn: one greedy episode, with each team played by its key."""
     has_memory = bool((await servers_conventions(client)).state_size)
     team_of, masks = keys_by_agent(config), config.settings.masks
     await asyncrl.play_greedily(client, actor, team_of=team_of, masks=masks, memory=has_memory)

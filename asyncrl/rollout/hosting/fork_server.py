@@ -1,11 +1,11 @@
 """A process that has imported the libraries, and forks a child for each `Remote`.
 
-A fork takes milliseconds, where a new interpreter takes half a second. The parent cannot fork by
-itself, since threads, ZeroMQ and CUDA do not survive that. The fork server has none of those, and
-none of the user's modules, whose generators and connections its children would otherwise share.
+A fork takes milliseconds, where a new interpreter takes half a second. The worker cannot fork
+itself, since threads, ZeroMQ and CUDA do not survive a fork. The fork server has none of those. Nor
+does it import the user's modules, whose generators and connections its children would then share.
 
-It kills a child when it is told to, and all of them when its parent has gone. When a child ends,
-it writes the exit status to that child's pipe of answers.
+It kills a child when it is told to, and all of its children when the worker has gone. When a child
+ends, the fork server writes the exit status to that child's pipe of answers.
 """
 
 import contextlib
@@ -31,11 +31,11 @@ from asyncrl.process import leave_the_terminal_to_the_parent
 from asyncrl.rollout.hosting import remote_messages
 
 _REQUEST = struct.Struct("<Q")
-"""A child's number. With its three descriptors it asks for that child, and alone for its end."""
+"""A child's number. Sent with three descriptors, it starts that child. Alone, it kills it."""
 
 
 class ForkServer:
-    """The parent's side. The process starts with the first child, and again if it has died."""
+    """The parent's handle. The process starts with the first child, and again if it has died."""
 
     def __init__(self, libraries: Sequence[str]) -> None:
         self._libraries = libraries
@@ -77,7 +77,7 @@ ENV_FORKS = ForkServer(
         "asyncrl.rollout.hosting.simulator",
     ]
 )
-"""Starts the processes of `env.mode = "process"`, with all that they need but the user's code."""
+"""Starts the processes of `env.mode = "process"`. It has imported all but the user's code."""
 
 
 class _Child(NamedTuple):
@@ -147,7 +147,7 @@ def _be_a_child(calls: int, answers: int, memory: int) -> NoReturn:
 
 
 def _serve(calls: remote_messages.Reader, answers: int, writer: remote_messages.Writer) -> NoReturn:
-    """An answer's head is None or an error, and its body the result."""
+    """Receive the target object, and run its calls. An answer is `(error or None, result)`."""
     folder, (sys.path[:], variables) = calls.receive()
     os.chdir(folder)
     if variables != os.environ:
@@ -164,7 +164,7 @@ def _serve(calls: remote_messages.Reader, answers: int, writer: remote_messages.
 
 
 def _for_the_parent(error: Exception) -> Exception:
-    """The user's error may be of a class that the parent cannot unpickle."""
+    """An error that is safe to pickle. The parent may not be able to import the user's class."""
     if isinstance(error, ConfigError):
         return error
     cause = traceback.format_exception_only(error)[0].strip()

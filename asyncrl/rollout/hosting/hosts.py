@@ -1,8 +1,8 @@
 """Where an environment runs, by `env.mode`: on the loop, in a thread, or in a process of its own.
 
-A host holds one `Simulator`, from its making to its closing. Its calls give the result, or
-something to await. Attributes are read without `await`, so they hold the loop up if they have to
-wait for the simulator.
+A host holds one `Simulator`, from its making to its closing. A host's calls return either the
+result or something to await. Attributes are read without `await`, so reading one blocks the loop
+until the simulator answers.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _START_TIMEOUT = "env.start_timeout"
 
 
 class Call(asyncio.Future[Any]):
-    """A call to another thread or process. Await it, or set `listener`, which hears sooner."""
+    """A call to another thread or process. Await it, or set `listener`, which is called sooner."""
 
     listener: Done | None = None
 
@@ -39,18 +39,18 @@ class Call(asyncio.Future[Any]):
 
 
 class Host:
-    """The host of "inline"."""
+    """Runs the environment inline, on the loop. It is also the base of the other hosts."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
         self._simulator = Simulator(config, statistics)
 
     @property
     def player(self) -> Any:
-        """What has `reset` and `step`. Here it is the environment itself, which saves a call."""
+        """The object with `reset` and `step`. Inline it is the environment, which saves a call."""
         return self._simulator.env
 
     async def make(self, seconds: float) -> list[str]:
-        """As `Simulator.make`."""
+        """Make the environment within `seconds`. Returns what `Simulator.make` does."""
         return self.make_blocking(seconds)
 
     def make_blocking(self, seconds: float) -> list[str]:
@@ -67,10 +67,10 @@ class Host:
         return self.call("close")
 
     def abandon(self) -> None:
-        """Let go of it at once, whether it has closed or not."""
+        """Drop the environment at once, whether it has closed or not."""
 
 
-class _Apart(Host):
+class _OffLoop(Host):
     """A host off the loop, whose calls give futures."""
 
     @property
@@ -92,7 +92,7 @@ class _Apart(Host):
             watchdog.stop()
 
 
-class InThread(_Apart):
+class InThread(_OffLoop):
     """The environment is made and used in one thread, as simulators with a GL context need."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
@@ -119,7 +119,7 @@ class InThread(_Apart):
         return asyncio.shield(self._begin_closing())
 
     def abandon(self) -> None:
-        """A thread that is stuck still closes its environment, if it ever gets free."""
+        """If the thread is stuck, it still closes its environment should it ever come free."""
         if not self._is_closing:
             self._begin_closing()
         self._thread.dismiss()
@@ -131,15 +131,15 @@ class InThread(_Apart):
         return closing
 
 
-class InProcess(_Apart):
-    """A child that is stuck can be killed."""
+class InProcess(_OffLoop):
+    """Runs the environment in a child process, which can be killed if it is stuck."""
 
     def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
         self._child = Remote(ChildSimulator(config, statistics, seed), ENV_FORKS)
         self._timeout = config.env.timeout
         self._is_serial = is_serial()
         self._declared: dict[str, Any] = {}
-        """Copies of its spaces and its metadata, which agents read at any step."""
+        """Copies of the environment's spaces and metadata, which agents may read at every step."""
 
     async def make(self, seconds: float) -> list[str]:
         # Not timed: many children that start together are slow, and this import has worked before.
@@ -195,7 +195,7 @@ class InProcess(_Apart):
 
 
 class _InChild:
-    """Stands for an attribute that stays in the child. It is called, read and set there."""
+    """A proxy for an attribute that stays in the child. It is called, read and set there."""
 
     _host: InProcess
     _path: tuple[str, ...]

@@ -1,9 +1,10 @@
-"""A time limit for calls that hold the main thread, where no timer of a loop can ring.
+"""A time limit for calls that block the main thread, where the loop's timers cannot run.
 
-A watcher looks at the call that is under way. Once that has lasted too long, a signal raises
+A watcher looks at the call that is under way. Once the call has lasted too long, a signal raises
 `TimeoutError` inside it. Native code may ignore the signal, and then the watcher kills the process.
-Native code may also keep the interpreter's lock, so the watcher is no thread. It is this file, run
-as a small process that imports only the standard library.
+
+Native code may also hold the interpreter's lock, so the watcher cannot be a thread. It is this
+file, run as a small process that imports only the standard library.
 """
 
 import contextlib
@@ -28,9 +29,11 @@ _BYTES = 16  # the call that is under way, and the one that the watcher means
 
 
 class _UnderWay:
-    """Before a call that has the limit, set `call[0]` to a new positive number, and then to 0.
+    """The mark of the current call, in memory that the watcher shares.
 
-    It is negative if the call has been interrupted, and the caller must then raise `error()`.
+    Before a call, set `call[0]` to a positive number that differs from the last. After it, set
+    `call[0]` to 0. If it is negative by then, the call was interrupted, and the caller must raise
+    `error()`.
     """
 
     def __init__(self) -> None:
@@ -68,7 +71,7 @@ def interruptible(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, An
 
 @contextlib.contextmanager
 def interrupting(seconds: float, setting: str) -> Iterator[None]:
-    """`setting` is the name of what gives the seconds, for the error."""
+    """Run a watcher for the duration of the context. `setting` names the limit in errors."""
     if threading.current_thread() is not threading.main_thread():  # Only it handles signals.
         yield
         return
@@ -104,7 +107,7 @@ def _interrupt(*_: object) -> None:
 
 
 def _watch(descriptor: int, seconds: float, grace_seconds: float, cause: str) -> None:
-    """Until the parent has gone."""
+    """The watcher's loop, which runs until the parent has gone."""
     parent, numbers = os.getppid(), _numbers_in(descriptor)
     pause = seconds / _LOOKS
     looks = 0

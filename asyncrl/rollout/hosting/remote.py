@@ -31,9 +31,9 @@ class Remote:
         self._pack = remote_messages.Writer().pack
         setting = self._pack(os.getcwd(), (sys.path, dict(os.environ)))
         self._introduction = setting + self._pack(None, target)
-        """It goes with the first call."""
+        """The child's setting and its target, pickled. They are sent with the first call."""
         self._calls: deque[tuple[bytes, Done]] = deque()
-        """The first has been sent."""
+        """The calls that have no answer yet. Only the first has been sent."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self._cause_of_end = ""
         their_calls, self._call_pipe = os.pipe()
@@ -58,7 +58,7 @@ class Remote:
         self._add(method, args, done)
 
     def call(self, method: str, *args: Any, seconds: float = math.inf, setting: str = "") -> Any:
-        """Blocks. `setting` is the name of what gives the seconds, for the error."""
+        """Call the method, and block until it answers. `setting` names the time limit in errors."""
         outcomes: list[tuple[Any, Exception | None]] = []
         self._add(method, args, lambda *outcome: outcomes.append(outcome))
         deadline = time.monotonic() + seconds

@@ -1,10 +1,11 @@
 """The messages between a process and its `Remote`: pickles on a pipe, each after its length.
 
-The large arrays of an answer go through shared memory instead, one after the other from its start.
-So a new call may be sent only once the last answer has been read.
+An answer's large arrays go through shared memory instead. Each answer writes from the start of that
+memory, so a new call may be sent only once the last answer has been read.
 
 A message is a head and a body. Most bodies are tuples, such as the arguments of `step` or its
-outcome. A small array at the start of one travels as plain bytes, since pickling it is slow.
+outcome. If a tuple starts with a small array, that array travels as plain bytes, since pickling it
+is slow.
 """
 
 import mmap
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 _HEADER = struct.Struct("<QI")
-"""The bytes that follow, and how many sizes of shared arrays they begin with."""
+"""The length of the message, and its number of shared arrays, whose sizes come first."""
 _FIRST_READ_BYTES = 448  # Python gets so few from its own pools, and most messages fit.
 _PIPE_BYTES = 1 << 16
 _LARGE_BYTES = 4096
@@ -74,9 +75,9 @@ class Reader:
         self._unread = bytearray()
 
     def receive(self) -> Message:
-        """The next message, whose arrays are its own. Raises `EOFError` if its writer has gone.
+        """The next message, with copies of its arrays. Raises `EOFError` if the writer has gone.
 
-        On a pipe that does not block it raises `BlockingIOError`, and may be called again later.
+        On a non-blocking pipe it may raise `BlockingIOError`, and can then be called again later.
         """
         while len(self._unread) < _HEADER.size:
             self._unread += self._read(_FIRST_READ_BYTES)

@@ -25,20 +25,20 @@ _DECLARED = (
 )
 
 _owners: "weakref.WeakValueDictionary[int, Simulator]" = weakref.WeakValueDictionary()
-"""By the id of each environment that is in play, without its wrappers."""
+"""The simulator that owns each environment in play, by the `id` of the unwrapped environment."""
 _owners_lock = threading.Lock()
 
 
 class Attribute(NamedTuple):
-    """What another process learns of one."""
+    """An attribute of the environment, as it is reported to another process."""
 
     exists: bool
     pickled: bytes | None = None
-    """None for what has to stay where it is: a method, an inner environment, a socket."""
+    """None for a value that must stay in its process: a method, an inner environment, a socket."""
 
 
 class Simulator:
-    """`statistics` are for its normalising wrappers, in place of their own."""
+    """Makes and holds an environment. `statistics` replace those of its normalising wrappers."""
 
     def __init__(self, config: Config, statistics: normalisers.Statistics) -> None:
         self.env: Any = None
@@ -47,7 +47,7 @@ class Simulator:
         self._owned: list[Any] = []
 
     def make(self) -> list[str]:
-        """Returns the names of the normalising wrappers that start afresh."""
+        """Make the environment. Returns the names of the normalising wrappers that start afresh."""
         env = self._config.make_actor_env()
         self._own(env)
         self.env = in_turns(env)
@@ -65,7 +65,7 @@ class Simulator:
         return self.env.step(action)
 
     def action_masks(self) -> Any:
-        """`NotImplemented` if the environment has no such method."""
+        """The environment's masks, or `NotImplemented` if it has no such method."""
         return self._mask_method() if self._mask_method else NotImplemented
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class Simulator:
         return self.env.close() if hasattr(self.env, "close") else None
 
     def _own(self, env: Any) -> None:
-        """Actors that shared an environment would step through each other's episodes."""
+        """Refuse an environment that is already in play, or actors would mix up their episodes."""
         inner = getattr(env, "unwrapped", env)
         members = getattr(inner, "envs", None) if self._config.env.vector else None
         with _owners_lock:
@@ -99,7 +99,7 @@ class Simulator:
 
 
 class ChildSimulator(Simulator):
-    """In a process of its own, whose global generators it seeds."""
+    """A simulator in a process of its own. It also seeds that process's global generators."""
 
     def __init__(self, config: Config, statistics: normalisers.Statistics, seed: int) -> None:
         # Without the settings, which may not be picklable.

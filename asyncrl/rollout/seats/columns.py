@@ -1,6 +1,6 @@
-"""Rows that come singly or in blocks, and leave together as arrays.
+"""Columns that collect rows, singly or in blocks, and give them back as arrays.
 
-Each row is copied as it comes, since an environment may write its next one into the same buffer.
+Each row is copied as it comes, since an environment may write its next row into the same buffer.
 """
 
 import array
@@ -21,7 +21,7 @@ FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class Column:
-    """Plain numbers of one dtype. Adding one takes no call of NumPy's."""
+    """A column of numbers of one dtype. Adding a number is quick, since it does not call NumPy."""
 
     def __init__(self, dtype: type) -> None:
         self._dtype = np.dtype(dtype)
@@ -47,11 +47,11 @@ class ObservationColumn:
         raise NotImplementedError
 
     def add_block(self, batch: Any, members: Numbers) -> None:
-        """Those of some members of a vector environment."""
+        """Add the observations of some members of a vector environment."""
         raise NotImplementedError
 
     def add_own(self, batch: NDArray[Any]) -> None:
-        """An array of rows that needs no copy and no cast."""
+        """Add an array of rows that needs neither a copy nor a cast."""
         raise NotImplementedError
 
     def take(self, rows: int) -> Any:
@@ -89,7 +89,7 @@ class _Arrays(ObservationColumn):
 
 
 class _Parts(ObservationColumn):
-    """For a Dict or a Tuple."""
+    """The observations of a Dict or a Tuple space, with a column for each part."""
 
     def __init__(self, space: Any) -> None:
         self._is_dict = isinstance(space, spaces.Dict)
@@ -110,7 +110,7 @@ class _Parts(ObservationColumn):
 
 
 class _Objects(ObservationColumn):
-    """Each observation as it was given, in an array of objects."""
+    """Observations that are not stacked. Each is copied as it is, into an array of objects."""
 
     def __init__(self, space: Any) -> None:
         self._space = space

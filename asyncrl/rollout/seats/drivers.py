@@ -1,8 +1,8 @@
 """Running an environment's script, for `Seats`.
 
-An inline step runs inside `Seats.act`, and a step in a thread or a process goes on in a callback.
-The environment's task only makes it, closes it, and awaits its own coroutines: a task's turn would
-cost as much as a quick step does.
+An inline step runs inside `Seats.act`. After a step in a thread or a process, a callback resumes
+the script. Each environment also has a task, but that only makes it, closes it, and awaits its own
+coroutines. Going through the task for each step would cost as much as a quick step does.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from asyncrl.rollout.seats.teams import Seating
 class Driver:
     """Runs the script of an environment, and starts it again after a failure.
 
-    `index` is the place of its actor among those of the `Seats`.
+    `index` is the position of the environment's actor in the list that `Seats` was given.
     """
 
     def __init__(self, env: Environment, index: int, seating: Seating) -> None:
@@ -32,11 +32,11 @@ class Driver:
         self.pending: Any = None
         """The call that is under way, if it could not answer at once."""
         self._since = 0.0
-        self._news: asyncio.Queue[Any]
-        """For `keep`: a call to await, the script's error, or None at its end."""
+        self._events: asyncio.Queue[Any]
+        """What the script tells the task: a call to await, its error, or None when it has ended."""
 
-    async def keep(self) -> None:
-        """The task's part: whatever needs `await`."""
+    async def run(self) -> None:
+        """The environment's task: make it, run its script, and remake it after a failure."""
         while True:
             await self._env.make()
             try:
@@ -48,7 +48,7 @@ class Driver:
                     raise failure from error
 
     def resume(self, value: Any) -> None:
-        """Run the script until it has to wait."""
+        """Send a value to the script, and run it until it has to wait."""
         try:
             while (value := self._send(value)) is not ACTIONS:
                 kind = type(value)
@@ -56,25 +56,25 @@ class Driver:
                     self._wait_for(value)
                     return
         except StopIteration:
-            self._news.put_nowait(None)
+            self._events.put_nowait(None)
         except ConfigError as error:  # It may have left half a row, which no one must take.
             self._seating.error = error
         except Exception as error:
-            self._news.put_nowait(error)
+            self._events.put_nowait(error)
 
     async def _follow(self, script: Script) -> None:
         self._send = script.send
-        self._news = asyncio.Queue()
+        self._events = asyncio.Queue()
         result = None
         try:
             while True:
                 self._go_on(result)
-                news = await self._news.get()
-                if news is None:
+                event = await self._events.get()
+                if event is None:
                     return
-                if isinstance(news, Exception):
-                    raise news
-                result = await self._env.in_time(news)
+                if isinstance(event, Exception):
+                    raise event
+                result = await self._env.in_time(event)
         finally:
             self._abandon_call()
             script.close()
@@ -92,20 +92,20 @@ class Driver:
             self._env.watchdog.begin(self._on_timeout)
             call.listener = self._on_done
         else:  # An async environment's own, which may count on staying in one task.
-            self._news.put_nowait(call)
+            self._events.put_nowait(call)
 
     def _on_done(self, result: Any, error: Exception | None) -> None:
         self._env.watchdog.end()
         self._env.tally.awaited_seconds += time.perf_counter() - self._since
         if error:
             self._abandon_call()
-            self._news.put_nowait(error)
+            self._events.put_nowait(error)
         else:
             self._go_on(result)
 
     def _on_timeout(self) -> None:
         self._abandon_call()
-        self._news.put_nowait(self._env.watchdog.error())
+        self._events.put_nowait(self._env.watchdog.error())
 
     def _abandon_call(self) -> None:
         call, self.pending = self.pending, None

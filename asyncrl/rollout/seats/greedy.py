@@ -20,10 +20,11 @@ async def play_greedily(
     masks: bool = False,
     memory: bool = False,
 ) -> None:
-    """Play one episode. Each team is a key, and the environment counts the return.
+    """Play one episode. Each team is played by the key of its name.
 
     The call is `greedy(observation)`, or with `masks` it is `greedy(observation, mask)`. With
     `memory` it is `greedy(observation, mask, state)`, which gives the action and the next state.
+    The environment counts the return.
     """
     states: dict[int, Any] = {}
 

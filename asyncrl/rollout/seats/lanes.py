@@ -1,8 +1,9 @@
 """The quick way to step many inline environments whose observations are plain arrays.
 
-Most steps are *ordinary*: they end no episode, bring no mask, and have the declared form. One loop
-makes all the steps, and the ordinary ones are then checked, counted and added as columns. Any other
-step goes to its environment's script, which treats it like every step of other environments.
+Most steps are *ordinary*: they end no episode, bring no mask, and have the declared shape and
+dtype. One loop steps all the environments. The ordinary steps are then checked, counted and added
+together, as columns. Any other step is handed to its environment's script, which takes the usual
+path.
 """
 
 import math
@@ -23,14 +24,14 @@ _FEWEST = 6  # For fewer, the columns cost more than they save.
 
 
 class Stepped(NamedTuple):
-    """What a script is sent in place of an action, once that has been taken."""
+    """A step that `step_lanes` has already taken. A script is sent it in place of an action."""
 
     outcome: Any
     error: Exception | None = None
 
 
 class Lane:
-    """The receiver of one such environment."""
+    """One environment that `step_lanes` steps. It stands in for the seat's receiver."""
 
     def __init__(self, env: Environment, seat: int, resume: Receiver) -> None:
         self.env = env
@@ -38,24 +39,28 @@ class Lane:
         self.resume = resume
         self.step = env.player.step
         self.asks_for_masks = False
-        """Whether the method `action_masks` may have to follow a step."""
+        """Whether each step must be followed by a call of `action_masks`."""
 
 
 def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None:
+    """Step each environment with its action. The loop is written for speed."""
     tally = lanes[0].env.tally
     if len(lanes) < _FEWEST:
         for lane, action in zip(lanes, actions, strict=True):
             lane.resume(action)
         return
-    space, wants_masks = team.spaces.observation_space, team.wants_masks
-    shape, dtype = space.shape, np.dtype(space.dtype.type)
+    space = team.spaces.observation_space
+    wants_masks = team.wants_masks
+    shape = space.shape
+    dtype = np.dtype(space.dtype.type)
     cast: Any = team.cast
     blocked_before = tally.blocked_seconds
-    call, mark = under_way.call, time.perf_counter()
-    started = mark
+    call = under_way.call
+    started = mark = time.perf_counter()
     ordinary, observations, rewards = [], [], []
     for lane, action in zip(lanes, actions, strict=True):
-        call[0] = mark = mark + 1e-6
+        mark += 1e-6  # The watcher needs a new number for each call, and this is the cheapest.
+        call[0] = mark
         try:
             outcome = lane.step(action)
             if call[0] < 0:
@@ -94,4 +99,4 @@ def _add_columns(team: Team, lanes: list[Lane], batch: NDArray[Any], rewards: li
         env.steps += 1
         env.episode_return += reward
     env.tally.steps += len(lanes)
-    team.go_on([lane.seat for lane in lanes], rewards, batch, lanes)
+    team.add_ordinary_steps([lane.seat for lane in lanes], rewards, batch, lanes)

@@ -1,4 +1,4 @@
-"""From the turns of `Seats` to each seat's steps in order."""
+"""Sorting the turns of `Seats` into each seat's steps, in order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ class Steps(NamedTuple):
     """Sequences of steps, one after the other. A sequence is of one seat, in one episode."""
 
     lengths: Numbers
-    """Of each sequence."""
+    """The number of steps in each sequence."""
     observations: Nest
-    """This and the next six have a row for each step."""
+    """The fields from here to `info` have a row for each step."""
     masks: Flags | None
     notes: Nest
     rewards: NDArray[np.float32]
@@ -26,12 +26,12 @@ class Steps(NamedTuple):
     truncated: Flags
     info: dict[str, NDArray[np.float64]]
     last_observations: Nest
-    """This and the next have a row for each sequence: what followed its last step."""
+    """This and `last_masks` have a row for each sequence: what followed its last step."""
     last_masks: Flags | None
 
 
 class _Seen(NamedTuple):
-    """In one turn."""
+    """What the ready seats observed in one turn."""
 
     seats: Numbers
     observations: Nest
@@ -46,16 +46,16 @@ class Recorder:
 
     def __init__(self, read: Callable[[Any], Nest] = lambda observations: observations) -> None:
         self.steps = 0
-        """How many are complete."""
+        """How many steps have their outcome."""
         self._read = read
         self._seen: list[_Seen] = []
         self._completed: list[Transitions | None] = []
-        """By turn, as `_seen` is."""
+        """Each turn's transitions, in the same order as `_seen`."""
         self._notes: list[Nest] = []
         self._unnoted = 0
 
     def see(self, ready: Ready) -> Nest:
-        """Returns what `read` makes of the observations, which is what the steps will have."""
+        """Record a turn. Returns its observations after `read`, as the steps will have them."""
         if self._unnoted:
             raise RuntimeError("the last turn has no notes: call note() after each see()")
         observations = self._read(ready.observations)
@@ -66,7 +66,10 @@ class Recorder:
         return observations
 
     def note(self, notes: Nest) -> None:
-        """Arrays with a row for each seat that was ready, such as actions. They are not copied."""
+        """Record arrays with a row for each ready seat, such as the actions.
+
+        They are not copied.
+        """
         for column in leaves(notes):
             if column is not None and getattr(column, "shape", ())[:1] != (self._unnoted,):
                 raise ValueError(
@@ -76,11 +79,12 @@ class Recorder:
         self._unnoted = 0
 
     def take(self, longest: int | None = None) -> Steps:
-        """The complete steps, in sequences of at most `longest`."""
+        """Remove and return the complete steps, in sequences of at most `longest`."""
         if not self.steps:
             raise RuntimeError("no step is complete: look at recorder.steps first")
         completed = [turn for turn in self._completed if turn]
-        rewards, terminated, truncated, info = _joined([turn[1:5] for turn in completed])
+        outcomes = [(t.rewards, t.terminated, t.truncated, t.info) for t in completed]
+        rewards, terminated, truncated, info = _joined(outcomes)
         ended = terminated | truncated
         seats = np.concatenate([turn.seats for turn in self._seen])
 
@@ -93,10 +97,10 @@ class Recorder:
 
         # What ended an episode comes after all the seen rows.
         ends = [turn for turn in completed if (turn.terminated | turn.truncated).any()]
-        sights = [(turn.observations, turn.masks, len(turn.seats)) for turn in self._seen]
-        sights += [self._last_sights(ends)] if ends else []
-        observations = _joined([observations for observations, _, _ in sights])
-        masks = _joined_masks([(masks, rows) for _, masks, rows in sights])
+        pieces = [(turn.observations, turn.masks, len(turn.seats)) for turn in self._seen]
+        pieces += [self._final_observations(ends)] if ends else []
+        observations = _joined([observations for observations, _, _ in pieces])
+        masks = _joined_masks([(masks, rows) for _, masks, rows in pieces])
         following = len(seats) + ended.cumsum()[order[lasts]] - 1
         goes_on = ~ended[order[lasts]]
         following[goes_on] = by_place[places[lasts[goes_on]] + 1]
@@ -120,12 +124,12 @@ class Recorder:
         return steps
 
     def _keys(self, turns: Sequence[_Seen | Transitions | None]) -> Numbers:
-        """A number for each row, which orders them by seat and then by turn."""
+        """A sort key for each row, which orders the rows by seat and then by turn."""
         seats = np.concatenate([turn.seats for turn in turns if turn])
         sizes = [len(turn.seats) if turn else 0 for turn in turns]
         return seats * len(turns) + np.repeat(np.arange(len(turns)), sizes)
 
-    def _last_sights(self, turns: list[Transitions]) -> tuple[Nest, Flags | None, int]:
+    def _final_observations(self, turns: list[Transitions]) -> tuple[Nest, Flags | None, int]:
         sizes = [int((turn.terminated | turn.truncated).sum()) for turn in turns]
         observations = self._read(_joined([turn.last_observations for turn in turns]))
         masks = _joined_masks([(t.last_masks, size) for t, size in zip(turns, sizes, strict=True)])
@@ -133,7 +137,7 @@ class Recorder:
 
 
 def _last_steps(places: Numbers, ended: Flags, longest: int | None) -> Numbers:
-    """The number of each sequence's last step."""
+    """The index of each sequence's last step."""
     is_last = ended | np.append(np.diff(places) != 1, True)
     if longest:
         numbers = np.arange(len(places))
@@ -147,7 +151,7 @@ def _joined(nests: list[Nest]) -> Nest:
 
 
 def _joined_masks(pieces: list[tuple[Flags | None, int]]) -> Flags | None:
-    """Each comes with its number of rows. Where only some have masks, the others allow all."""
+    """Join pairs of masks and row counts. Rows without a mask get one that allows everything."""
     width = next((masks.shape[1] for masks, _ in pieces if masks is not None), None)
     if width is None:
         return None

@@ -1,11 +1,11 @@
 """How each kind of environment is played for `Seats`: a single one, a vector, and PettingZoo's.
 
-A *script* is a generator that plays one environment from top to bottom, and gives its rows to their
-teams. It yields what the first half of an `Environment` call returns, and is sent the result. To
-wait for the agent it yields `ACTIONS`, and is sent what the receiver of its rows was given.
+A *script* is a generator that plays one environment, and adds its rows to their teams. It yields
+where ordinary code would await. To step, it yields the result of `env.start_step`, and is sent the
+outcome. To wait for the agent, it yields `ACTIONS`, and is sent the action.
 
 A script makes all of a step's calls before it adds any of that step's rows. So an environment that
-fails leaves no half of a step behind.
+fails never leaves half a step behind.
 """
 
 import copy
@@ -33,7 +33,7 @@ ACTIONS = object()
 
 
 def script_for(env: Environment, index: int, seating: Seating, resume: Receiver) -> Script:
-    """`index` is the place of its actor among those of the `Seats`."""
+    """`index` is the position of the environment's actor in the list that `Seats` was given."""
     if isinstance(env, VectorEnvironment):
         return _Vector(env, index, seating, resume).play()
     if env.multi_agent:
@@ -57,7 +57,9 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
         receiver, team.step_together = lane, step_lanes
     while True:
         observation, info = env.finish_reset((yield env.start_reset()))
-        is_first, reward, terminated, truncated = True, 0.0, False, False
+        is_first = True
+        reward = 0.0
+        terminated = truncated = False
         while True:
             mask = None
             if team.wants_masks and not terminated:
@@ -81,13 +83,13 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
 
 
 @dataclasses.dataclass
-class _Shown:
-    """By a vector, after a step or a reset. Each field has a row for each member."""
+class _VectorRows:
+    """What a vector has returned from a step or a reset. Each field has a row for each member."""
 
     observations: Any
     masks: list[Any] | None
     info: list[Any]
-    """The wanted values."""
+    """The values of the `info` keys that the agent asked for."""
 
 
 class _Vector:
@@ -103,7 +105,7 @@ class _Vector:
         spaces = map(env.attribute, ["single_observation_space", "single_action_space"])
         self._team = seating.team_for(None, Seat(*spaces))
         self._actions: Any = None
-        """The last of each member."""
+        """Each member's last action."""
 
     def play(self) -> Script:
         env, team = self._env, self._team
@@ -137,7 +139,10 @@ class _Vector:
                 first = ended
 
     def _for_everyone(self, acting: Numbers, given: Any) -> Any:
-        """As one batch. A member that only resets repeats its last action, which it ignores."""
+        """One batch of actions for all members.
+
+        A member that only resets ignores its old action.
+        """
         space = self._team.spaces.action_space
         if not isinstance(space, FIXED):
             self._actions = (self._actions or {}) | dict(zip(acting.tolist(), given, strict=True))
@@ -160,16 +165,16 @@ class _Vector:
                 f"the action masks have shape {np.shape(masks)}, and {self._count} environments "
                 f"need a row each; correct them, {OR_NO_MASKS}"
             )
-        return _Shown(observations, masks, self._team.read_block(info, self._count))
+        return _VectorRows(observations, masks, self._team.read_block(info, self._count))
 
-    def _reset(self, chosen: Flags, before: _Shown) -> Script:
-        """The info of such a reset has nothing for the other members."""
+    def _reset(self, chosen: Flags, before: _VectorRows) -> Script:
+        """Reset the chosen members. The others keep their masks and info from `before`."""
         result = yield self._env.start_reset(options={"reset_mask": chosen})
         shown = yield from self._read(*self._env.finish_reset(result))
         return self._either(chosen, shown, before, shown.observations)
 
-    def _finals(self, shown: _Shown, info: Any, ended: Flags, cut: Flags) -> _Shown:
-        """With what the members that have ended saw last, in place of their next beginning."""
+    def _finals(self, shown: _VectorRows, info: Any, ended: Flags, cut: Flags) -> _VectorRows:
+        """After a same-step autoreset: what the ended members saw last, before they were reset."""
         finals = info.get("final_obs", info.get("final_observation"))
         if finals is None and cut.any():
             raise ConfigError(
@@ -184,10 +189,10 @@ class _Vector:
             masks = self._env.mask_in(observations, final_info)
             if masks is None and _is_by_member(observations):
                 masks = [mask_in(observation, None) for observation in observations]
-        final = _Shown(observations, masks, self._team.read_block(final_info, self._count))
+        final = _VectorRows(observations, masks, self._team.read_block(final_info, self._count))
         return self._either(ended, final, shown, observations)
 
-    def _end(self, members: Numbers, last: _Shown) -> None:
+    def _end(self, members: Numbers, last: _VectorRows) -> None:
         if not _is_by_member(last.observations):
             self._team.end_block(members, last.observations, last.masks)
             return
@@ -195,18 +200,20 @@ class _Vector:
             mask = None if last.masks is None else last.masks[member]
             self._team.end(last.observations[member], mask)
 
-    def _either(self, chosen: Flags, one: _Shown, other: _Shown, observations: Any) -> _Shown:
+    def _either(
+        self, chosen: Flags, one: _VectorRows, other: _VectorRows, observations: Any
+    ) -> _VectorRows:
         """The masks and the info of `one` for the chosen members, and of `other` for the rest."""
         masks = None
         if one.masks is not None or other.masks is not None:
             sources = [one.masks if is_chosen else other.masks for is_chosen in chosen]
             masks = [None if own is None else own[member] for member, own in enumerate(sources)]
         info = [np.where(chosen, *pair) for pair in zip(one.info, other.info, strict=True)]
-        return _Shown(observations, masks, info)
+        return _VectorRows(observations, masks, info)
 
 
 def _is_by_member(observations: Any) -> bool:
-    """Gymnasium's loops give final observations as an array of objects. Others give a batch."""
+    """Whether final observations are an array of objects, as in Gymnasium, and not a batch."""
     return isinstance(observations, np.ndarray) and observations.dtype == object
 
 
@@ -223,10 +230,11 @@ class _Leaving:
 
 
 class _Game:
-    """Several agents, who may take turns, join and leave.
+    """The script for a game of several agents, who may take turns, join and leave.
 
-    A game may pay an agent after it has left. Once one has, an agent's last step is held back for
-    twice the longest such delay, or until the episode ends, and gets what is paid meanwhile.
+    A game may pay an agent after it has left. Once a game has done so, each leaving agent's last
+    step is held back, and late rewards are added to it. It is held for twice the longest such
+    delay, or until the episode ends.
     """
 
     def __init__(self, env: Environment, seating: Seating, resume: Receiver) -> None:
@@ -235,8 +243,8 @@ class _Game:
         self._resume = resume
         self._team_of = functools.lru_cache(REMEMBERED_AGENTS)(self._find_team)
         assert env.multi_agent is not None
-        self._several = env.multi_agent
-        self._several.team_of = lambda agent: self._team_of(agent).name
+        self._multi_agent = env.multi_agent
+        self._multi_agent.team_of = lambda agent: self._team_of(agent).name
         self._seats: dict[Any, int] = {}
         self._held: dict[Any, _Leaving] = {}
         self._left_at: Leavers[int] = Leavers()
@@ -262,11 +270,11 @@ class _Game:
             acting = [a for a in observations if not (terminated[a] or truncated[a])]
             masks = yield from self._masks(acting, observations, infos)
             for agent in observations:
-                self._show(agent, masks.get(agent), *(field[agent] for field in outcomes))
+                self._add_outcome(agent, masks.get(agent), *(field[agent] for field in outcomes))
             for agent in list(self._held):
                 waited = self._time - self._left_at.get(agent, -math.inf)
-                if not acting or waited >= 2 * self._seating.longest_debt:
-                    self._see_off(agent, self._held.pop(agent))
+                if not acting or waited >= 2 * self._seating.longest_reward_delay:
+                    self._add_last_step(agent, self._held.pop(agent))
             if not acting:
                 break
             actions = dict.fromkeys(acting)
@@ -275,7 +283,7 @@ class _Game:
             outcomes = env.finish_step((yield env.start_step(actions)))
             self._time += 1
         if self._seating.team_of:
-            means = self._several.mean_returns()
+            means = self._multi_agent.mean_returns()
             env.tally.metrics.add({TEAM_RETURN + team: mean for team, mean in means.items()})
 
     def _masks(self, acting: list[Any], observations: ByAgent, infos: ByAgent) -> Script:
@@ -286,7 +294,7 @@ class _Game:
             masks |= {agent: mask_of_agent(asked, agent) for agent in lacking}
         return masks
 
-    def _show(
+    def _add_outcome(
         self,
         agent: Any,
         mask: Any,
@@ -320,24 +328,24 @@ class _Game:
 
     def _leave(self, agent: Any, leaving: _Leaving) -> None:
         self._left_at.add(agent, self._time)
-        if self._seating.longest_debt:
+        if self._seating.longest_reward_delay:
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
-            self._see_off(agent, leaving)
+            self._add_last_step(agent, leaving)
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
         if reward and agent in self._left_at:
             delay = self._time - self._left_at[agent]
-            self._seating.longest_debt = max(self._seating.longest_debt, delay)
+            self._seating.longest_reward_delay = max(self._seating.longest_reward_delay, delay)
         if agent in self._held:
             self._held[agent].reward += reward
         if comes_back:
             self._left_at.pop(agent, None)
             if agent in self._held:
-                self._see_off(agent, self._held.pop(agent))
+                self._add_last_step(agent, self._held.pop(agent))
 
-    def _see_off(self, agent: Any, last: _Leaving) -> None:
+    def _add_last_step(self, agent: Any, last: _Leaving) -> None:
         team = self._team_of(agent)
         team.complete(self._seats[agent], last.reward, last.terminated, last.truncated, last.info)
         team.end(last.observation, last.mask)

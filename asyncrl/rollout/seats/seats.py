@@ -22,7 +22,7 @@ class Seats:
     """Plays the actors' environments. A *seat* is one agent of one environment.
 
     Enter it with `async with`. Each turn of `async for` then gives the seats of one team that are
-    ready, and `act` takes their actions. All that becomes ready meanwhile makes the next turn.
+    ready, and `act` takes their actions. Seats that become ready meanwhile are in a later turn.
     """
 
     def __init__(
@@ -54,18 +54,18 @@ class Seats:
 
     @property
     def count(self) -> int:
-        """Every seat's number is below it. It grows when more agents play at once than before."""
+        """The number of seats. It grows when more agents play at once than ever before."""
         return max(self._least_count, self._seating.seats)
 
     def spaces(self, team: str) -> Seat:
-        """Those of a team that has been ready."""
+        """The spaces of a team that has had a turn."""
         return self._seating.teams[team].spaces
 
     async def __aenter__(self) -> Self:
         for env in self._envs:
             env.is_strict = self._stacks
         self._playing = len(self._drivers)
-        await self._exit.enter_async_context(running(*map(self._keep, self._drivers)))
+        await self._exit.enter_async_context(running(*map(self._run, self._drivers)))
         return self
 
     async def __aexit__(self, *error: Any) -> None:
@@ -116,7 +116,7 @@ class Seats:
         return ready
 
     def _ready_teams(self) -> list[Team]:
-        """With `once`, the last turns have only transitions."""
+        """The teams with a ready seat. With `once`, the last turns may have only transitions."""
         if self._seating.error:
             raise self._seating.error
         teams = self._seating.teams.values()
@@ -126,7 +126,7 @@ class Seats:
         self._seating.woken.clear()
         await self._seating.woken.wait()
 
-    async def _keep(self, driver: Driver) -> None:
-        await driver.keep()
+    async def _run(self, driver: Driver) -> None:
+        await driver.run()
         self._playing -= 1
         self._seating.wake()

@@ -1,4 +1,4 @@
-"""What each team's seats have shown since the agent last looked, and who waits for an action."""
+"""Teams: the rows that their seats have gathered since the last turn, as columns."""
 
 import asyncio
 import itertools
@@ -19,11 +19,11 @@ from asyncrl.rollout.survey import Seat
 ONE_TEAM = "policy"
 
 Receiver = Callable[[Any], object]
-"""Takes a seat's action, or the array of a block's."""
+"""A function that takes one seat's action, or the actions of a vector's block of seats."""
 
 
 class Transitions(NamedTuple):
-    """What earlier actions have led to. The arrays have a row for each action."""
+    """The outcomes of earlier actions. The arrays have a row for each action."""
 
     seats: Numbers
     rewards: NDArray[np.float32]
@@ -31,7 +31,7 @@ class Transitions(NamedTuple):
     truncated: Flags
     info: dict[str, NDArray[np.float64]]
     last_observations: Any
-    """A row only for each that ended an episode. The other seats are ready, with what followed."""
+    """A row for each transition that ended an episode. Others continue in `Ready.observations`."""
     last_masks: Flags | None
 
 
@@ -56,8 +56,8 @@ class Wanted(NamedTuple):
     stack: bool
 
 
-class _Sights:
-    """Observations, each with its mask or None."""
+class _Observed:
+    """A column of observations, each with its mask or None."""
 
     def __init__(self, spaces: Seat, stack: bool) -> None:
         self._observations = observations_for(spaces.observation_space, stack)
@@ -88,9 +88,10 @@ class _Sights:
 
 
 class Team:
-    """Scripts add rows, singly or in a vector's blocks. `Seats` takes them and gives the actions.
+    """The seats that share spaces and a turn. Scripts add rows, and `Seats` takes them.
 
-    A step adds a row to `complete`, and then one to either `offer` or `end`.
+    For each step, a script calls `complete` with the outcome. It then calls `offer` with the next
+    observation, or `end` if the episode is over.
     """
 
     def __init__(self, name: str, spaces: Seat, wanted: Wanted) -> None:
@@ -102,7 +103,7 @@ class Team:
         self.has_plain_rows = is_array and wanted.stack and not wanted.info
         self.cast = casts_of(spaces.observation_space)
         self.step_together: Callable[[Team, list[Any], Any], None] | None = None
-        """Takes all the receivers and their actions, in place of a call of each."""
+        """If set, one call of this steps all the receivers, in place of a call of each."""
         self._keys = wanted.info
         self._offered = Column(np.intp)
         self._first = Column(bool)
@@ -112,10 +113,10 @@ class Team:
         self._terminated = Column(bool)
         self._truncated = Column(bool)
         self._completed_info = [Column(np.float64) for _ in wanted.info]
-        self._current = _Sights(spaces, wanted.stack)
-        self._last = _Sights(spaces, wanted.stack)
+        self._current = _Observed(spaces, wanted.stack)
+        self._last = _Observed(spaces, wanted.stack)
         self.free_seats: list[int] = []
-        """Those that agents have left. A seat stays with its team."""
+        """The seats that agents have left. A seat's number always stays with its team."""
         self.receivers: list[Receiver] = []
         self._block_sizes: list[int] = []
 
@@ -142,10 +143,10 @@ class Team:
     def end(self, observation: Any, mask: Any) -> None:
         self._last.add(observation, mask)
 
-    def go_on(
+    def add_ordinary_steps(
         self, seats: list[int], rewards: list[float], batch: Any, receivers: list[Any]
     ) -> None:
-        """`complete` and `offer`, for plain rows in the middle of their episodes."""
+        """`complete` and `offer` at once, for plain rows in the middle of their episodes."""
         self._completed.add_list(seats)
         self._offered.add_list(seats)
         self._rewards.add_list(rewards)
@@ -174,7 +175,7 @@ class Team:
         self._block_sizes.append(len(members))
 
     def complete_block(self, members: Numbers, *fields: NDArray[Any]) -> None:
-        """The fields are the seats, the rewards, both flags and the wanted values of the info."""
+        """`fields` are the seats, the rewards, both kinds of end flag, and the info's values."""
         columns = self._completed, self._rewards, self._terminated, self._truncated
         for column, values in zip((*columns, *self._completed_info), fields, strict=True):
             column.add_block(values, members)
@@ -183,7 +184,7 @@ class Team:
         self._last.add_block(batch, masks, members)
 
     def read_block(self, info: Any, count: int) -> list[NDArray[np.float64]]:
-        """The wanted values of a vector's info, with NaN where a member has given none."""
+        """The wanted values of a vector's info, with NaN for members that have given none."""
         if not self._keys:
             return []
         given = info if isinstance(info, Mapping) else {}
@@ -199,7 +200,7 @@ class Team:
         return bool(self.receivers or len(self._completed))
 
     def take(self) -> tuple[Ready, Callable[[Any], None]]:
-        """The rows, and the function that hands their actions out."""
+        """Remove the rows. Returns them, and the function that hands out their actions."""
         transitions = Transitions(
             self._completed.take(),
             self._rewards.take(),
@@ -237,7 +238,7 @@ class Team:
         return dict(zip(self._keys, map(Column.take, columns), strict=True)) if columns else {}
 
     def _rows_of(self, actions: Any) -> Any:
-        """An environment may change its action in place, and the agent may have kept the array."""
+        """Split the actions by seat. Arrays are copied, since an environment may change them."""
         if not isinstance(actions, np.ndarray) or actions.dtype == object:
             return actions
         if actions.ndim == 1 and not isinstance(self.spaces.action_space, spaces.Box):
@@ -267,9 +268,9 @@ class Seating:
         self.once = once
         self.teams: dict[str, Team] = {}
         self.seats = 0
-        """How many have been given out."""
-        self.longest_debt = 0
-        """The most steps after an agent's leaving at which a game has still paid it."""
+        """How many seat numbers have been given out."""
+        self.longest_reward_delay = 0
+        """The most steps that have passed between an agent's leaving and a reward for it."""
         self.error: ConfigError | None = None
         self.woken = asyncio.Event()
         self.wake = self.woken.set
