@@ -67,7 +67,7 @@ NO_PROMPT = (
     'and an env.mode other than "process"'
 )
 _MISUSED_COROUTINE = re.compile(r"'coroutine'|coroutine object|(type|not|got) coroutine\b")
-"""As Python, NumPy and torch word it."""
+"""The words with which Python, NumPy and torch complain of a coroutine that was not awaited."""
 
 
 def misuses_coroutine(error: BaseException) -> bool:
@@ -78,7 +78,7 @@ def misuses_coroutine(error: BaseException) -> bool:
 
 
 def trace_of(error: BaseException) -> str:
-    """Its traceback, and then the fix if an `await` seems to be missing."""
+    """The error's traceback, and then the fix if an `await` seems to be missing."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     if misuses_coroutine(error) and FORGOTTEN_AWAIT not in trace:
         return f"{trace}\nIt seems that {FORGOTTEN_AWAIT}."

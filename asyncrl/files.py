@@ -21,7 +21,7 @@ def sync(path: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Afterwards the file has all of its old text or all of the new."""
+    """Replace a file's text atomically: it has all of the old text or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     sync(partial)

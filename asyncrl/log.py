@@ -25,7 +25,10 @@ def one_line(text: str) -> str:
 
 
 def one_entry(text: str) -> str:
-    """`printable`, with each line after the first marked, so that none passes for a new entry."""
+    """Like `printable`.
+
+    Each line after the first is marked, so that none looks like a new entry.
+    """
     unmarked = rf"\n(?!{re.escape(_CONTINUATION)})"
     return re.sub(unmarked, f"\n{_CONTINUATION}", printable(text.rstrip("\n")))
 

@@ -43,7 +43,7 @@ class Writer(io.RawIOBase):
         self._is_behind = False
         self._dropped_lines = 0
         self._thread: threading.Thread | None = None
-        """It starts with the first write. Most processes of environments never make one."""
+        """The thread starts with the first write. Most environments' processes never write."""
 
     def writable(self) -> bool:
         return True
@@ -80,7 +80,7 @@ class Writer(io.RawIOBase):
             return self._changed.wait_for(lambda: self._is_idle, seconds)
 
     def _can_use_thread(self) -> bool:
-        """A fork has no copy of the thread, and Python stops it at exit. It may hold the lock."""
+        """False in a fork and at exit, where the thread is gone and may have left its lock held."""
         return os.getpid() == self._pid and not sys.is_finalizing()
 
     def _keep_writing(self) -> None:
@@ -119,7 +119,7 @@ _twins: dict[TextIO, tuple[TextIO, Writer]] = {}
 
 
 def unblocked(stream: Any) -> Any:
-    """The twin of a standard stream, which writes through a `Writer`.
+    """A stand-in for a standard stream, which writes through a `Writer`.
 
     Any other stream, such as a notebook's, is returned as it is.
     """
@@ -139,7 +139,7 @@ def unblocked(stream: Any) -> Any:
 
 
 def unblock_output() -> None:
-    """For the rest of a process that is asyncrl's own."""
+    """Replace the standard streams for good. Use it only in a process that is asyncrl's own."""
     # A socket would take the number of a closed standard descriptor (`>&-`), and libuv aborts then.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -150,7 +150,7 @@ def unblock_output() -> None:
 
 @contextlib.contextmanager
 def unblocked_stderr() -> Iterator[None]:
-    """For a while, in the user's program. These may overlap, as two runs on one loop do."""
+    """Replace standard error for a while, in the user's program. Uses may overlap."""
     original = sys.stderr
     twin = sys.stderr = unblocked(original)
     try:

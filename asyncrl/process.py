@@ -1,4 +1,4 @@
-"""Setting up a process that is asyncrl's own: its memory, its tie to its parent, its warnings."""
+"""Setting up a process that is asyncrl's own: its memory, seeds, warnings and tie to its parent."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,10 @@ def tune_process() -> None:
 
 
 def collect_rarely() -> None:
-    """Importing torch, and thousands of short-lived futures, set off collections for nothing."""
+    """Collect garbage rarely.
+
+    Importing torch and making many futures trigger needless collections.
+    """
     gc.set_threshold(20_000, 20, 20)
 
 
@@ -58,7 +61,7 @@ def _allow_many_descriptors() -> None:
 
 
 def leave_the_terminal_to_the_parent() -> None:
-    """Ctrl-C and a debugger's prompt are the parent's."""
+    """Leave Ctrl-C and a debugger's prompt to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     if not os.environ.get("PYTHONBREAKPOINT"):  # It may name a remote debugger, or none.
@@ -85,7 +88,7 @@ def _refuse_breakpoint(*_args: object, **_kwargs: object) -> NoReturn:
 
 
 def explain_unawaited_calls() -> None:
-    """For the rest of a process that is asyncrl's own.
+    """Add the line and the fix to Python's warning of a coroutine that was never awaited.
 
     Python names only the coroutine, which for a handle's call is a private one of asyncrl's.
     """
@@ -114,6 +117,6 @@ def seed_globals(seed: int) -> None:
 
 
 def seed_torch(seed: int) -> None:
-    """If it has been imported."""
+    """Seed torch, if it has been imported."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)

@@ -15,7 +15,7 @@ import msgspec
 from asyncrl.errors import RequestError
 
 Totals = dict[str, tuple[float, int] | str]
-"""By a metric's name: the sum and the count of its numbers, or its last text."""
+"""For each metric: the sum and the count of its numbers, or its last text."""
 Gauges = dict[str, int | float | str]
 
 
@@ -27,19 +27,19 @@ class WorkerSeconds(msgspec.Struct, frozen=True, kw_only=True):
     env: float = 0.0
     """The sum of `blocked` and `awaited`."""
     loop: float = 0.0
-    """Its loop computed, or waited for a core."""
+    """The time in which its loop computed, or waited for a core."""
     tasks: float = 0.0
-    """Its loop was inside a task, computing or blocked."""
+    """The time in which its loop was inside a task, computing or blocked."""
     threads: float = 0.0
-    """Its other threads computed. It is over `wall` if they use several cores."""
+    """The CPU time of its other threads. It is over `wall` if they use several cores."""
     blocked: float = 0.0
-    """Its loop was inside an environment, or handing a step to one."""
+    """The time in which its loop was inside an environment, or handing a step to one."""
     awaited: float = 0.0
-    """Its mean actor awaited an environment, and then its turn on the loop."""
+    """The time that an average actor awaited its environment, and then its turn on the loop."""
     model: float = 0.0
-    """The busiest model of its local replica ran."""
+    """The time in which the busiest model of its local replica ran."""
     inline: float = 0.0
-    """Its loop ran the inline models of its local replica."""
+    """The time in which its loop ran the inline models of its local replica."""
 
     def __add__(self, other: "WorkerSeconds") -> "WorkerSeconds":
         names = self.__struct_fields__
@@ -54,7 +54,7 @@ class WorkerSeconds(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
-    """What a worker's actors have done since its last one."""
+    """What a worker's actors have done since its last report."""
 
     steps: int
     returns: list[float]
@@ -69,12 +69,12 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
 class WorkerOrder(NamedTuple):
     pause: bool
     report_seconds: float
-    """The least time until its next report."""
+    """The least time until the worker's next report."""
 
 
 class LearnerReport(NamedTuple):
     token: int
-    """What it was given when it joined."""
+    """The token that the learner got when it joined."""
     updates: int
     metrics: Totals
     gauges: Gauges
@@ -87,11 +87,11 @@ class LearnerOrder(msgspec.Struct, frozen=True, kw_only=True):
     episodes: int
     updates: int
     commit: bool
-    """The coordinator asks for a commit."""
+    """Whether the coordinator asks for a commit."""
 
 
 class Means:
-    """The mean of each name's numbers, ignoring NaN. Of text, the last one is kept."""
+    """The mean of each metric, ignoring NaN. For a metric that is text, the last value is kept."""
 
     def __init__(self) -> None:
         self._totals: Totals = {}
@@ -111,7 +111,7 @@ class Means:
             self._totals[name] = total
 
     def take_totals(self) -> Totals:
-        """What `merge` takes. Starts afresh."""
+        """Return the totals, in the form that `merge` takes, and start afresh."""
         totals, self._totals = self._totals, {}
         return totals
 
@@ -121,7 +121,7 @@ class Means:
 
 
 def as_gauges(figures: Mapping[str, Any]) -> Gauges:
-    """A count stays a whole number."""
+    """The figures as plain values. A count stays a whole number."""
     gauges: Gauges = {}
     for name, value in figures.items():
         if isinstance(value, str):
@@ -151,14 +151,14 @@ class Tally:
         self.returns: list[float] = []
         self.env_errors = 0
         self.blocked_seconds = self.awaited_seconds = 0.0
-        """In environments: holding the loop up, and summed over the actors that waited."""
+        """Time in environments: blocking the loop, and awaited, summed over the actors."""
         self.metrics = Means()
         self.resumed: asyncio.Event | None = None
         """While training is paused, the event that ends the pause."""
         self._causes: set[str] = set()
 
     def is_new_cause(self, cause: str) -> bool:
-        """Whether a failure deserves its traceback: the first few different ones do."""
+        """Whether to log a failure's traceback. The first few different causes get one."""
         is_new = cause not in self._causes and len(self._causes) < _TRACEBACKS
         if is_new:
             self._causes.add(cause)

@@ -10,10 +10,11 @@ COUNTERS = "counters"
 
 
 class DurableCounter:
-    """Reserves numbers in blocks, so that few of them cost a write. A crash skips a block's rest.
+    """Reserves numbers in blocks, so that few of them cost a write.
 
-    The first unreserved number is the name of an empty file. A rename is atomic, cannot be cut
-    short, and works on a full disk. Without a folder, nothing is remembered.
+    A crash skips the rest of a block. The first unreserved number is stored as the name of an empty
+    file, because a rename is atomic and works on a full disk. Without a folder, nothing is
+    remembered.
     """
 
     def __init__(self, folder: Path | None = None, name: str = "", block: int = 1000) -> None:
@@ -33,7 +34,7 @@ class DurableCounter:
         """The first number that has not been handed out."""
 
     def take(self, after: int, count: int = 1) -> int:
-        """The first of `count` numbers that are over `after` and that no earlier process used."""
+        """Take `count` numbers over `after` that no process has used. Returns the first."""
         number = max(after + 1, self._first)
         if number + count > self._reserved:
             self._reserve(number + count + self._block)

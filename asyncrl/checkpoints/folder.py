@@ -25,7 +25,7 @@ from asyncrl.files import sync
 from asyncrl.log import log
 
 BEST = "best"
-"""The name of a run's best checkpoint, and the folder of those that evaluation chose."""
+"""The name of a run's best checkpoint, and of the folder for those that evaluations choose."""
 KEPT = 3
 """How many recent checkpoints stay, by default."""
 
@@ -45,7 +45,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) ->
 
 
 def newest_checkpoint(directory: Path, name: str | None = None) -> Checkpoint | None:
-    """None if there never was one. Damaged ones are passed over, with a warning."""
+    """The newest whole checkpoint, or None if there never was one. Damaged ones get a warning."""
     while True:
         entries = _entries(directory)
         damage = []
@@ -101,7 +101,10 @@ def _entries(directory: Path) -> list[Path]:
 
 
 def _superseded(entries: list[Path], keep: int) -> list[Path]:
-    """All but the last `keep` and the newest of each name. What cannot be read is left alone."""
+    """The checkpoints to delete: all but the last `keep` and the newest of each name.
+
+    Any that cannot be read are left alone.
+    """
     names = {}
     for entry in entries:
         with contextlib.suppress(CheckpointError):

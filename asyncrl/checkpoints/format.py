@@ -30,7 +30,7 @@ _FILE_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,99}")
 
 
 class NewerFormat(CheckpointError):
-    """The checkpoint is whole, so falling back to an older one would throw work away."""
+    """A checkpoint of a newer format. It is not damaged, so an older one must not replace it."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Checkpoint:
     """A server's state at one moment."""
 
     weights: dict[str, Weights]
-    """By key."""
+    """Each key's weights."""
     versions: dict[str, int]
     store: dict[str, Nest]
     replays: dict[str, Nest] = field(default_factory=dict)

@@ -35,12 +35,12 @@ _ABSENT_SETTINGS: dict[str, Table] = {
     "pathplan": {"view": "whole"},
     "efficientzero": {"temperature_by": "episode", "first_priority": "error"},
 }
-"""What those runs did. Any other key that they lack meant what its default means."""
+"""How the first runs behaved, by agent. Any other absent key means its default."""
 
 KEYS_WITH_EARLIER_DEFAULTS = [("env", key) for key in _ABSENT_ENV_KEYS] + [
     ("settings", key) for settings in _ABSENT_SETTINGS.values() for key in settings
 ]
-"""Each with its table. A config that stands in for a run's own takes these from the run."""
+"""Pairs of a table and a key. A config in place of a run's own takes these from the run."""
 
 
 def _config_from_1(config: Table) -> None:
@@ -54,7 +54,7 @@ def _config_from_1(config: Table) -> None:
 
 
 def _store_from_1(store: Store) -> None:
-    """Those runs restored each kept tensor on the host, and recorded no optimiser's settings."""
+    """The first runs restored each kept tensor on the CPU, and recorded no optimiser settings."""
     for key, kept in store.items():
         if key.startswith("run/kept/") and isinstance(kept, dict) and "state" in kept:
             kept.setdefault("on_device", map_leaves(lambda _: False, kept["state"]))
@@ -62,7 +62,7 @@ def _store_from_1(store: Store) -> None:
 
 
 _MIGRATIONS = {1: Migration(_config_from_1, _store_from_1)}
-"""By the format that each starts from."""
+"""The migrations, by the format that each starts from."""
 
 FORMAT = max(_MIGRATIONS) + 1
 """The format that this asyncrl writes."""

@@ -1,9 +1,11 @@
 """`state.msgpack`: the store and the replays, written and read without a second copy of either.
 
 The file has the sizes of the state's frames, and then each frame in *chunks*, which are msgpack
-binaries. The first frame holds all that is not a large array, and so every small item of a ragged
-replay. It is therefore never in memory whole. A replay's `packed` items are uint8 arrays in the
-file, and bytes in memory, which is how a replay keeps them.
+binaries. The first frame holds everything but the large arrays, including every small item of a
+ragged replay. It can be huge, so it is never in memory whole.
+
+A replay's `packed` items are uint8 arrays in the file. In memory they are bytes, which is how a
+replay keeps them.
 """
 
 import os
@@ -77,7 +79,7 @@ def _read_sizes(file: BinaryIO) -> list[int]:
 
 
 class _FrameReader:
-    """The next frame of a file, across its chunks."""
+    """Reads the next frame of a file, across its chunks."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self.size = size
@@ -110,7 +112,7 @@ class _TreeReader:
 
     def __init__(self, frame: _FrameReader) -> None:
         self.packed: dict[str, list[bytes | None]] = {}
-        """By replay. None is an item that has its own frame, and stays in the tree."""
+        """Each replay's small items. None marks a large item, which stays in the tree."""
         self._values = msgpack.Unpacker(
             frame,
             read_size=_READ_BYTES,
@@ -142,7 +144,10 @@ class _TreeReader:
 
 
 def _merged(items: list[bytes | None], large: list[Any]) -> Iterator[bytes]:
-    """It empties `large` as it goes, so that only one item is in memory twice."""
+    """Yield the items in order.
+
+    It empties `large` as it goes, so that no more than one is copied.
+    """
     large.reverse()
     for item in items:
         yield large.pop().tobytes() if item is None else item

@@ -67,7 +67,7 @@ class Display(Watcher, logging.Handler):
         self.on_output(self.format(record))
 
     def _redraw(self) -> None:
-        """From a copy, since other threads draw it again whenever they print."""
+        """Draw a copy of the panel, since other threads redraw it whenever they print."""
         if self._live:
             self._live.update(copy.deepcopy(self._panel), refresh=True)
 

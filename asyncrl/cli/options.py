@@ -1,4 +1,4 @@
-"""The options that several commands share. Those that children need go into the environment."""
+"""The options that several commands share. Children get theirs as environment variables."""
 
 import os
 from pathlib import Path

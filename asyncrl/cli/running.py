@@ -1,4 +1,4 @@
-"""The commands that run a run, or a part of one."""
+"""The commands that start a run or a part of one: `train`, `serve`, `rollout` and `learn`."""
 
 import importlib.util
 from pathlib import Path

@@ -55,7 +55,7 @@ def run_stoppably(command: Callable[[Stop], Awaitable[Any]], serial: bool = Fals
 
 
 def _explain_unless_heard(number: int, heard: threading.Event) -> None:
-    """The loop's handler cannot run while a call holds the loop up, as in a hung serial run."""
+    """Explain a signal that the loop has not handled. A hung call can block the loop's handler."""
     for_the_loop, thread = signal.getsignal(number), threading.get_ident()
 
     def explain() -> None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class BlockingCall(Generic[T]):
-    """One thread calls `run`, and another `result`."""
+    """A call across threads. One thread calls `run`, and another waits in `result`."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._function = function
@@ -28,20 +28,20 @@ class BlockingCall(Generic[T]):
             self._outcome.set_exception(as_ordinary(error))
 
     def result(self, seconds: float, name: str) -> T:
-        """`name` is the setting that gives the seconds, for the error."""
+        """Wait for the outcome. `name` is the setting that gave the seconds, for the error."""
         if not concurrent.futures.wait([self._outcome], min(seconds, threading.TIMEOUT_MAX)).done:
             raise TimeoutError(f"it took over {name}, {seconds:g} s")
         return self._outcome.result()
 
 
 def run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
-    """On a loop and a thread of its own, since the caller's thread may be running a loop."""
+    """Run a coroutine on a new loop in a new thread, since this thread may be running a loop."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
 
 
 class LoopThread:
-    """`what` is what the loop serves, for the error that it gives once it has closed."""
+    """A loop in its own thread. `what` names it in the error that it gives once it has closed."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -61,7 +61,7 @@ class LoopThread:
         self._thread.join()
 
     def submit(self, function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        """Call on the loop, and await what it returns if that can be awaited."""
+        """Call the function on the loop, and await its result there if that is awaitable."""
 
         async def call() -> Any:
             result = function()
@@ -73,7 +73,7 @@ class LoopThread:
             return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """The same, and wait for the outcome. Ctrl-C cancels the call."""
+        """Like `submit`, but wait for the outcome. Ctrl-C cancels the call."""
         if threading.current_thread() is self._thread:
             result = function()
             if inspect.iscoroutine(result):

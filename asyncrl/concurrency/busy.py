@@ -1,8 +1,8 @@
 """How long an event loop has been busy, by two clocks that each miss something.
 
-The kernel knows how long the loop's thread computed or waited for a core, but to the kernel a
-call that blocks looks like a loop with nothing to do. Looking at the loop from another thread
-finds a task that blocks, but not the loop's callbacks. The larger of the two is the nearer.
+The kernel knows how long the loop's thread computed or waited for a core. But to the kernel, a call
+that blocks looks like a loop with nothing to do. Sampling the loop from another thread finds a task
+that blocks, but misses the loop's callbacks. The larger of the two times is the better estimate.
 """
 
 import asyncio

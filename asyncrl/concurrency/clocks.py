@@ -9,20 +9,23 @@ from asyncrl.concurrency.serial import is_serial
 
 
 def now() -> float:
-    """Seconds. uvloop's own clock counts whole milliseconds, and a serial run has its own."""
+    """The time in seconds.
+
+    It is finer than uvloop's milliseconds, and simulated in a serial run.
+    """
     return this_clock()()
 
 
 def this_clock() -> Callable[[], float]:
-    """What `now` reads on the running loop, for code that reads it often."""
+    """The clock that `now` reads on the running loop, for code that reads it often."""
     return asyncio.get_running_loop().time if is_serial() else time.perf_counter
 
 
 class ListeningClock:
-    """Seconds in which its reader was running. A loop that was held up or frozen saw nothing."""
+    """Counts only the seconds in which its reader was running, and not blocked or frozen."""
 
     def __init__(self, interval: float) -> None:
-        """It is read about once in each `interval`."""
+        """`interval` is the usual time between two readings."""
         self._longest_step = 2 * interval
         self._last = time.monotonic()
         self._seconds = 0.0
@@ -37,8 +40,8 @@ class ListeningClock:
 class Ticker:
     """Calls back at an interval, and counts only the time in which this loop was running.
 
-    A loop that was busy or frozen for a minute has not been listening, and must not take its
-    peers for dead when it wakes.
+    A loop that was busy or frozen for a minute has not been listening. When it wakes, it must not
+    conclude that its peers are dead.
     """
 
     def __init__(self, interval: float, callback: Callable[[], None]) -> None:
@@ -61,11 +64,11 @@ class Ticker:
 
 
 class Watchdog:
-    """Times one wait at a time: as `asyncio.timeout` does, or from `begin` to `end`.
+    """A cheap timeout for one wait at a time. Use it with `with`, or from `begin` to `end`.
 
     Setting a timer and cancelling it costs more than a small step of an environment. So one timer
-    stays set, and when it rings it looks at the wait of that moment. `name` is the setting that
-    gives the seconds, for the error.
+    stays set, and when it rings it checks the current wait. `name` is the setting that gave the
+    seconds, for the error.
     """
 
     def __init__(self, seconds: float, name: str) -> None:

@@ -9,7 +9,7 @@ _TURN_SECONDS = 0.001
 
 
 class SerialLoop(asyncio.SelectorEventLoop):
-    """Its clock counts its own turns, and work for threads runs on the spot.
+    """A loop whose clock counts its own turns, and which runs work for threads at once.
 
     So no timer depends on the machine's speed, or runs out while a debugger is stopped.
     """

@@ -1,8 +1,8 @@
 """Running coroutines side by side, in an `asyncio.TaskGroup`.
 
-A bare group waits for all of its tasks, and wraps their errors. Here tasks mostly run until some
-other work ends, and callers expect the error itself: a thousand actors that lose their server have
-one cause between them.
+A bare group waits for all of its tasks, and wraps their errors in an `ExceptionGroup`. Here, tasks
+mostly run until some other work ends. And callers expect the error itself, since a thousand actors
+that lose their server all have the same cause.
 """
 
 import asyncio
@@ -17,9 +17,10 @@ T = TypeVar("T")
 
 @contextlib.asynccontextmanager
 async def running(*coroutines: Coroutine[Any, Any, Any]) -> AsyncIterator[list[asyncio.Task[Any]]]:
-    """Run them as tasks until the block ends. If one raises, the block ends with its error.
+    """Run coroutines as tasks until the block ends. If one raises, the block ends with its error.
 
-    An error from a task's cleanup after that is logged. It must not undo what the block achieved.
+    An error in a task's cleanup after the block is only logged, so that it does not hide the
+    block's result.
     """
     has_ended = False
 
@@ -51,13 +52,16 @@ async def running(*coroutines: Coroutine[Any, Any, Any]) -> AsyncIterator[list[a
 
 
 async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Their results, in order. The first error cancels the others."""
+    """Await all of them, and return their results in order. The first error cancels the others."""
     async with running(*map(_as_coroutine, awaitables)) as tasks:
         return [await task for task in tasks]
 
 
 async def awaited(awaitable: Awaitable[T]) -> T:
-    """Await the user's code. Only a real cancellation comes out as one."""
+    """Await the user's code.
+
+    A `CancelledError` that it raises by itself becomes an ordinary error.
+    """
     try:
         return await awaitable
     except (asyncio.CancelledError, SystemExit) as error:
@@ -68,7 +72,7 @@ async def awaited(awaitable: Awaitable[T]) -> T:
 
 
 def as_ordinary(error: BaseException) -> Exception:
-    """Wrap the exceptions that would end a task or the loop instead of failing one call."""
+    """Wrap exceptions such as `SystemExit`, so that they fail one call and not the whole loop."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(repr(error))
@@ -92,7 +96,10 @@ def _as_coroutine(awaitable: Awaitable[T]) -> Coroutine[Any, Any, T]:
 
 
 async def despite_cancellation(work: Awaitable[Any]) -> None:
-    """For work with a time limit of its own. A cancellation is raised once it is done."""
+    """Finish work that has its own time limit, even if cancelled.
+
+    The cancellation is raised after.
+    """
     task = asyncio.ensure_future(work)
     cancellation = None
     while not task.done():

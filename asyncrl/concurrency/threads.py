@@ -1,7 +1,7 @@
 """Running blocking code off the loop. Every thread of asyncrl's starts here.
 
-All of them are daemons. The threads of `asyncio.to_thread` are not, so a model or a simulator that
-never returned would keep its process from ending.
+All of these threads are daemons. The threads of `asyncio.to_thread` are not, so there a model or a
+simulator that never returned would keep its process from ending.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _Job = tuple[Callable[[], Any], Done]
 
 
 def start_thread(name: str, function: Callable[..., object], *args: Any) -> threading.Thread:
-    """For a function that lasts, and whose result no one waits for."""
+    """Start a thread for a long-lived function, whose result no one waits for."""
     thread = threading.Thread(target=function, args=args, name=f"asyncrl-{name}", daemon=True)
     thread.start()
     return thread
@@ -53,7 +53,10 @@ class Threads:
         self._jobs.put((function, done))
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        """Cancelling the future skips a job that has not started, and abandons one that has."""
+        """Run the function in a thread.
+
+        Cancelling the future skips it, or abandons it if it has begun.
+        """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self.start(
             lambda: None if future.cancelled() else function(*args),
@@ -62,7 +65,7 @@ class Threads:
         return future
 
     def dismiss(self) -> None:
-        """Each thread ends once it has no more jobs."""
+        """Let each thread end once it has nothing more to run."""
         for _ in self._threads:
             self._jobs.put(None)
 
@@ -70,7 +73,7 @@ class Threads:
         return any(thread.is_alive() for thread in self._threads)
 
     async def close(self, patience: float = 1.0) -> None:
-        """Wait a little for running jobs: torch may abort if the interpreter exits under it."""
+        """Wait a little for running functions. torch may abort if Python exits under it."""
         self.dismiss()
         deadline = time.monotonic() + patience
         while self.alive() and time.monotonic() < deadline:
@@ -90,7 +93,7 @@ class Threads:
 
 
 def in_thread(name: str, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-    """`Threads.run`, for a single job."""
+    """Run one function in a thread of its own."""
     threads = Threads(name)
     future = threads.run(function, *args)
     threads.dismiss()
@@ -98,7 +101,7 @@ def in_thread(name: str, function: Callable[..., T], *args: Any) -> asyncio.Futu
 
 
 def outcome_of(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
-    """Its result or its error. Ctrl-C, which only the main thread gets, is left to the program."""
+    """The function's result or its error, as a pair. Ctrl-C is not caught."""
     try:
         return function(), None
     except BaseException as error:

@@ -29,7 +29,7 @@ class Requirements:
     single_env: bool = False
     """Refuse `env.vector`."""
     strict_observations: bool = False
-    """Fail an environment whose observation is infinite or misshapen, rather than warn."""
+    """Whether an infinite or misshapen observation fails the environment."""
     torch: bool = True
     """Import and seed torch before `setup` and `learn`, if it is installed. That takes seconds."""
     learner_imports: tuple[str, ...] = ()
@@ -49,11 +49,11 @@ class Agent:
     learn: AsyncFunction | None
     evaluate: AsyncFunction | None
     roles: dict[str, AsyncFunction]
-    """Each kind of worker, "play" included."""
+    """The function for each kind of worker, "play" included."""
     plays_together: bool
     """Whether "play" runs once in a worker, with the list of its actors."""
     for_commands: dict[str, Callable[..., Any] | None]
-    """By their names in `FOR_COMMANDS`."""
+    """The agent's optional functions, by their names in `FOR_COMMANDS`."""
     requirements: Requirements
 
     def role(self, name: str) -> AsyncFunction:
@@ -102,7 +102,7 @@ def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
 
 
 def hook_of(config: Config, part: str, command: str) -> Callable[..., Any]:
-    """One of the agent's `FOR_COMMANDS`, which `asyncrl COMMAND` cannot do without."""
+    """The agent's function `part`. Without it, this refuses `asyncrl COMMAND`."""
     if hook := load_agent(config.agent, config.import_paths).for_commands[part]:
         return hook
     others = [name for name in built_in_agents() if load_agent(name).for_commands[part]]

@@ -1,7 +1,7 @@
 """Warning of keys that do nothing in their combination.
 
-A rule gives a dotted key or a whole table, and the reason why it does nothing. Only a key that
-differs from its default is named: a run's own config.toml lists them all, set or not.
+A rule gives a dotted key or a whole table, and the reason why it does nothing. Only keys that
+differ from their defaults get a warning, since a run's own config.toml lists every key.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ _Rules: TypeAlias = Iterator[tuple[str, str]]
 def warn_of_ineffective(
     config: Config, command: Command, only: Iterable[str] | None = None
 ) -> None:
-    """`only` has the keys or tables to look at, for a command whose config another has checked."""
+    """`only` limits the check to some keys or tables, for a command that uses only those."""
     reasons: dict[str, str] = {}
     for rule, reason in [*_of_command(command), *_of_agent(config), *_of_tables(config)]:
         for key in changed_keys(config, rule):

@@ -120,7 +120,7 @@ def config_from(table: Mapping[str, Any]) -> Config:
 
 
 def checked(config: Config) -> Config:
-    """A copy, as it would be read from a file: it may have been changed since it was loaded."""
+    """A validated copy of the config, which may have been changed since it was loaded."""
     config = copy.copy(config)
     config.agent = named_agent(config.agent)
     config.env = dataclasses.replace(config.env, factory=named(config.env.factory))

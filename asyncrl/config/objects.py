@@ -1,8 +1,8 @@
 """The user's classes and functions in a config: by name, or as the objects themselves.
 
 A config is text, in the run's folder and on the network. So an object that is given from Python
-becomes a `Given`: its name, which also carries the object. Only a private pipe to a child process
-takes the object along. Everywhere else the name is all that is left.
+becomes a `Given`: a string with the object's name, which also carries the object. The object
+travels only through the private pipe to a child process. Everywhere else, only the name is left.
 """
 
 import functools
@@ -18,7 +18,7 @@ from typing import Any, Self
 from asyncrl.errors import ConfigError
 
 _NAMELESS = "<from Python> "
-"""Starts the name of an object that no other program can import."""
+"""The prefix of the name of an object that no other program can import."""
 
 FOR_COMMANDS = "evaluate_instances", "exportable", "rate_champions", "play_with_person"
 """The functions of an agent that only one command calls."""
@@ -29,7 +29,10 @@ _AGENTS_PARTS = (
 
 
 class Given(str):
-    """A child unpickles the object when it is first used, so a worker never loads a network."""
+    """An object's name, with the object.
+
+    A child unpickles it on first use, if it needs it at all.
+    """
 
     _load: Callable[[], Any]
 
@@ -65,7 +68,7 @@ def from_pickle(name: str, pickled: bytes) -> Given:
 
 
 def named(value: Any) -> Any:
-    """A `Given` for a class, a function or a name in `__main__`. Any other value stays."""
+    """Wrap a class, a function or a name in `__main__` in a `Given`. Other values are unchanged."""
     if type(value) is str and value.startswith("__main__:"):
         value = getattr(sys.modules["__main__"], value.partition(":")[2], value)
     return Given(_name_of(value), lambda: value) if callable(value) else value
@@ -85,7 +88,7 @@ def named_agent(agent: Any) -> Any:
 
 
 def givens_of(table: Mapping[str, Any]) -> Iterator[tuple[str, Given]]:
-    """With their dotted keys."""
+    """Each `Given` in a table, with its dotted key."""
     for key, value in table.items():
         if isinstance(value, Given):
             yield key, value
@@ -137,7 +140,7 @@ def import_module(
 
 
 def _resolve_hints(settings: Any) -> None:
-    """Those that are text would be looked up in the child's `__main__`, which is another module."""
+    """Resolve annotations that are strings. A child would look them up in its own `__main__`."""
     for kind in getattr(settings, "__mro__", ()):
         if kind.__module__ == "__main__":
             hints = typing.get_type_hints(kind, include_extras=True)
@@ -145,7 +148,7 @@ def _resolve_hints(settings: Any) -> None:
 
 
 def _name_of(value: Any) -> str:
-    """What would import it, if anything does."""
+    """The name under which the value can be imported, if there is one."""
     module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
         return f"{module}:{name}"

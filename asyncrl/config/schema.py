@@ -29,7 +29,10 @@ class EnvTable:
     scale_wide_actions: bool = True
 
     def start_seconds(self, failures: int) -> float:
-        """The default grows with each failure in a row, since the simulator may only be slow."""
+        """The limit on making an environment.
+
+        The default grows with each failure, in case it is slow.
+        """
         return self.start_timeout or 10 * max(self.timeout, 1.0) * 2.0**failures
 
 

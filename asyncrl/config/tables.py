@@ -78,7 +78,10 @@ def plain_value(value: Any) -> Any:
 
 
 def changed_keys(instance: Any, key: str) -> Iterator[str]:
-    """The dotted key if it differs from its default, or those of a table's keys that do."""
+    """Yield the key if it differs from its default.
+
+    For a table, yield each of its keys that does.
+    """
     value = instance
     for name in key.split("."):
         fields = _keys_of(value) if dataclasses.is_dataclass(value) else {}
@@ -124,19 +127,22 @@ def _from_value(value: Any, hint: Any, key: str) -> Any:
 
 
 def _construct(kind: type, value: Any) -> Any:
-    """For the types that msgspec does not know. `np.ndarray` would take the value for a shape."""
+    """Build a type that msgspec does not know.
+
+    `np.ndarray(value)` would read the value as a shape.
+    """
     return np.array(value) if (typing.get_origin(kind) or kind) is np.ndarray else kind(value)
 
 
 def _cause(error: msgspec.ValidationError, value: Any, hint: Any) -> str:
-    """msgspec's error in a config's words."""
+    """msgspec's error, reworded for someone who writes a config."""
     if typing.get_origin(hint) is typing.Literal:
         return suggest(str(value), map(str, typing.get_args(hint)))
     return str(error).replace("`", "").replace(" | null", "").replace("Expected", "expected")
 
 
 def _to_value(value: Any) -> Any:
-    """Containers are opened here, since a None or a dataclass may lie at any depth."""
+    """Convert a value for TOML, recursively, since a None or a dataclass may lie at any depth."""
     value = plain_value(value)
     if value is None:
         return UNSET
@@ -152,7 +158,7 @@ def _to_value(value: Any) -> Any:
 
 
 def _to_builtin(value: Any) -> Any:
-    """For what msgspec finds inside other containers, such as a set of paths."""
+    """Convert what msgspec finds inside other containers, such as a set of paths."""
     if (plain := plain_value(value)) is not value:
         return plain
     raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")

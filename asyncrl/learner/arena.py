@@ -39,9 +39,9 @@ async def arena(
 ) -> Verdict:
     """Play each key on each task, and promote the challenger if its mean is over `margin` ahead.
 
-    Both are pinned, so the weights that go to `champion` are those that were judged. `play` runs
-    here, or is the name of the jobs that `work_arena` works on, each within `timeout`. A task on
-    which either scores NaN is left out.
+    Both keys are pinned, so the weights that go to `champion` are those that were judged. `play` is
+    a function that runs here, or the name of the jobs that `work_arena` works on. A job may take
+    `timeout` seconds. A task on which either key scores NaN is left out.
     """
     async with client.model(challenger).pinned() as new, client.model(champion).pinned() as old:
         games = [(*seats, task) for task in tasks for seats in ((new, old), (old, new))]
@@ -52,14 +52,17 @@ async def arena(
             scores = await all_of(play(*game) for game in games)
         pairs = [(float(a), float(b)) for a, b in zip(scores[::2], scores[1::2], strict=True)]
         pairs = [(a, b) for a, b in pairs if not (math.isnan(a) or math.isnan(b))]
-        means = [statistics.fmean(side) for side in zip(*pairs, strict=True)] or [math.nan] * 2
-        if promoted := means[0] - means[1] > margin:
+        new_mean = statistics.fmean(a for a, _ in pairs) if pairs else math.nan
+        old_mean = statistics.fmean(b for _, b in pairs) if pairs else math.nan
+        promoted = new_mean - old_mean > margin
+        if promoted:
             weights, _ = await new.weights()
             await client.model(champion).publish(weights)
     assert new.version is not None
-    wins, losses = sum(a > b for a, b in pairs), sum(a < b for a, b in pairs)
+    wins = sum(a > b for a, b in pairs)
+    losses = sum(a < b for a, b in pairs)
     draws = len(pairs) - wins - losses
-    return Verdict(promoted, new.version, means[0], means[1], wins, draws, losses)
+    return Verdict(promoted, new.version, new_mean, old_mean, wins, draws, losses)
 
 
 async def work_arena(client: Client, name: str, play: Play, concurrency: int = 1) -> NoReturn:

@@ -70,7 +70,7 @@ async def work_episodes(
 
 
 def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float | str]:
-    """The mean of each metric, ignoring NaN. One that is always NaN is left out."""
+    """The mean of each metric, ignoring NaN. A metric that is always NaN is left out."""
     means = Means()
     for episode in episodes:
         means.add(episode.metrics)

@@ -1,13 +1,13 @@
 """Letting a resumed run change its learning rate, and an optimiser's other settings.
 
-The state of an optimiser or a scheduler includes its settings, so restoring it would undo a new
-one. But a schedule changes them too, and that must be restored. To tell the two apart, a checkpoint
-also has the values that the object was made with. Where it is now made with others, the user has
-changed them.
+The state of an optimiser or a scheduler includes its settings, so restoring it would undo a change
+that the user has made. But a schedule changes the settings too, and those changes must be restored.
+To tell the two apart, a checkpoint also has the values that the object was made with. If the object
+is now made with other values, the user has changed them.
 
-Most schedulers work each rate out from the one before, so a restored rate would outlive the
-settings that led to it: one that had fallen to zero would stay there. So a scheduler with new
-settings is not restored, but stepped to where the old one was.
+Most schedulers compute each rate from the one before. A restored rate that had fallen to zero would
+therefore stay at zero, whatever the new settings are. So a scheduler with new settings is not
+restored. It is stepped forward to where the old one was.
 """
 
 import sys
@@ -26,12 +26,12 @@ Hyperparameters = dict[Place, Any]
 
 
 def hyperparameters_in(state: Nest) -> Hyperparameters:
-    """Those of each torch optimiser and scheduler, however deep it lies in the state."""
+    """The settings of each torch optimiser and scheduler, however deep it lies in the state."""
     return dict(_find(state, (), is_setting=False))
 
 
 def change(state: Nest, before: Hyperparameters, now: Hyperparameters) -> None:
-    """Give a saved state the values that differ between how it was made `before` and `now`."""
+    """Put the settings that the user has changed, from `before` to `now`, into a saved state."""
     saved = hyperparameters_in(state)
     for place in saved.keys() & before.keys() & now.keys():
         if place[-1] == "lr":
@@ -43,7 +43,7 @@ def change(state: Nest, before: Hyperparameters, now: Hyperparameters) -> None:
 def _scheduled_rate(
     place: Place, saved: Hyperparameters, before: Hyperparameters, now: Hyperparameters
 ) -> float:
-    """The new rate, lowered by as much as a schedule had lowered the old one."""
+    """The new rate, lowered by the same factor as a schedule had lowered the old rate."""
     initial = (*place[:-1], "initial_lr")  # A warm-up may start "lr" itself from zero.
     base = initial if initial in before and initial in now else place
     if now[base] == before[base]:
@@ -70,7 +70,7 @@ def _find(state: Nest, place: Place, is_setting: bool) -> Iterator[tuple[Place, 
 
 
 def _has_dicts(items: list[Nest]) -> bool:
-    """By the first alone, since a kept list may be very long."""
+    """Looks only at the first item, since a kept list may be very long."""
     return bool(items) and isinstance(items[0], Mapping)
 
 
@@ -82,7 +82,7 @@ def _set(state: Nest, place: Place, value: Any) -> None:
 
 
 def goes_by_steps(kept: Any) -> bool:
-    """Whether it is a scheduler whose rate follows from the number of its steps alone."""
+    """Whether this is a scheduler whose rate depends only on its number of steps."""
     schedulers = sys.modules.get("torch.optim.lr_scheduler")
     if not (schedulers and isinstance(kept, schedulers.LRScheduler)):
         return False

@@ -1,7 +1,8 @@
 """The state of the objects that a learner keeps, as nests.
 
-Tensors travel as arrays. So beside the `state` there are two nests of its structure: `tensors` has
-the dtype of each leaf that was one, and `on_device` says whether it was off the host.
+Tensors travel as arrays. To turn them back, two nests of the same structure go with the `state`.
+`tensors` has the dtype of each leaf that was a tensor, and `on_device` says whether it was on a
+GPU.
 """
 
 import sys
@@ -23,7 +24,7 @@ from asyncrl.nests.nest import Nest, map_by_example, map_leaves
 
 
 class Kept:
-    """One object, from the moment at which the learner hands it to `keep`."""
+    """One object that the learner has passed to `keep`."""
 
     def __init__(self, name: str, value: Any) -> None:
         self._name = name
@@ -45,12 +46,15 @@ class Kept:
         restore(self._name, self._value, saved, device)
 
     def settle(self) -> None:
-        """Call it once the others are restored too, since an optimiser brings its old rate."""
+        """Apply a new schedule.
+
+        Call it after all are restored, since an optimiser brings its old rate.
+        """
         if self._has_new_schedule:
             apply_rates(self._value)
 
     def start_from(self, offers: Mapping[str, Weights]) -> None:
-        """Give a module the weights of its name, or of that after its last "/", or any that fit."""
+        """For `--init-from`: load the weights of this module's name, or else any that fit."""
         if not is_module(self._value):
             return
         from asyncrl.models.torch.state import load_weights  # A learner need not use torch.
@@ -76,9 +80,10 @@ def state_of(name: str, kept: Any) -> Nest:
 
 
 def restore(name: str, kept: Any, saved: Nest, device: Callable[[], Any]) -> None:
-    """Load in place. A tensor goes where the one that it replaces is, or else where it was.
+    """Load a saved state in place.
 
-    `device` gives the learner's, for those that were off the host.
+    A tensor goes to the device of the tensor that it replaces. A new tensor that was on a GPU goes
+    to the learner's, which `device` gives.
     """
 
     def as_it_was(leaf: Any, dtype: str, on_device: bool) -> Any:
@@ -119,7 +124,7 @@ def _own_state(name: str, kept: Any) -> Nest:
 
 
 def _filled(own: Any, saved: Any, written: set[int]) -> Any:
-    """`own` with the saved values in it, where they fit: an optimiser may hold its tensors."""
+    """Write the saved values into `own` where they fit, since an optimiser may hold its tensors."""
 
     def fill(own: Any, saved: Any) -> Any:
         return _filled(own, saved, written)
@@ -147,7 +152,7 @@ def _fits(own: Any, saved: Any) -> bool:
 
 
 def _placed_like(own: Any, saved: Any) -> Any:
-    """The run may have moved to another device since it was saved."""
+    """Move saved tensors to the devices of their present counterparts, which may have changed."""
 
     def place(leaf: Any, present: Any) -> Any:
         return leaf.to(present.device) if _is_tensor(present) and _is_tensor(leaf) else leaf

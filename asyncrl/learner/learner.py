@@ -1,9 +1,9 @@
-"""What the `learn` coroutine is handed.
+"""The `Learner` that the `learn` coroutine gets.
 
-A learner's state is whole only between two updates, which is where it calls `report`. There it
-*commits*: in one step, the server takes what it keeps, the count of its updates, and the versions
-that it has published. Every checkpoint has the last commit, so one can be taken at any time, even
-if the learner is in the middle of an update, hung or dead.
+A learner's state is consistent only between two updates, which is where it calls `report`. That is
+where it *commits*: in one step, the server takes the kept objects, the count of updates, and the
+versions published so far. Every checkpoint holds the last commit. So a checkpoint can be taken at
+any time, even if the learner is in the middle of an update, hung or dead.
 
 A learner commits at its first report, at a later one when the coordinator asks, and at a stop.
 """
@@ -66,13 +66,15 @@ class Learner:
         self._gauges: Gauges = {}
         self._token = 0
         self._first_updates = 0
-        """The run's count when this learner joined. The next three count on from it."""
-        self._updates = self._sent_updates = self._committed_updates = 0
+        """The run's count of updates when this learner joined. The next three start from it."""
+        self._updates = 0
+        self._sent_updates = 0
+        self._committed_updates = 0
         self._next_report = 0.0
         self._commit_seconds = 0.0
         """How long the last commit took."""
         self._stopping = False
-        self._at_rest = asyncio.Event()
+        self._has_last_report = asyncio.Event()
 
     @functools.cached_property
     def device(self) -> Any:
@@ -85,10 +87,10 @@ class Learner:
             raise ConfigError(f"learner.device: {error}") from None
 
     async def keep(self, **objects: Any) -> None:
-        """Restore these in place if the run is resuming, and save them in each checkpoint.
+        """Restore these objects in place if the run is resuming, and save them in each checkpoint.
 
-        Each has `state_dict` and `load_state_dict`, or is a dict, a list, an array, a tensor or
-        a NumPy `Generator`.
+        Each has `state_dict` and `load_state_dict`, or is a dict, a list, an array, a tensor or a
+        NumPy `Generator`.
         """
         for name, value in objects.items():
             kept = Kept(name, value)
@@ -112,7 +114,7 @@ class Learner:
         self._updates += 1
         await asyncio.sleep(0)
         if self._stopping:
-            self._at_rest.set()
+            self._has_last_report.set()
             await asyncio.Future()  # `_run` cancels us here, and commits.
         must_commit = self._committed_updates == self._first_updates
         if clocks.now() >= self._next_report:
@@ -137,10 +139,12 @@ class Learner:
         self._committed_updates = updates
 
     async def _send_metrics(self) -> LearnerOrder:
-        news = self._updates - self._sent_updates
+        new_updates = self._updates - self._sent_updates
         self._sent_updates = self._updates
         metrics = self._metrics.take_totals()
-        report = LearnerReport(self._token, news, metrics, self._gauges, self._commit_seconds)
+        report = LearnerReport(
+            self._token, new_updates, metrics, self._gauges, self._commit_seconds
+        )
         answer = await self._client.call(names.LEARNER_REPORT, *report)
         order = msgspec.convert(answer, LearnerOrder)
         self.env_steps, self.episodes = order.env_steps, order.episodes
@@ -149,12 +153,14 @@ class Learner:
     async def _run(self, learn: Learn, threads: CountingExecutor) -> None:
         self._token = await self._client.call(names.LEARNER_JOIN, self._client.id)
         self._first_updates = (await self._send_metrics()).updates
-        self._updates = self._sent_updates = self._committed_updates = self._first_updates
-        async with running(learn(self), self._come_to_rest(threads)) as tasks:
+        self._updates = self._first_updates
+        self._sent_updates = self._first_updates
+        self._committed_updates = self._first_updates
+        async with running(learn(self), self._wait_for_last_report(threads)) as tasks:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             has_returned = tasks[0].done()
         await self._send_metrics()
-        if has_returned or self._at_rest.is_set():
+        if has_returned or self._has_last_report.is_set():
             await self._commit()
         elif not self._updates:  # The whole run has shown no better moment to save it at.
             if self._kept:
@@ -162,7 +168,7 @@ class Learner:
             await self._commit()
         await self._client.call(names.LEARNER_LEAVE, self._token)
 
-    async def _come_to_rest(self, threads: CountingExecutor) -> None:
+    async def _wait_for_last_report(self, threads: CountingExecutor) -> None:
         """Once the run stops, wait for the next report, or until the learner seems idle."""
         await self._client.call(names.AWAIT_STOP, self._token)
         self._stopping = True
@@ -170,15 +176,15 @@ class Learner:
         patience = _IDLE_TICKS if is_committed else _UNCOMMITTED_TICKS
         # Ticks rather than a deadline, because a long update holds this loop up.
         idle_ticks = 0
-        while idle_ticks < patience and not self._at_rest.is_set():
+        while idle_ticks < patience and not self._has_last_report.is_set():
             try:
-                await asyncio.wait_for(self._at_rest.wait(), _TICK_SECONDS)
+                await asyncio.wait_for(self._has_last_report.wait(), _TICK_SECONDS)
             except TimeoutError:
                 idle_ticks = 0 if threads.is_working() else idle_ticks + 1
 
 
 class LearnersClient(Client):
-    """A checkpoint that `learn` takes by itself has what the learner keeps at that moment too."""
+    """The learner's client. A checkpoint that `learn` takes also saves the kept objects."""
 
     learner: Learner | None = None
 

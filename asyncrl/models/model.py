@@ -13,7 +13,7 @@ Weights: TypeAlias = dict[str, Any]
 """Numeric arrays, by name. A name that ends in `_extra_state`, as in torch, may have any nest."""
 
 _WRAPPERS = ("_orig_mod", "module")
-"""What `torch.compile` and `DistributedDataParallel` put in the names of what they wrap."""
+"""The parts that `torch.compile` and `DistributedDataParallel` add to the names of weights."""
 
 
 class Pass(NamedTuple):
@@ -24,16 +24,16 @@ class Pass(NamedTuple):
     path: str
     """One of: eager, compiled, captured, compiled and captured."""
     cause: str
-    """Why it did not take the path that was asked for. Empty if it did."""
+    """Why the batch did not take the path that was asked for. Empty if it did."""
 
 
 @runtime_checkable
 class Model(Protocol):
-    """A function of batches with weights that can be replaced.
+    """A function of batches, with weights that can be replaced.
 
-    The server calls `run` from one thread and the rest from another, or for an inline key all from
-    its loop. It only ever loads into a clone that no batch is using, so `load` need not be atomic.
-    A model may also have any of the attributes of `Traits`.
+    The server calls `run` from one thread and the other methods from another. For an inline key it
+    calls all of them from its loop. It only loads into a clone that no batch is using, so `load`
+    need not be atomic. A model may also have any of the attributes of `Traits`.
     """
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
@@ -61,7 +61,7 @@ class Traits:
     overlap: int = 1
     """How many threads may be in `run` at once."""
     computes_only: bool = False
-    """`run` waits for nothing, so a batch may queue behind the one that runs."""
+    """True if `run` never waits for anything, so that a batch may queue behind the running one."""
     allocate: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
     """Takes a shape and a dtype, and makes an array that rows are gathered in."""
     abandon: Callable[[], None] = lambda: None
@@ -125,7 +125,7 @@ def with_extra_state(current: Mapping[str, Any], offered: Weights) -> Weights:
 
 
 def renamed_to_fit(expected: Mapping[str, Any], offered: Weights) -> Weights:
-    """Under the expected names, where those differ only by what torch's wrappers put in them."""
+    """The offered weights under the expected names, if only torch's wrappers make those differ."""
     # Wrappers of the whole come off first, since a module may call a part of its own "module".
     inner = offered
     while not inner.keys() <= expected.keys():
@@ -164,9 +164,10 @@ def misfits(expected: Mapping[str, Any], offered: Mapping[str, Any]) -> str:
 
 
 def refuse_divergence(weights: Weights, current: Mapping[str, Any]) -> None:
-    """Refuse NaN and infinity. An array that had infinities already, like a mask, may keep them.
+    """Refuse NaN and infinity.
 
-    So may extra state, where they often stand for "none yet". Only its arrays are checked.
+    An array that had infinities already, such as a mask, may keep them. So may extra state, where
+    they often mean "none yet".
     """
     for name, value in weights.items():
         for array in filter(is_numeric_array, leaves(value)):

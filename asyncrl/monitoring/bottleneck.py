@@ -1,10 +1,13 @@
-"""Which part holds a run back, from the share of the time that each part is busy.
+"""Which part holds a run back, judged by the share of the time that each part is busy.
 
-A part is the bottleneck when it hardly ever waits. The parts are those that can work side by side:
-each role's workers, the server's loop, each model, and the learner. A worker's own code, its
-environments and its inline models share one interpreter, so they compete with the other parts as
-their sum, and only then with each other. If every part waits most of the time, what joins them is
-the limit: the room of a queue, or round trips.
+The parts are those that can work at the same time: each role's workers, the server's loop, each
+model, and the learner. A part is the bottleneck when it hardly ever waits.
+
+A worker's own code, its environments and its inline models share one interpreter. So their sum is
+compared with the other parts first, and only then are they compared with each other.
+
+If every part waits most of the time, the limit is what joins them: the room of a queue, or round
+trips.
 """
 
 from collections.abc import Mapping
@@ -31,13 +34,13 @@ class Observed:
     server: float = 0.0
     keys: Mapping[str, KeyRates] = field(default_factory=dict)
     worker: WorkerSeconds | None = None
-    """Each second of the workers that play. None if the server has no run."""
+    """Where the playing workers' time went, for each second. None if the server has no run."""
     roles: Mapping[str, WorkerSeconds] = field(default_factory=dict)
-    """Of the workers in each other role."""
+    """The same for the workers of each other role."""
     learner: float = 0.0
-    """It waited for no answer of the server's."""
+    """The share of the time in which the learner was not waiting for the server."""
     cramped_queue: str | None = None
-    """A queue on which writers waited for room, and readers for items."""
+    """The name of a queue on which writers waited for room while readers waited for items."""
     env_mode: str = "inline"
 
 
@@ -93,7 +96,10 @@ def _suits_local_inference(seen: Observed) -> bool:
 
 
 def _waits_for_the_server(part: str, share: float, seen: Observed) -> bool:
-    """Any other part gains from quicker calls only if it has time to spare."""
+    """Whether quicker calls would help.
+
+    A part that is not the server gains only if it has idle time.
+    """
     if part in ("server", "model"):
         return True
     awaits_environments = part == "environment" and seen.env_mode != "inline"

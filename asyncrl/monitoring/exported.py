@@ -16,7 +16,7 @@ from asyncrl.monitoring.records import Reading
 @dataclass(frozen=True)
 class Metric:
     name: str
-    """After `asyncrl_`."""
+    """The metric's name, without the prefix `asyncrl_`."""
     type: Literal["counter", "gauge"]
     help: str
 
@@ -38,7 +38,7 @@ def _gauge(name: str, text: str) -> Metric:
 
 
 _LABELS = {"keys": "key", "queues": "queue", "replays": "replay", "jobs": "name"}
-"""The parts of a reading that go by users' names, and the label that takes the name."""
+"""The parts of a reading that are keyed by users' names, each with the label for that name."""
 
 DECLARED: dict[str, list[Metric]] = {
     "seconds": [_gauge("uptime_seconds", "Time since the server started.")],

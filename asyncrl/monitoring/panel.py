@@ -19,7 +19,7 @@ _RATE_LINES = 20
 _MOST_POINTS = 1000
 _BARS = {False: ("━", "─"), True: ("#", "-")}
 _LEVELS = {False: "▁▂▃▄▅▆▇█", True: "_.-=+*#@"}
-"""These two are by whether the terminal has only ASCII."""
+"""`_BARS` and `_LEVELS` are keyed by whether the terminal has only ASCII."""
 
 
 class Panel:
@@ -61,7 +61,7 @@ class Panel:
             yield Text(one_line(self.bottleneck), style="dim")
 
     def _progress(self, room: int, ascii_only: bool) -> str:
-        """Towards the rule that will hold first, of those whose end can be foreseen."""
+        """A progress bar, towards `stop.seconds` or `stop.env_steps`, whichever will come first."""
         stop, now = self._stop, self._recent[-1]
         ends = []
         if stop.seconds:

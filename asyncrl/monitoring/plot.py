@@ -62,7 +62,7 @@ def plot(runs: Sequence[Run], out: Path, metric: str) -> None:
 
 
 def grouped(runs: Sequence[Run]) -> list[list[Run]]:
-    """Together, those whose configs differ in nothing but the seed."""
+    """Group the runs whose configs differ only in the seed."""
 
     def are_alike(one: Run, other: Run) -> bool:
         if one.table is None or other.table is None:
@@ -79,7 +79,7 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def curve_of(lines: list[Line], x: str, y: str) -> Array:
-    """(points, 2). A run's last line repeats its last evaluation, which counts once."""
+    """The points of a curve, as (points, 2). The repeat of the last evaluation is left out."""
     points: dict[object, tuple[Any, Any]] = {}
     for number, line in enumerate(lines):
         if isinstance(line.get(y), int | float):
@@ -90,7 +90,10 @@ def curve_of(lines: list[Line], x: str, y: str) -> Array:
 
 
 def band_of(curves: list[Array]) -> Band:
-    """From where all have begun. One that has ended counts with its last value."""
+    """The median and the range, from where all curves have begun.
+
+    An ended curve keeps its last value.
+    """
     start, end = max(curve[0, 0] for curve in curves), max(curve[-1, 0] for curve in curves)
     x = np.linspace(start, end, min(max(map(len, curves)), _MOST_POINTS))
     values = np.array([np.interp(x, *curve.T) for curve in curves])

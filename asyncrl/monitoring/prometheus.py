@@ -1,7 +1,7 @@
 """Prometheus' /metrics, /livez and /healthz.
 
-Each page asks the server for a reading, so a server whose loop is held up is not even live. It is
-healthy unless a stall has it stuck.
+Each page asks the server for a reading, so a server whose loop is blocked fails /livez. A server
+that answers is healthy, unless a stall has left it stuck.
 """
 
 import asyncio
@@ -93,7 +93,7 @@ def _listen(text: str) -> WSGIServer:
         daemon_threads = True
 
         def handle_error(self, *_: Any) -> None:
-            """A scraper that goes silent or hangs up is no news."""
+            """A scraper that goes silent or hangs up is not worth a log line."""
 
     try:
         host = host_to_bind(address)

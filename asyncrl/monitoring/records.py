@@ -17,7 +17,7 @@ class Figures(msgspec.Struct, frozen=True):
     seconds: float
     steps_per_second: float
     mean_return: float | None
-    """Of the last 100 training episodes."""
+    """The mean return of the last 100 training episodes."""
     updates: int
     env_errors: int
     version: int
@@ -31,12 +31,12 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     """Where the run's time has gone. These are totals, so a share takes two readings."""
 
     roles: dict[str, WorkerSeconds] = {}
-    """Summed over the workers of each role."""
+    """The workers' seconds, summed for each role."""
     server_tasks: float = 0.0
     """Seconds that the server's loop was inside a task."""
     learner_samples: int = 0
     learner_busy: int = 0
-    """The samples that found the learner waiting for nothing from the server."""
+    """How many samples found the learner not waiting for the server."""
 
     def totals(self) -> dict[str, float]:
         workers = msgspec.structs.asdict(sum(self.roles.values(), WorkerSeconds()))
@@ -56,18 +56,18 @@ class Stall(msgspec.Struct, frozen=True):
 
     text: str
     is_stuck: bool
-    """The server or its run cannot go on while this lasts."""
+    """Whether the server or its run cannot go on while this lasts."""
 
 
 class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
     progress: Figures
-    """With the rate of the last second."""
+    """The run's figures, with the rate of the last second."""
     workers: int
     load: Load
     totals: dict[str, float]
     """`load.totals()`, which Prometheus reads."""
     lag: float | None
-    """The agent's metric of that name."""
+    """The agent's metric `lag`, if it reports one."""
     learner: LearnerState
     env_mode: str
     stalls: list[Stall] = []
@@ -108,4 +108,4 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """The share of the time that each part is busy."""
     stalls: list[str]
     bottleneck: str
-    """What has the run stuck, if anything has."""
+    """What holds the run back. If a stall has left the run stuck, it is that stall."""

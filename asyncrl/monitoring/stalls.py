@@ -1,4 +1,4 @@
-"""What has stopped moving in a server or its run, and telling the log."""
+"""Finding a server's hung models, and logging the stalls of a server or its run."""
 
 import asyncio
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from asyncrl.protocol.stats import KeyStats, ServerStats
 from asyncrl.server.server import Server
 
 Stalls: TypeAlias = dict[str, Stall]
-"""By what has stalled."""
+"""Stalls, by the name of what has stalled."""
 
 CHECK_SECONDS = 1.0
 IF_NORMAL = "If that is normal, raise server.stall_seconds."
@@ -32,7 +32,7 @@ def hung_models(keys: Mapping[str, KeyStats], seconds: float) -> Stalls:
 
 
 def stalls_of(reading: Reading, seconds: float = ServerTable.stall_seconds) -> list[Stall]:
-    """`seconds` is for a server without a run."""
+    """The stalls in a reading. `seconds` is the threshold for a server that has no run."""
     return reading.run.stalls if reading.run else list(hung_models(reading.keys, seconds).values())
 
 

@@ -22,15 +22,18 @@ _WAITS_FOR_TASKS = "wait", "wait_for", "TaskGroup.__aexit__"
 
 class _Wait(NamedTuple):
     awaitable: object
-    """The innermost. Each `await` makes a new one."""
+    """The innermost awaitable.
+
+    Each `await` makes a new one, so an unchanged one means no progress.
+    """
     since: float
 
 
 class StuckTasks:
     """Finds tasks that stay in one await of the user's own code.
 
-    A wait inside asyncrl does not count. It has a timeout, or else it is for another part of the
-    run, which is watched by itself. A task that waits for other tasks counts once all the tasks
+    A wait inside asyncrl does not count. Such a wait has a timeout, or is for another part of the
+    run, which has its own watch. A task that waits for other tasks counts only once all the tasks
     that the user's code has started stand still too.
     """
 
@@ -38,13 +41,13 @@ class StuckTasks:
 
     def __init__(self, seconds: float) -> None:
         self.description = ""
-        """Of the tasks that were stuck at the last look."""
+        """A description of the tasks that were stuck at the last look."""
         self._seconds = seconds
         self._earlier = weakref.WeakSet(asyncio.all_tasks())
-        """No watched task has started these."""
+        """The tasks that existed before, and so were not started by a watched task."""
         self._watched: set[asyncio.Task[Any]] = set()
         self._waits: dict[asyncio.Task[Any], _Wait] = {}
-        """Of every task on the loop, at the last look."""
+        """What each task on the loop was waiting for, at the last look."""
 
     @contextlib.contextmanager
     def watching_this_task(self) -> Iterator[None]:
@@ -92,7 +95,7 @@ class StuckTasks:
 
 
 def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
-    """Its frames from the outermost, and what the innermost awaits."""
+    """A task's frames, outermost first, and what the innermost awaits."""
     frames: list[FrameType] = []
     coroutine: Any = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
@@ -102,7 +105,7 @@ def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:
 
 
 def _runs_users_code(task: asyncio.Task[Any]) -> bool:
-    """Whether it was started on a coroutine of the user's."""
+    """Whether the task was started on a coroutine of the user's."""
     frames, _ = _stack_of(task)
     packages = [_package_of(frame) for frame in frames if not _is_standard(frame)]
     return bool(packages) and packages[0] != "asyncrl"
@@ -118,7 +121,7 @@ def _waits_for_tasks(task: asyncio.Task[Any]) -> bool:
 
 
 def _users_await(task: asyncio.Task[Any]) -> str | None:
-    """Where it waits, or None if that is in asyncrl or for other tasks."""
+    """The line at which the task waits, or None if it waits in asyncrl or for other tasks."""
     frames = [frame for frame in _stack_of(task)[0] if not _is_standard(frame)]
     if not frames or _package_of(frames[-1]) == "asyncrl" or _waits_for_tasks(task):
         return None
@@ -130,7 +133,10 @@ def _place(frame: FrameType) -> str:
 
 
 def place_of(thread: int) -> str:
-    """The line that a thread is on, or that called the standard library."""
+    """The line that a thread is on.
+
+    Inside the standard library, it is the line that called that.
+    """
     frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
     return _place(next((frame for frame in frames if not _is_standard(frame)), frames[0]))
 
@@ -145,7 +151,7 @@ def _package_of(frame: FrameType) -> str:
 
 @contextlib.asynccontextmanager
 async def watching_loop(seconds: float) -> AsyncIterator[None]:
-    """Log where this loop is, if one call holds it up for that long."""
+    """Log where this loop is, if one call blocks it for that long."""
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
     ended = threading.Event()
 

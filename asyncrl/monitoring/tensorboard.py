@@ -11,7 +11,7 @@ from asyncrl.monitoring.records import Line
 
 
 class EventsFile:
-    """TensorBoard's own records. The usual writers import torch, and start a thread."""
+    """Writes TensorBoard's records directly. The usual writers import torch, and start a thread."""
 
     def __init__(self, folder: Path) -> None:
         # Not at the top, since workers import this module; nor later, when it would stall calls.
@@ -22,7 +22,10 @@ class EventsFile:
         self._writer = RecordWriter
         self._path = folder / "tensorboard" / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
         self._whole_bytes = 0
-        """Up to the end of the last whole record. TensorBoard reads nothing past a cut one."""
+        """The file's size up to its last whole record.
+
+        TensorBoard reads nothing past a cut record.
+        """
 
     def write(self, figures: Line) -> None:
         kinds, now, step = self._kinds, time.time(), figures["env_steps"]

@@ -1,8 +1,9 @@
-"""A run's hold on its folder: the lock, the identity, and which config counts.
+"""A run's claim on its folder: the lock, the run's identity, and which config counts.
 
-A resume may be refused long after it was started, when the learner finds that the checkpoint does
-not fit. So its config is at first only *proposed*, in a file of its own. The server *adopts* it
-once the run is under way, and before any checkpoint.
+A resume may be refused long after it has started, when the learner finds that the checkpoint does
+not fit. It must then leave the folder as it was. So its config is at first only *proposed*, in a
+file of its own. The server *adopts* the config once the run is under way, and before any
+checkpoint.
 """
 
 import contextlib
@@ -26,9 +27,10 @@ _PROPOSED = ".config.proposed.toml"
 async def claimed(
     folder: Path, config: Config, resume: bool, has_first_weights: bool, discard: bool
 ) -> AsyncIterator[None]:
-    """Keep other runs out of the folder, and propose the config.
+    """Lock the folder against other runs, and propose the config.
 
-    If nothing runs, the name is free again, and with `discard` the folder goes.
+    If a new run ends before it has made a step, its name is free again. With `discard`, its folder
+    is then removed too.
     """
     text = config_text(config)
     descriptor = await lock(folder, LOCK)
@@ -54,12 +56,12 @@ async def claimed(
 
 
 class Claim:
-    """Make it while the folder is `claimed`, in any process."""
+    """A view of the claim. Any process can make one while the folder is `claimed`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.identity = _read(folder / _IDENTITY)
-        """It stays the same across resumes, and no other run has it."""
+        """A name that stays the same across resumes, and that no other run has."""
         self._config = _read(folder / _PROPOSED)
         self.is_adopted = False
 
@@ -75,7 +77,7 @@ class Claim:
         return has_config and has_counters and self._identity_on_disk() == self.identity
 
     def is_taken(self) -> bool:
-        """Whether another run has started at its path since."""
+        """Whether another run has since started in the same folder."""
         return self._identity_on_disk() not in (None, self.identity)
 
     def remake(self) -> None:

@@ -20,7 +20,7 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def default_threads(config: Config) -> int:
-    """Each worker gets a core, and the server and the learner halve the rest."""
+    """Each worker gets a core, and the server and the learner each get half of the rest."""
     workers = config.rollout.workers + sum(config.rollout.roles.values())
     return max(1, (usable_cores() - workers) // 2)
 

@@ -29,7 +29,7 @@ from asyncrl.rollout.environment import (
 )
 
 FIRST_SEED = 1 << 30
-"""Evaluation actors have the ids from here on, which no training actor reaches."""
+"""The first id of an evaluation actor. No training actor's id gets this high."""
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ async def _evaluate_greedily(client: Client, config: Config, actor: Actor) -> No
 async def play_episode(
     client: Client, config: Config, number: int, training: Sequence[Actor] = ()
 ) -> Line:
-    """The figures of evaluation episode `number`, with its return as "return".
+    """Play evaluation episode `number`. Returns its figures, with the return under "return".
 
     Its normalising wrappers take their statistics from one of the `training` actors.
     """
@@ -105,7 +105,7 @@ def version_of(versions: Mapping[str, int]) -> int:
 
 @contextlib.asynccontextmanager
 async def time_limit(config: Config, number: int) -> AsyncIterator[None]:
-    """For an episode that no job times out."""
+    """Apply `eval.timeout` to an episode that is not played as a job."""
     try:
         async with asyncio.timeout(config.eval.timeout) as limit:
             yield
@@ -136,7 +136,7 @@ async def evaluate(
 async def work_on_evaluations(
     client: Client, config: Config, watch: StuckTasks, training: Sequence[Actor]
 ) -> NoReturn:
-    """In a worker. The agent's `evaluate` gets a client whose keys are all pinned."""
+    """Play evaluation jobs in a worker. The agent's `evaluate` gets a client with pinned keys."""
 
     async def handle(task: tuple[int, dict[str, int]]) -> Line:
         number, versions = task

@@ -18,7 +18,7 @@ _OUTPUTS = ["action", "next_state"]
 
 
 def export_policy(config: Config, checkpoint: Checkpoint, path: Path, key: str = "policy") -> None:
-    """On the CPU, whatever device the run used. The file is written whole or not at all."""
+    """Export on the CPU, whatever device the run used. The file is written whole or not at all."""
     exportable = hook_of(config, "exportable", "export")
     if key not in checkpoint.weights:
         raise ConfigError(f"--key: the run has no key {key!r}; {suggest(key, checkpoint.weights)}")
@@ -62,7 +62,10 @@ def _as_onnx(module: Any, examples: list[dict[str, Any]], ragged: list[str]) -> 
 
 
 def _free_axes(one: tuple[int, ...], other: tuple[int, ...], is_ragged: bool) -> dict[int, Any]:
-    """An axis on which the examples differ must stay free. In a ragged input, any other may."""
+    """An axis on which the examples differ must be dynamic.
+
+    In a ragged input, the others may be.
+    """
     from torch.export import Dim
 
     if_alike = Dim.AUTO if is_ragged else Dim.STATIC
@@ -71,7 +74,7 @@ def _free_axes(one: tuple[int, ...], other: tuple[int, ...], is_ragged: bool) ->
 
 
 def _trace(module: Any, inputs: list[Any], shapes: list[dict[int, Any]]) -> Any:
-    """Plain tracing runs any Python, but only the strict kind leaves `len(rows)` free."""
+    """Non-strict tracing runs any Python, but only strict tracing keeps `len(rows)` dynamic."""
     import torch
 
     try:

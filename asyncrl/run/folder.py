@@ -36,7 +36,7 @@ class Advert(msgspec.Struct, frozen=True):
 
     address: str
     secret: bool
-    """Whether the server has one."""
+    """Whether the server has a secret."""
 
 
 def holds_run(folder: Path) -> bool:
@@ -57,7 +57,10 @@ def run_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Conf
 
 
 def keep_meaning(given: Config, folder: Path) -> None:
-    """For a config in place of a run's own: its defaults do not change what the weights mean."""
+    """Give a stand-in config the run's own values for keys that decide what the weights mean.
+
+    Only keys that it has left at their defaults are changed.
+    """
     stored = stored_table(folder) or {}
     for table, key in KEYS_WITH_EARLIER_DEFAULTS:
         own = getattr(given, table)
@@ -77,7 +80,10 @@ def stored_table(folder: Path) -> dict[str, Any] | None:
 def trained(
     path: Path, overrides: Mapping[str, Any], best: bool, given: Config | None = None
 ) -> tuple[Config, Checkpoint]:
-    """`path` is a run, or one of its checkpoints. A `given` config stands in for the run's."""
+    """The config and the checkpoint at `path`, a run or a checkpoint.
+
+    `given` replaces the config.
+    """
     path = path.expanduser()
     inside = path.absolute().parent.name == "checkpoints"
     above = path.absolute().parents[1:3] if inside else ()
@@ -89,7 +95,7 @@ def trained(
 
 
 def read_metrics(folder: Path) -> list[Line]:
-    """The lines that still count: a resume takes back those past its checkpoint."""
+    """The run's metrics, without the lines that a resume went back before."""
     lines: list[Any] = []
     with contextlib.suppress(OSError), (folder / METRICS).open("rb") as file:
         for text in file:
@@ -117,7 +123,7 @@ def advertised(folder: Path, address: str) -> Iterator[None]:
 
 
 def address_of(folder: Path) -> Advert | None:
-    """None unless the run is going on."""
+    """The address of the run's server, or None if the run is not going on."""
     try:
         found = msgspec.convert(json.loads((folder / _SERVER).read_bytes()), Advert)
     except (OSError, ValueError, msgspec.ValidationError):

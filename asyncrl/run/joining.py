@@ -11,7 +11,7 @@ from asyncrl.errors import ConfigError, SessionLost
 
 
 async def servers_config(address: str, timeout: float, only_plays: bool = False) -> Config:
-    """The config of the run at `address`, as long as it names nothing to import."""
+    """The config of the run at `address`. It is refused if it names code to import."""
     async with connect(address, timeout=timeout) as client:
         if not client.serves(names.CONFIG):
             raise ConfigError(f"{address} is not serving a run; start one with `asyncrl serve`")
@@ -29,7 +29,7 @@ async def servers_config(address: str, timeout: float, only_plays: bool = False)
 
 
 async def await_end(client: Client) -> None:
-    """A restart of the server is no end."""
+    """Wait until the run is over. A restart of its server does not count."""
     while True:
         with contextlib.suppress(SessionLost):
             await client.call(names.AWAIT_END, client.id)

@@ -1,7 +1,7 @@
 """A run's trained policy as a plain function, without sockets or a loop.
 
-The agent's own `setup` says how its key is served. So it is run on a server that never starts, and
-each call then goes through that key's `collate`, model and `split`, as a batch of one row.
+Only the agent's own `setup` knows how a key is served. So `setup` is run on a server that never
+starts. Each call then goes through the key's `collate`, model and `split`, as a batch of one row.
 """
 
 import dataclasses

@@ -83,7 +83,7 @@ def parse_address(text: str) -> Address:
 
 
 def host_to_bind(address: Address) -> str:
-    """Blocks. A name's IPv4 address, or its IPv6 address if it has no other."""
+    """Look up the IP to bind: the name's IPv4 address, or else its IPv6 address. This blocks."""
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except UnicodeError:  # Python's answer to a name such as "a..b"
@@ -93,7 +93,7 @@ def host_to_bind(address: Address) -> str:
 
 
 def resolved(address: Address) -> Address | None:
-    """Blocks. The address with an IP in place of a name, or None while no server answers there.
+    """The address with an IP for its name, or None while no server answers there. This blocks.
 
     ZeroMQ would look a name up for IPv4 or for IPv6, and never try the other.
     """

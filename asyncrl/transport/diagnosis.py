@@ -16,7 +16,10 @@ _FAILED |= zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 def secret_problem(address: Address, keys: Keys | None) -> str | None:
-    """Blocks. None unless it is certain: a tunnel with no server behind it also hangs up."""
+    """Say how the secrets disagree, or return None if that is not certain. This blocks.
+
+    A peer that hangs up proves nothing, since a tunnel with no server behind it does so too.
+    """
     mechanism = _mechanism(address)
     if mechanism == b"CURVE" and keys is None:
         return f"it needs a secret; set {VARIABLE}, or pass secret= or --secret-file"

@@ -23,7 +23,7 @@ _MOST_BYTES = 1 << 30
 
 
 class MemoryReceiver:
-    """Calls `receive(label, memory)` for each memory that is handed in. It is read-only."""
+    """Calls `receive(label, memory)` for each memory that a client hands over. It is read-only."""
 
     def __init__(self, receive: Callable[[bytes, memoryview], None]) -> None:
         self.name = uuid.uuid4().hex
@@ -72,7 +72,7 @@ class MemoryReceiver:
 
 
 def open_receiver(receive: Callable[[bytes, memoryview], None]) -> MemoryReceiver | None:
-    """None where the system does not allow one. Clients then use the socket."""
+    """A receiver, or None if the system does not allow one. Clients then use the socket."""
     try:
         return MemoryReceiver(receive) if SUPPORTED else None
     except OSError:
@@ -80,7 +80,10 @@ def open_receiver(receive: Callable[[bytes, memoryview], None]) -> MemoryReceive
 
 
 def hand_over(door: str, label: bytes, descriptor: int) -> None:
-    """Never blocks. It does nothing if the door is on another machine, or is another user's."""
+    """Send a descriptor, without blocking.
+
+    A door on another machine or of another user is ignored.
+    """
     with contextlib.suppress(OSError), _new_socket() as connection:
         connection.connect(_address(door))
         if _is_our_user(connection):

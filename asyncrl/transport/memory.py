@@ -110,7 +110,10 @@ class MemorySocket(_End):
 
 
 def _own(frames: Frames) -> Frames:
-    """The receiver may write to a large array's frame, so it must not be the sender's memory."""
+    """Copy large frames.
+
+    The receiver may write to them, so they must not be the sender's memory.
+    """
     return [memoryview(frame if _is_fixed(frame) else bytearray(frame)) for frame in frames]
 
 

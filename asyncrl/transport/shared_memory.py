@@ -22,7 +22,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class _Slab:
-    """It takes whole blocks, which it marks in `in_use` for as long as it lives."""
+    """A part of the memory. It takes whole blocks, and marks them in `in_use` while it lives."""
 
     def __init__(self, memory: memoryview, in_use: bytearray, first: int, count: int) -> None:
         self.memory = memory
@@ -46,12 +46,12 @@ class SharedMemory:
         self.memory = memoryview(self._map)
         self._in_use = bytearray(MEMORY_BYTES // _BLOCK_BYTES)
         self._claimed = 0
-        """The bytes from the start that the system has supplied."""
+        """How many bytes from the start the system has supplied pages for."""
         self._slab: _Slab | None = None
         self._next = self._end = 0
 
     def reserve(self, size: int) -> Place | None:
-        """None if there is no room, so that these bytes must go through the socket."""
+        """Reserve `size` bytes. Returns None if there is no room, and the socket must be used."""
         if self._next + size > self._end and not self._change_slab(size):
             return None
         self._next += size
@@ -81,7 +81,10 @@ class SharedMemory:
         return True
 
     def _claim_up_to(self, end: int) -> bool:
-        """A write to a page that the system cannot supply would kill the process."""
+        """Have the system supply pages now.
+
+        A write to a page that it cannot supply kills the process.
+        """
         if end > self._claimed:
             try:
                 os.posix_fallocate(self.descriptor, self._claimed, end - self._claimed)
@@ -92,7 +95,7 @@ class SharedMemory:
 
 
 def open_shared_memory() -> SharedMemory | None:
-    """None where the system does not allow one."""
+    """New shared memory, or None if the system does not allow it."""
     try:
         return SharedMemory() if SUPPORTED else None
     except OSError:

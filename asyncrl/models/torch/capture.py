@@ -29,7 +29,7 @@ _stream_of: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.cuda.Stream]"
     weakref.WeakKeyDictionary()
 )
 _failed: list[torch.cuda.CUDAGraph] = []
-"""torch's allocator for pinned memory goes on pointing at these, so they must never be freed."""
+"""Failed graphs. torch's pinned allocator still points at them, so they must never be freed."""
 
 
 class Capturer:
@@ -46,7 +46,10 @@ class Capturer:
     def __call__(
         self, run: Callable[[], Nest], generator: torch.Generator
     ) -> tuple[Callable[[], None], Nest]:
-        """Returns what replays `run`, and the outputs that it fills."""
+        """Capture `run`.
+
+        Returns a function that replays it, and the outputs that a replay fills.
+        """
         current = torch.cuda.current_stream(self._device)
         stream = _stream_of[self._graphs[0]] if self._graphs else self._start()
         stream.wait_stream(current)
@@ -101,7 +104,7 @@ class Capturer:
 
 @contextlib.contextmanager
 def _as_default(generator: torch.Generator, device: torch.device) -> Iterator[None]:
-    """A capture that begins inside takes `generator` over, in place of the default one."""
+    """Make a capture that begins inside use `generator`, in place of the default generator."""
     default = torch.cuda.default_generators[device.index]
     own = default.graphsafe_get_state()
     default.graphsafe_set_state(generator)
@@ -113,7 +116,10 @@ def _as_default(generator: torch.Generator, device: torch.device) -> Iterator[No
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector may destroy an old graph, which CUDA forbids in a thread that captures."""
+    """Pause the garbage collector.
+
+    It may destroy an old graph, which CUDA forbids during a capture.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -124,7 +130,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _waits_for_the_card(run: Callable[[], Nest]) -> bool:
-    """torch's switch is for all threads, so it is set to warn: others may wait as they like."""
+    """Whether `run` waits for the card. The check is global, so it is set to warn, not to raise."""
     waiters: set[int] = set()
     show = warnings.showwarning
     mode = torch.cuda.get_sync_debug_mode()

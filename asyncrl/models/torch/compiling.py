@@ -16,10 +16,10 @@ _MOST_SIGNATURES = 50_000  # Ragged rows would never stop adding them.
 
 
 class Compiler:
-    """Shared by all the versions of a key, which so share the compiled code.
+    """Compiles a key's methods. All of its versions share one, and so share the compiled code.
 
-    torch does not say beforehand whether a call will compile. One that it has seen will not, so
-    the first call of each signature runs alone in the process.
+    torch does not say in advance whether a call will trigger a compilation. A signature that it has
+    seen will not, so the first call of each signature runs alone in the process.
     """
 
     def __init__(self) -> None:
@@ -61,9 +61,10 @@ def _of_any_length(call: Nest) -> Nest:
 
 
 def _new_caller() -> Callable[..., Nest]:
-    """torch allows eight compilations for each code object, and then runs it eagerly.
+    """A new copy of `_call`, with a code object of its own.
 
-    All of torch's own modules would share one, so each method gets a copy of `_call`'s.
+    torch compiles each code object at most eight times, and then runs it eagerly. All of torch's
+    own modules would otherwise share one.
     """
     return types.FunctionType(_call.__code__.replace(), globals())
 

@@ -1,12 +1,14 @@
 """A copy of a module that computes with its own weights, and never with the original's.
 
 `copy.deepcopy` alone does not give that. It shares functions, so a lambda over the module's layers,
-a hook, or a `forward` that was compiled in place would go on using the original. It parts a weight
-from its views. And it refuses a tensor that autograd has computed, such as a kept activation.
+a hook, or a `forward` that was compiled in place would go on using the original. It separates a
+weight from its views. And it refuses a tensor that autograd has computed, such as a kept
+activation.
 
-deepcopy takes the copy of any object from its memo if one is there. So those tensors and functions
-are put in the memo first. A function's copy starts with empty cells, which are filled once the
-layers that they refer to have been copied. A copy that can still reach the original is refused.
+deepcopy takes an object's copy from its memo if one is there. So copies of those tensors and
+functions are put in the memo first. A function's copy starts with empty cells, which are filled
+once the layers that they refer to have been copied. A copy that can still reach the original is
+refused.
 """
 
 import copy
@@ -81,7 +83,7 @@ class _Copier:
         return any(map(self._is_part, reachable(values, used_by)))
 
     def _refuse_uncopyable(self) -> None:
-        """Their copies would have memory of their own, which no publish reaches."""
+        """Refuse views whose copies would get memory of their own, which no publish would reach."""
 
         def outside_scripts(value: Any) -> list[Any]:
             is_script = isinstance(value, torch.jit.ScriptModule)
@@ -97,7 +99,7 @@ class _Copier:
                 raise _stale("the module keeps a traced layer that is not one of its submodules")
 
     def _copy_views(self, found: list[Any]) -> None:
-        """deepcopy keeps tensors on one storage, but gives each `Parameter` its own."""
+        """Keep views shared. deepcopy would give each `Parameter` a storage of its own."""
         views = [value for value in found if id(value) not in self._parts and self._is_part(value)]
         for view in views:
             self._memo[id(view)] = copy.deepcopy(view.detach(), self._memo)
@@ -107,7 +109,10 @@ class _Copier:
                 copy.deepcopy(weight, self._memo).data = copy.deepcopy(weight.detach(), self._memo)
 
     def _with_empty_cells(self, function: FunctionType) -> FunctionType:
-        """Cells that have nothing to do with the module stay shared, such as a hook's list."""
+        """Copy a function.
+
+        Cells that do not lead to the module stay shared, such as a hook's list.
+        """
         cells = [
             CellType() if self._uses_module(used_through(cell, function)) else cell
             for cell in function.__closure__ or ()

@@ -52,12 +52,12 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """A thread that names no card opens a context on GPU 0, which takes about 500 MB of it."""
+    """Select the card for this thread. Otherwise torch opens a context of about 500 MB on GPU 0."""
     return torch.cuda.device(device) if is_cuda(device) else contextlib.nullcontext()
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Cards before Ampere only emulate it, which is slower than float32."""
+    """Whether the card has native bfloat16. Those before Ampere emulate it, slower than float32."""
     with made_current(device):
         return is_cuda(device) and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -96,7 +96,7 @@ def _why_no_cards() -> str:
 
 @functools.cache
 def _try_out(device: torch.device) -> None:
-    """Raises whatever torch does, which differs with the cause."""
+    """Run a small kernel. It raises torch's own error, which differs with the cause."""
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise RuntimeError("it needs Apple silicon, and a torch built for macOS")
     with made_current(device):

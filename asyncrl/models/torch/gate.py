@@ -18,15 +18,15 @@ _PATIENCE_SECONDS = 2.0
 
 
 class Declined(Exception):
-    """This batch cannot take the quick way, for the cause given. A slower one still works."""
+    """This batch cannot take the quick path, for the given cause. A slower path still works."""
 
 
 class TryLater(Declined):
-    """The cause is not in the model, and may pass."""
+    """A refusal whose cause is not in the model, and may pass."""
 
 
 class Gate:
-    """A readers-writer lock whose writer gives up, so that a hung model holds no other back."""
+    """A readers-writer lock whose writer gives up, so that a hung model blocks no other model."""
 
     def __init__(self, patience: float = _PATIENCE_SECONDS) -> None:
         self._patience = patience
@@ -34,10 +34,10 @@ class Gate:
         self._entered: dict[int, float] = {}
         """When each thread that is inside `shared` went in."""
         self._owner: int | None = None
-        """The thread that is alone, or waits to be."""
+        """The thread that is running alone, or is waiting to."""
 
     def shared(self, function: Callable[..., T], *args: Any) -> T:
-        """Call the function, beside any others that are inside."""
+        """Call the function. Other threads may be inside `shared` at the same time."""
         thread = threading.get_ident()
         if thread == self._owner or thread in self._entered:  # One model runs another.
             return function(*args)
@@ -58,7 +58,10 @@ class Gate:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """For a thread inside `shared`. Raises `TryLater` if another stays inside too long."""
+        """Run alone, from inside `shared`.
+
+        Raises `TryLater` if another thread stays inside too long.
+        """
         thread = threading.get_ident()
         if thread == self._owner:
             yield

@@ -1,7 +1,7 @@
 """Which CUDA graph runs a batch, and whether a method may have graphs at all.
 
-A graph has fixed shapes, so batches are padded to a few sizes. Each is checked when it is captured,
-since a graph that is wrong says nothing. Only the `Capture` needs a GPU.
+A graph has fixed shapes, so batches are padded to a few sizes. A wrong graph raises no error, so
+each is checked when it is captured. Only the `Capture` needs a GPU.
 """
 
 import contextlib
@@ -42,8 +42,8 @@ class _Graph(NamedTuple):
 class Graphs:
     """The graphs of one version. They read its weights in place, so `load` needs no new capture.
 
-    `seeds` gives each graph's own. `refused` has the cause for each method that can have no graph.
-    The versions of a key share both.
+    `seeds` gives a seed for each graph. `refused` has the cause for each method that cannot be
+    captured. All versions of a key share both.
     """
 
     def __init__(self, capture: Capture, seeds: Iterator[int], refused: dict[str, str]) -> None:
@@ -51,9 +51,9 @@ class Graphs:
         self._seeds = seeds
         self._refused = refused
         self._graphs: dict[tuple[str, int, str], _Graph] = {}
-        """By method, padded size and signature."""
+        """The graphs, by method, padded size and signature."""
         self._put_off: dict[tuple[str, int, str], tuple[float, str]] = {}
-        """For a graph that could not be made just then: when to try again, and the cause."""
+        """For each graph that could not be made yet: when to try again, and the cause."""
 
     def run(self, method: str, eager: Function, quick: Function, call: Nest) -> Nest:
         """Replay the graph of `quick`, or raise `Declined`. The next replay overwrites the outputs.
@@ -119,7 +119,7 @@ class Graphs:
 
 
 def _padded(call: Nest, rows: int, size: int) -> Nest:
-    """New tensors of `size` rows, in which the first row stands for the missing ones."""
+    """New tensors of `size` rows, padded with copies of the first row."""
     return map_tensors(lambda x: torch.cat([x, x[:1].expand(size - rows, *x.shape[1:])]), call)
 
 
@@ -130,7 +130,7 @@ def _check_row_axis(output: Nest, rows: int) -> None:
 
 
 def _check_rows_are_apart(eager: Function, call: Nest, answer: Nest, rows: int) -> None:
-    """Other sizes run other kernels, whose rounding can tip a choice. So only floats count."""
+    """Check that padding changes no answer. Only floats count, since rounding may tip an argmax."""
     padded = eager(_padded(call, rows, padded_size(rows + 1)))
     for got, wanted in zip(tensors_of(padded), tensors_of(answer), strict=True):
         if wanted.is_floating_point() and not _is_close(got[:rows], wanted):
@@ -140,7 +140,7 @@ def _check_rows_are_apart(eager: Function, call: Nest, answer: Nest, rows: int) 
 
 
 def _check_replay(graph: _Graph, run: Callable[[], Nest], generator: torch.Generator) -> None:
-    """From one state of the generator, a replay draws what the plain run does."""
+    """Check that a replay and the plain run agree, from the same state of the generator."""
     state = generator.get_state()
     wanted = run()
     generator.set_state(state)

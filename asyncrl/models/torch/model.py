@@ -87,7 +87,7 @@ class TorchModel:
 
     @property
     def module(self) -> torch.nn.Module:
-        """The copy that it runs."""
+        """The model's own copy of the module."""
         return self._module
 
     def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
@@ -117,7 +117,10 @@ class TorchModel:
         return clone
 
     def abandon(self) -> None:
-        """A batch hangs. It may yet wake and use a graph's buffers, so no other batch may."""
+        """Stop using graphs after a batch has hung.
+
+        That batch may yet wake, and use their buffers.
+        """
         if self._streams:
             for method in ("forward", *self.methods):
                 self._uncapturable[method] = "a batch has hung, and may still be using its graphs"
@@ -149,7 +152,10 @@ class TorchModel:
         return output
 
     def _in_modes(self, method: str, call: Nest) -> tuple[Nest, str, str]:
-        """Each mode belongs to the thread that enters it, so each batch enters them."""
+        """Run inside inference mode and autocast.
+
+        Modes belong to a thread, so each batch enters them.
+        """
         with contextlib.ExitStack() as modes:
             if self._autocast is not None:
                 # A graph cannot keep the casts that autocast caches, and frees at its end.
@@ -160,7 +166,7 @@ class TorchModel:
             return self._captured(method, call)
 
     def _captured(self, method: str, call: Nest) -> tuple[Nest, str, str]:
-        """The output, the path that it took, and why that is not the one that was asked for."""
+        """Returns the output, the path taken, and the cause if that is not the wanted path."""
         if not self._wants_graphs:
             return self._compiled(method, call)
         try:

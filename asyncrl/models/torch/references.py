@@ -42,7 +42,7 @@ def held_by(value: Any) -> Iterable[Any]:
 
 
 def methods_in_use(kinds: Iterable[type], called: Iterable[str]) -> list[FunctionType]:
-    """Those methods of the user's classes that calls by these names may lead to."""
+    """The methods of the user's classes that calls of these names may lead to."""
     by_name = collections.defaultdict(list)
     for base in {base for kind in kinds for base in kind.__mro__}:
         if base.__module__.partition(".")[0] not in ("torch", *sys.stdlib_module_names):
@@ -59,7 +59,7 @@ def methods_in_use(kinds: Iterable[type], called: Iterable[str]) -> list[Functio
 
 
 def used_by(value: Any) -> Iterable[Any]:
-    """Like `held_by`, but it opens functions, and no plain object that is outside a function."""
+    """Like `held_by`, but it looks inside functions, and not inside plain objects outside them."""
     if isinstance(value, FunctionType):
         captured = [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
         return [found for one in captured for found in used_through(one, value)]
@@ -69,8 +69,8 @@ def used_by(value: Any) -> Iterable[Any]:
 def used_through(value: Any, function: FunctionType) -> Iterator[Any]:
     """What the function can use through a value that it has captured.
 
-    Of a plain object, only the attributes that its code or its helpers' names count. A hook may
-    count calls in a trainer, which holds the module but is not a part of it.
+    For a plain object, only the attributes that the function or its helpers name count. For
+    example, a hook may count calls in a trainer, which holds the module but is not a part of it.
     """
     names = {name for one in reachable([function], _helpers_of) for name in _names(one.__code__)}
 

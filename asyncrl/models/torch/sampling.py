@@ -25,7 +25,10 @@ def sample_top_p(
 
 
 def _check(highest: Tensor, temperature: Tensor, top_p: Tensor) -> None:
-    """NaN sorts highest, so each row's highest logit tells of all of them."""
+    """Refuse bad logits and settings.
+
+    NaN sorts highest, so each row's highest logit shows any NaN.
+    """
     checks = {
         "each row of logits needs a finite one, and no NaN or +inf": highest.isfinite(),
         "temperature must be finite, and 0 or more": temperature.isfinite() & (temperature >= 0),

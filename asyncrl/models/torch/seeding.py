@@ -56,7 +56,10 @@ def _device_type(args: Any, kwargs: dict[str, Any]) -> str:
 
 
 def seeds_from(seed: int | None) -> Iterator[int]:
-    """Without `seed` they follow from `torch.manual_seed`, but draw nothing from its generator."""
+    """A stream of seeds.
+
+    Without `seed` it follows `torch.manual_seed`, but leaves that generator be.
+    """
     model = next(_models)
 
     def seeds() -> Iterator[int]:

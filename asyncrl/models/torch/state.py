@@ -1,8 +1,8 @@
-"""Between a module's `state_dict` and the weights that travel.
+"""Converting between a module's `state_dict` and the weights that travel.
 
-Tensors travel as arrays, so extra state does not say which of its arrays were tensors. Each takes
-the form of the one that it replaces. One that replaces none becomes a tensor, unless the extra
-state that the module has now holds only NumPy's arrays.
+Tensors travel as arrays, so extra state does not say which of its arrays were tensors. Each array
+is loaded as the type of the value that it replaces. A new array becomes a tensor, unless the
+module's current extra state has only NumPy arrays.
 
 Most modules have no hooks or methods of their own for their state. Their tensors are read and
 written directly, since torch's `load_state_dict` would be most of a small publish's cost.
@@ -27,7 +27,7 @@ _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def weights_of(module: torch.nn.Module) -> Weights:
-    """Its `state_dict`, without what cannot travel."""
+    """The module's `state_dict`, without what cannot travel."""
     return _plain_state(module) or {
         name: value
         for name, value in module.state_dict().items()
@@ -63,7 +63,7 @@ def load_weights(module: torch.nn.Module, weights: Weights) -> None:
 
 
 def _plain_state(module: torch.nn.Module) -> dict[str, torch.Tensor] | None:
-    """The tensors that `state_dict` would give, or None if a part has a say in its own state."""
+    """The tensors that `state_dict` would give, or None if any submodule customises its state."""
     state: dict[str, torch.Tensor] = {}
     for prefix, part in _parts(module):
         if _has_own_say(part):
@@ -111,7 +111,7 @@ def _device_of(module: torch.nn.Module, own: Weights) -> torch.device:
 
 
 def _forget_cached_properties(module: torch.nn.Module) -> None:
-    """They may have been worked out from the old weights."""
+    """Clear cached properties, which may have been computed from the old weights."""
     for _, part in _parts(module):
         kind: type = type(part)
         for name in _cached_properties(kind):
@@ -125,7 +125,10 @@ def _cached_properties(kind: type) -> set[str]:
 
 
 def _like(value: Any, own: Any, device: torch.device | None) -> Any:
-    """A leaf in the form of the one that it replaces. Without a `device`, a new array stays one."""
+    """A leaf as the type of the leaf that it replaces.
+
+    Without a `device`, a new array stays an array.
+    """
     if not is_numeric_array(value) or isinstance(own, np.ndarray):
         return value
     if not isinstance(own, torch.Tensor):

@@ -22,14 +22,14 @@ from asyncrl.nests.nest import Array, Nest
 
 
 class Streams:
-    """Shared by all the versions of a key."""
+    """A key's CUDA streams. All of its versions share them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Leave the streams and the lock to any batch that still has them."""
+        """Take new streams and a new lock. A hung batch may still hold the old ones."""
         with made_current(self._device):
             copying = torch.cuda.Stream(self._device)
             computing = torch.cuda.Stream(self._device)
@@ -67,7 +67,10 @@ class Streams:
         return outputs
 
     def wait_for_weights(self) -> None:
-        """They are copied on this thread's stream, which the key's own do not wait for."""
+        """Wait for loaded weights.
+
+        They are copied on this thread's stream, and not on the key's.
+        """
         _marker(torch.cuda.current_stream(self._device)).synchronize()
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +79,7 @@ class Streams:
         return tensor.to(self._device, non_blocking=True)
 
     def _wait_after(self, error: Exception, *streams: torch.cuda.Stream) -> None:
-        """A failed assertion in a kernel poisons every later CUDA call of the process."""
+        """Find out whether an error has broken CUDA, as a failed assertion in a kernel does."""
         with contextlib.suppress(RuntimeError):
             for stream in streams:
                 _marker(stream).synchronize()
@@ -88,12 +91,12 @@ class Streams:
 
 
 def _download(tensor: torch.Tensor) -> torch.Tensor:
-    """Into pinned memory, which is filled when the stream gets that far."""
+    """Start a copy into pinned memory. It is complete once the stream gets that far."""
     return tensor.to("cpu", non_blocking=True)
 
 
 def _marker(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    """Waiting for it sleeps. `Stream.synchronize` would spin a core."""
+    """An event whose wait sleeps. `Stream.synchronize` would spin a core."""
     event = torch.cuda.Event(blocking=True)
     event.record(stream)
     return event

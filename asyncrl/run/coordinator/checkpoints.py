@@ -1,7 +1,8 @@
 """Taking a run's checkpoints.
 
-Each has the learner's last commit, so none depends on the learner being alive. One that is due
-waits a little for a fresh commit, which the answer to the learner's next report asks for.
+A checkpoint holds the learner's last commit, so it does not need the learner to be alive. When a
+checkpoint is due, the coordinator asks for a fresh commit in its answer to the learner's next
+report, and waits a few seconds for it.
 """
 
 import asyncio
@@ -27,7 +28,10 @@ _COMMIT_SECONDS = 5.0
 
 
 class CheckpointSchedule:
-    """`names_best` is for a run without evaluations, whose training return must do for one."""
+    """When a checkpoint is due, and its name.
+
+    With `names_best`, the training return picks "best".
+    """
 
     def __init__(self, every_seconds: float, names_best: bool, progress: Progress) -> None:
         self._every_seconds = every_seconds
@@ -43,7 +47,7 @@ class CheckpointSchedule:
         return self._last + self._every_seconds - now
 
     def begin(self, now: float) -> str | None:
-        """Note that one is being taken, and return its name."""
+        """Note that a checkpoint is being taken, and return its name."""
         self._last = now
         score = self._progress.mean_return
         self._former_best = self._progress.best_return
@@ -54,18 +58,18 @@ class CheckpointSchedule:
         return "best"
 
     def fail(self) -> None:
-        """The one that was begun last was not written, so it is not the best."""
+        """Note that the last checkpoint was not written, so it cannot be the best."""
         self._progress.best_return = self._former_best
 
 
 class Checkpoints:
-    """The schedule keeps to the wall's clock, in a serial run too."""
+    """Takes checkpoints on schedule. The schedule is in real time, even in a serial run."""
 
     def __init__(
         self, server: Server, client: Client, config: Config, claim: Claim, progress: Progress
     ) -> None:
         self.is_waiting = False
-        """For a commit."""
+        """Whether a checkpoint is waiting for a commit."""
         every_seconds = config.checkpoint.every_seconds
         self._schedule = CheckpointSchedule(every_seconds, not config.eval.every_steps, progress)
         self._commit_seconds = min(every_seconds, _COMMIT_SECONDS)
@@ -75,7 +79,7 @@ class Checkpoints:
         self._progress = progress
         self._saved_updates = 0
         self._seen: list[tuple[int, dict[str, int]]] = []
-        """The count of updates, and the newest versions, at the last few."""
+        """The count of updates and the newest versions, at each of the last three checkpoints."""
         server.before_checkpoint(self._add_progress)
 
     def start(self) -> None:
@@ -135,7 +139,10 @@ class Checkpoints:
                     self._seen = []
 
     def _add_progress(self, store: dict[str, Nest]) -> None:
-        """The server calls this for every checkpoint, whoever has asked for it."""
+        """Add the run's counters.
+
+        The server calls this for every checkpoint, whoever asked for it.
+        """
         if not self._claim.is_whole():
             raise CheckpointError(f"{self._claim.folder} is no longer this run's folder")
         try:

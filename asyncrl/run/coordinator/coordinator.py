@@ -33,7 +33,7 @@ from asyncrl.run.coordinator.checkpoints import Checkpoints
 from asyncrl.run.coordinator.evaluations import Evaluations, Evaluator
 from asyncrl.run.coordinator.folder_watch import FolderWatch
 from asyncrl.run.coordinator.learners import Learners
-from asyncrl.run.coordinator.metrics import Metrics, Sampler
+from asyncrl.run.coordinator.metrics import Metrics, LoadSampler
 from asyncrl.run.coordinator.progress import Progress
 from asyncrl.run.coordinator.stalls import StallWatch
 from asyncrl.run.coordinator.stopping import Stopping
@@ -45,11 +45,11 @@ _LAST_UPDATE_SECONDS = 120.0
 _HURRIED_UPDATE_SECONDS = 15.0  # Schedulers kill a job 30 s after they have asked it to stop.
 _LAST_EVALUATION_SECONDS = 60.0
 _CAUSES_THAT_CAN_WAIT = "env_steps", "mean_return", "seconds", "learner"
-"""For a last evaluation. After "eval_return", the one that stopped the run must stay the last."""
+"""After these causes, a last evaluation may still run. After "eval_return", none may replace it."""
 
 
 class Coordinator:
-    """Make it before the server starts, and call `run` once `client` is connected to that."""
+    """Make it before the server starts, and call `run` once `client` is connected."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Coordinator:
         self._checkpoints = Checkpoints(server, client, config, claim, progress)
         self._workers = Workers(server)
         self._learners = Learners(server, self.stopping)
-        self._sampler = Sampler()
+        self._sampler = LoadSampler()
         self._stall_watch = StallWatch(server, progress, self._workers, self._learners)
         self._folder_watch = FolderWatch(claim, self.stopping, self._is_under_way)
 
@@ -109,7 +109,7 @@ class Coordinator:
         return await self._finish(evaluator)
 
     async def save_start(self) -> None:
-        """Take a checkpoint before `run`, so that a resume has what the run was given."""
+        """Take a checkpoint before `run`, so that a resume has the weights of `--init-from`."""
         await self._checkpoints.take()
 
     async def dismiss_workers(self) -> None:
@@ -181,7 +181,7 @@ class Coordinator:
         return WorkerOrder(pause, self._workers.report_seconds())
 
     async def _on_learner_join(self, session: str) -> int:
-        """It goes on from the last commit, so the updates after that no longer count."""
+        """A learner starts from the last commit, so later updates no longer count."""
         store = self._client.store
         self._progress.updates = await store.get(names.COMMITTED, self._progress.updates)
         return self._learners.join(session)
@@ -193,12 +193,12 @@ class Coordinator:
         self._metrics.add(report.metrics)
         self._metrics.set_gauges(report.gauges)
         await self._evaluations.unpaused.wait()
+        is_commit_due = self._learners.asks_for_commit(report.commit_seconds)
         order = LearnerOrder(
             env_steps=self._progress.env_steps,
             episodes=self._progress.episodes,
             updates=self._progress.updates,
-            commit=self._learners.asks_for_commit(report.commit_seconds)
-            or self._checkpoints.is_waiting,
+            commit=is_commit_due or self._checkpoints.is_waiting,
         )
         return msgspec.to_builtins(order)
 

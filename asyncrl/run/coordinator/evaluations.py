@@ -22,7 +22,10 @@ from asyncrl.run.evaluation import Evaluation, sum_up
 
 
 class Evaluator:
-    """It keeps the best weights apart from the checkpoints, since a resume must not start there."""
+    """Runs one evaluation at a time, and keeps the best weights in a folder of their own.
+
+    They are kept apart from the checkpoints, since a resume must not start from them.
+    """
 
     def __init__(self, client: Client, table: EvalTable, folder: Path, keys: list[str]) -> None:
         self._client = client
@@ -36,7 +39,7 @@ class Evaluator:
                 self._best = kept.store["mean_return"]
 
     async def evaluate(self) -> tuple[Evaluation, int]:
-        """The outcome, and how many episodes failed."""
+        """Returns the outcome, and how many episodes failed."""
         async with self._client.pinned(self._keys) as pinned:
             versions = {key: pinned.model(key).version or 0 for key in self._keys}
             outcomes = await self._client.jobs(names.EVALUATE).map(
@@ -70,7 +73,7 @@ class Evaluator:
 
 
 def _score(evaluation: Evaluation, episodes: list[Line]) -> float:
-    """The lowest of all if a return is missing, since the others' mean would flatter it."""
+    """The mean return, or minus infinity if any is missing, since the others' mean may mislead."""
     returns = [episode.get("return") for episode in episodes]
     missing = sum(not (isinstance(value, float) and math.isfinite(value)) for value in returns)
     if missing or evaluation.mean_return is None:
@@ -86,7 +89,7 @@ def evaluation_is_due(every_steps: int | None, progress: Progress) -> bool:
 
 
 class Evaluations:
-    """Whoever adds steps calls `check`."""
+    """Starts an evaluation when one is due. Call `check` after adding steps."""
 
     def __init__(
         self, table: EvalTable, progress: Progress, metrics: Metrics, stopping: Stopping

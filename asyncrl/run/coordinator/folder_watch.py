@@ -16,7 +16,7 @@ _OLD_SUMMARY = f".{SUMMARY}.before"
 
 
 class FolderWatch:
-    """`is_under_way` says whether the workers and the learner have got on with this config."""
+    """`is_under_way` says whether the run has made progress with this config."""
 
     def __init__(self, claim: Claim, stopping: Stopping, is_under_way: Callable[[], bool]) -> None:
         self._claim = claim
@@ -40,7 +40,10 @@ class FolderWatch:
                     self._claim.adopt_config()
 
     def prepare_last_checkpoint(self) -> RunError | None:
-        """Raises if none may be taken. Returns the error to end with afterwards, if any."""
+        """Raises if no checkpoint may be taken.
+
+        Returns an error to raise after it, if there is one.
+        """
         if self._claim.is_taken():
             raise RunError(
                 f"{self._folder} was removed while this run went on, and another run has the "

@@ -1,7 +1,7 @@
 """Which learner a run has.
 
-Only one may publish. Each learner that joins gets a new token. The server then refuses the reports,
-the publishes and the commits of the one that it replaces.
+Only one learner may publish. Each learner that joins gets a new token. The server then refuses the
+reports, publishes and commits of the learner that was replaced.
 """
 
 import asyncio
@@ -59,7 +59,7 @@ class Learners:
             raise RuntimeError(_REPLACED)
 
     def asks_for_commit(self, last_commit_seconds: float) -> bool:
-        """Ask often enough that a crash or a stop costs few updates."""
+        """Whether to ask for a commit now. It asks often enough that a crash costs few updates."""
         interval = max(_COMMIT_EVERY_SECONDS, last_commit_seconds / _COMMIT_SHARE)
         if clocks.now() - self._asked_at < interval:
             return False
@@ -75,7 +75,7 @@ class Learners:
         return self._session is not None and self._session.is_connected()
 
     def is_busy(self) -> bool:
-        """Whether it waits for nothing from the server, apart from the end of the run."""
+        """Whether the learner is computing, and not waiting for the server."""
         waiting = self._session.waiting() if self._session else None
         return waiting is not None and all(name == names.AWAIT_STOP for _, name in waiting)
 

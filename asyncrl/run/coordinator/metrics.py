@@ -26,7 +26,7 @@ _SAMPLE_SECONDS = 0.03
 
 
 class LineMaker:
-    """Each line has the gauges, and the rate and the agent's means since the line before."""
+    """Makes the lines of the metrics. Rates and means cover the time since the line before."""
 
     def __init__(self, progress: Progress) -> None:
         self.means = Means()
@@ -60,7 +60,7 @@ class Metrics:
     ) -> None:
         self._lines = LineMaker(progress)
         self.latest: Line = {}
-        """The last value that each name had."""
+        """The latest value of each metric."""
         self._server = server
         self._client = client
         self._progress = progress
@@ -69,10 +69,10 @@ class Metrics:
         self._events = EventsFile(folder)
         self._show = show
         self._evaluation: Line = {}
-        """The figures of the last one."""
+        """The figures of the last evaluation."""
 
     def start(self) -> None:
-        """Once the progress is restored."""
+        """Call it once the progress has been restored."""
         self._lines.start()
         with contextlib.suppress(ConfigError):  # A new run has no lines.
             for line in read_metrics(self._folder):
@@ -102,7 +102,7 @@ class Metrics:
         await self._record(line)
 
     async def write_last(self) -> None:
-        """It repeats the last evaluation, so that one line has the whole outcome."""
+        """Write the last line. It repeats the last evaluation, so that it has the whole outcome."""
         line = self._lines.next_line(self.version())
         self._events.write(line)
         await self._record(line | self._evaluation)
@@ -114,8 +114,11 @@ class Metrics:
         await self._client.store.set(names.PROGRESS, self._progress.saved())
 
 
-class Sampler:
-    """A profiler for the server's tasks, and for the learner, whose loop stands still at work."""
+class LoadSampler:
+    """Samples how busy the server's tasks and the learner are.
+
+    A busy learner cannot report that.
+    """
 
     def __init__(self) -> None:
         self._server_tasks = TaskClock()

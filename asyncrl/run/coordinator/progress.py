@@ -11,14 +11,14 @@ RECENT_EPISODES = 100
 
 
 class Progress(msgspec.Struct):
-    """All of it is in each checkpoint, and counts on across resumes."""
+    """The counters. Each checkpoint saves them, and they count on across resumes."""
 
     env_steps: int = 0
     episodes: int = 0
     updates: int = 0
     env_errors: int = 0
     seconds: float = 0.0
-    """From the first step to the last, without the time between runs."""
+    """The time from the first step to the last, without the time before a resume."""
     recent_returns: list[float] = []
     best_return: float | None = None
     evaluated_at: int = 0
@@ -50,7 +50,7 @@ class Progress(msgspec.Struct):
         return msgspec.to_builtins(self)
 
     def restore(self, saved: Nest) -> None:
-        """In place, since every part of the coordinator holds this object."""
+        """Restore in place, since every part of the coordinator holds this object."""
         restored = msgspec.convert(saved, Progress)
         for name, value in msgspec.structs.asdict(restored).items():
             setattr(self, name, value)

@@ -1,8 +1,8 @@
-"""Looking out for stalls in a run. `StallRules` decides, and reads no clock.
+"""Watching a run for stalls. `StallRules` decides, and reads no clock.
 
-Much that stands still is no fault: actors wait for a slow learner, and a long game counts no steps
-until it ends. So each stall is worth a warning, but the run counts as *stuck* only when something
-that it cannot do without has stopped.
+Standing still is often normal: actors wait for a slow learner, and a long game counts no steps
+until it ends. So each stall gets a warning, but the run counts as *stuck* only when something that
+it cannot do without has stopped.
 """
 
 import asyncio
@@ -36,14 +36,14 @@ class Signs:
     keys: Mapping[str, KeyStats] = dataclasses.field(default_factory=dict)
     local_model_seconds: float = 0.0
     workers: Mapping[str, WorkerSigns] = dataclasses.field(default_factory=dict)
-    """Those that are connected, by session."""
+    """The workers that are connected, by session."""
     is_paused: bool = False
     learner_is_busy: bool = False
     episodes_to_evaluate: int = 0
 
 
-class _Pulse:
-    """Watches a value that ought to keep changing. Long gaps that ended well make it patient."""
+class _ChangeWatch:
+    """Watches a value that should keep changing. After a long gap, it allows longer gaps."""
 
     def __init__(self, seconds: float) -> None:
         self.patience = self._least = seconds
@@ -51,7 +51,7 @@ class _Pulse:
         self._since: float | None = None
 
     def overdue(self, now: float, value: object, is_expected: bool) -> float:
-        """For how long it has been the same, if that is too long. Otherwise zero."""
+        """The seconds for which the value has not changed, if that is too long. Otherwise zero."""
         quiet = 0.0 if self._since is None else now - self._since
         if value != self._value:
             self.patience = max(self._least, _GAP_FACTOR * quiet, _FORGETTING * self.patience)
@@ -65,11 +65,11 @@ class _Pulse:
 class StallRules:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._steps = _Pulse(seconds)
-        self._updates = _Pulse(seconds)
-        self._evaluation = _Pulse(seconds)
-        self._anything = _Pulse(seconds)
-        self._reports: dict[str, _Pulse] = {}
+        self._steps = _ChangeWatch(seconds)
+        self._updates = _ChangeWatch(seconds)
+        self._evaluation = _ChangeWatch(seconds)
+        self._anything = _ChangeWatch(seconds)
+        self._reports: dict[str, _ChangeWatch] = {}
 
     def check(self, now: float, signs: Signs) -> Stalls:
         should_play = bool(signs.workers) and not signs.is_paused
@@ -92,7 +92,9 @@ class StallRules:
 
     def _of_workers(self, now: float, signs: Signs, has_no_steps: bool) -> Stalls:
         stalls = {}
-        self._reports = {w: self._reports.get(w) or _Pulse(self._seconds) for w in signs.workers}
+        self._reports = {
+            w: self._reports.get(w) or _ChangeWatch(self._seconds) for w in signs.workers
+        }
         for session, worker in signs.workers.items():
             if quiet := self._reports[session].overdue(now, worker.reports, not signs.is_paused):
                 stalls["a worker"] = Stall(

@@ -35,14 +35,14 @@ class StopRules:
             self._first_join = now
 
     def played(self, now: float, seconds: float) -> None:
-        """A worker has made steps in the `seconds` up to now."""
+        """Note that a worker has made steps during the last `seconds`."""
         if self._origin is None:
             self._origin = now - seconds - self._progress.seconds
         self._last_step = now
         self._progress.seconds = now - self._origin
 
     def add_episodes(self, returns: list[float]) -> None:
-        """Counts them up to the one at which the rule `mean_return` holds."""
+        """Count episodes, and stop counting at the one with which the rule `mean_return` holds."""
         for episode_return in returns:
             self._progress.add_episode(episode_return)
             if self._has_mean_return():
@@ -65,7 +65,7 @@ class StopRules:
         return None
 
     def seconds_left(self, now: float) -> float | None:
-        """Until a rule holds even if nothing more happens."""
+        """The seconds until a rule will hold even if nothing more happens, or None."""
         if self._table.seconds is not None and self._first_join is not None:
             return self._table.seconds - self.seconds(now)
         stall_time = self._stall_time()
@@ -93,7 +93,7 @@ class StopRules:
 
 
 class Stopping:
-    """It is told what happens. Whoever changes the progress by itself calls `check`."""
+    """Stops the run when a rule holds. Call `check` after changing the progress directly."""
 
     def __init__(self, table: StopTable, progress: Progress) -> None:
         self._rules = StopRules(table, progress)
@@ -104,17 +104,20 @@ class Stopping:
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, cause: str) -> None:
-        """Only the first cause counts."""
+        """Stop the run. Only the first cause counts."""
         self.cause = self.cause or cause
         self.stopped.set()
 
     def stop_in_a_hurry(self, cause: str) -> None:
-        """For a signal or a failure, which may come after another cause."""
+        """Stop, and shorten the waits at the end. It is for a signal or a failure."""
         self.stop(cause)
         self._hurried.set()
 
     async def allow(self, work: Coroutine[Any, Any, None], seconds: float, hurried: float) -> bool:
-        """Whether it ends in `seconds`, and within `hurried` seconds of any hurry."""
+        """Run `work` for up to `seconds`, or `hurried` seconds after a hurry.
+
+        Returns whether it ended.
+        """
 
         async def hurry() -> None:
             await self._hurried.wait()
@@ -129,7 +132,7 @@ class Stopping:
         self.check()
 
     def on_report(self, report: WorkerReport, seconds: float) -> None:
-        """Count what a worker did in those seconds."""
+        """Count what a worker has done in the last `seconds`."""
         if report.steps or report.returns:
             self._rules.played(time.monotonic(), seconds)
         self._progress.env_steps += report.steps

@@ -25,25 +25,25 @@ class Workers:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._signs: dict[str, WorkerSigns] = {}
-        """By session."""
+        """Each worker's signs of life, by session."""
         self._seconds: defaultdict[str, WorkerSeconds] = defaultdict(WorkerSeconds)
         self._actor_ids = DurableCounter()
         self._next_actor = 0
         self._ended = asyncio.Event()
         self._listeners: set[str] = set()
-        """The sessions that wait for the end. Replicas do too."""
+        """The sessions that wait for the run's end: workers and replicas."""
 
     def start(self, folder: Path) -> None:
-        """Go on from the ids that earlier starts of the run have used."""
+        """Continue after the actor ids that earlier starts of the run have used."""
         self._actor_ids = DurableCounter(folder, "actors", block=0)
 
     def save_ids_again(self, folder: Path) -> None:
-        """Into a folder that has lost them."""
+        """Write the counter of actor ids again, into a folder that has lost it."""
         self.start(folder)
         self.take_ids(0)
 
     def take_ids(self, actors: int) -> int:
-        """The first of that many that no actor of the run has had."""
+        """Reserve a range of unused actor ids, and return the first."""
         first = self._actor_ids.take(after=self._next_actor - 1, count=actors)
         self._next_actor = first + actors
         return first
@@ -73,9 +73,10 @@ class Workers:
         await self._ended.wait()
 
     async def end(self) -> None:
-        """Tell them, and wait until they have left.
+        """Tell the workers that the run is over, and wait until they have left.
 
-        ZeroMQ drops what a client has not read when its server goes, so a busy one would miss it.
+        When a server closes, ZeroMQ drops what its clients have not read, so a busy worker would
+        miss it.
         """
         self._ended.set()
         handles = map(self._server.session, self._signs.keys() | self._listeners)

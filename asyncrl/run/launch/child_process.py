@@ -1,7 +1,7 @@
 """Starting a role in a child process on this machine.
 
-The child is started afresh and never forked, since neither ZeroMQ nor CUDA survives a fork. Its
-standard input stays open as a lifeline: when that closes, it knows that its parent has gone.
+The child is a new interpreter and never a fork, since neither ZeroMQ nor CUDA survives a fork. Its
+standard input stays open as a lifeline: when that closes, the child knows that its parent has gone.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ def in_children(
     secret: str | None = None,
     cores: Mapping[type, list[int]] | None = None,
 ) -> Launcher:
-    """`cores` are by the class of the role."""
+    """A launcher of child processes. `cores` has the cores for each class of role."""
     # Once, so that a child that is restarted gets what the first one did.
     objects = {key: given.pickled() for key, given in givens_of(table_of(config))}
     env_spec = pickled_spec(config.env.id)
@@ -90,7 +90,7 @@ class Child(Launched):
         self._process.kill()
 
     def _watch(self, first_line: bytes, ours: socket.socket, theirs: socket.socket) -> None:
-        """In threads, because asyncio's subprocesses would install a child watcher in the host."""
+        """Watch the child from threads. asyncio's own way installs a global child watcher."""
         assert self._process.stdin is not None
         output = start_thread("output", self._relay_output)
         events = start_thread("events", self._relay_events, ours)

@@ -81,7 +81,10 @@ def _warn_of_none(config: Config) -> None:
 
 
 class _Listener:
-    """The caller's `on_metrics`. If that raises, the run is saved before the error is."""
+    """Calls the caller's `on_metrics`.
+
+    If that raises, the run is saved, and then the error raised.
+    """
 
     def __init__(self, on_metrics: Callable[[dict[str, Any]], object] | None, stop: Stop) -> None:
         self.stop = stop
@@ -114,7 +117,7 @@ class _Lines(Watcher):
 
 
 async def _in_children(start_with: StartWith, listener: _Listener) -> Summary:
-    """The run does not wait for the listener, which gets every line all the same."""
+    """Run in child processes. The listener gets every line, but the run does not wait for it."""
     lines: asyncio.Queue[Line] = asyncio.Queue()
 
     async def pass_lines_on() -> None:
@@ -129,7 +132,10 @@ async def _in_children(start_with: StartWith, listener: _Listener) -> Summary:
 
 
 async def _in_a_thread(start_with: StartWith, listener: _Listener) -> Summary:
-    """The run waits for the listener at each line, so that its stop is repeatable too."""
+    """Run serially.
+
+    The run waits for the listener at each line, so that a stop is repeatable too.
+    """
     callers_loop = asyncio.get_running_loop()
     loop = SerialLoop()
     stop: Stop = loop.create_future()
@@ -150,7 +156,7 @@ async def _in_a_thread(start_with: StartWith, listener: _Listener) -> Summary:
 
 
 async def _run_on(loop: SerialLoop, work: Coroutine[Any, Any, Summary]) -> Summary:
-    """In a thread of its own, and then close the loop. Cancelling this cancels the work."""
+    """Run the loop in a thread of its own, and then close it. Cancelling this cancels the work."""
 
     async def finish(task: Awaitable[Summary]) -> Summary:
         return await task
@@ -176,7 +182,7 @@ def _on_loop(loop: SerialLoop, function: Callable[..., object], *args: Any) -> N
 
 @contextlib.contextmanager
 def _keeping_torchs_threads() -> Iterator[None]:
-    """A serial run sets their number to one, for the whole process."""
+    """Restore torch's number of threads, which a serial run sets to one for the whole process."""
     torch = sys.modules.get("torch")
     threads = torch and torch.get_num_threads()
     try:

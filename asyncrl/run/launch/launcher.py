@@ -20,7 +20,7 @@ _GRACE_SECONDS = 5.0
 
 
 class Watcher:
-    """Hears what a run does. This one passes on the children's standard error, and no more."""
+    """Receives a run's events and output. This base class only passes on standard error."""
 
     def on_folder(self, folder: Path) -> None:
         pass
@@ -35,10 +35,10 @@ class Watcher:
 
 
 class Launched(abc.ABC):
-    """A role that was started. It cannot outlive this process, and leaving the context ends it."""
+    """A handle to a started role. The role ends with the context, and with this process."""
 
     is_in_this_process = False
-    """Then it is never restarted, since its failure may have left anything behind."""
+    """A role in this process is never restarted, since its failure may have left broken state."""
 
     def __init__(self, name: str, watcher: Watcher) -> None:
         self.name = name
@@ -49,7 +49,7 @@ class Launched(abc.ABC):
         self._events: dict[type, Any] = {}
         self._heard = asyncio.Event()
         self._closes_until = 0.0
-        """The time by which the environment that it last began to close should be closed."""
+        """The deadline for the environment that the role last began to close."""
 
     @abc.abstractmethod
     def request_stop(self, cause: str) -> None:
@@ -75,7 +75,7 @@ class Launched(abc.ABC):
         return self._events[kind]
 
     async def wait(self) -> None:
-        """Until it exits. Raises the cause unless it ended well."""
+        """Wait until the role exits. Raises the cause if it has failed."""
         await self.exited.wait()
         if failed := self.last(Failed):
             if failed.is_config_error:
@@ -88,7 +88,7 @@ class Launched(abc.ABC):
             raise RunError(f"{self.name} exited with status {self.status}")
 
     async def stop(self) -> None:
-        """Give it a moment to end, and longer while it says that it is closing environments."""
+        """Ask the role to stop, and wait a moment, or longer while it is closing environments."""
         self.request_stop("interrupt")
         deadline = asyncio.get_running_loop().time()
         while not await self._exits_by(deadline + _GRACE_SECONDS):

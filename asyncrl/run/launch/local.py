@@ -43,7 +43,7 @@ async def run_in_children(start: Start) -> Summary:
 
 
 async def run_serially(start: Start) -> Summary:
-    """Every role on this loop, for a debugger. On a `SerialLoop` it repeats exactly."""
+    """Run every role on this loop, for a debugger. On a `SerialLoop` the run repeats exactly."""
     workers = worker_counts(start.config)
     async with prepared(start) as config:
         server = start.server_role(Listening())
@@ -53,7 +53,7 @@ async def run_serially(start: Start) -> Summary:
 
 
 async def run_serving(start: Start, listening: Listening, learner: bool) -> Summary:
-    """The server on this loop, and the learner in a child. Workers join by themselves."""
+    """Run the server on this loop, and the learner in a child. Workers join by themselves."""
     async with prepared(start) as config:
         launch_child = in_children(config, start.watcher)
 
@@ -68,7 +68,7 @@ async def run_serving(start: Start, listening: Listening, learner: bool) -> Summ
 
 
 def _for_one_thread(config: Config) -> Config:
-    """How torch splits a sum among threads changes its last digits."""
+    """Give torch one thread, since splitting a sum among threads changes its last digits."""
     return dataclasses.replace(
         config,
         server=dataclasses.replace(config.server, threads=1),
@@ -78,7 +78,7 @@ def _for_one_thread(config: Config) -> Config:
 
 
 class InLoop(Launched):
-    """Its error is raised as it is, so that a debugger finds the frames."""
+    """A role on this loop. Its error is raised as it is, so that a debugger finds the frames."""
 
     is_in_this_process = True
 

@@ -30,7 +30,7 @@ class Start:
     resume: bool
     init_from: PathLike | None
     stop: asyncio.Future[str]
-    """Its result is why the run should stop."""
+    """Setting its result stops the run. The result is the cause."""
     watcher: Watcher
     metrics: str | None = None
 

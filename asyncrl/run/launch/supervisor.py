@@ -47,16 +47,16 @@ class Roster:
     server: ServerRole
     learner: bool
     workers: Mapping[str, int]
-    """How many of each of the agent's roles."""
+    """How many workers to start for each of the agent's roles."""
     replicas: int = 0
     address: str | None = None
-    """The server's, if that is known before it starts. All roles then load side by side."""
+    """The server's address, if it is known in advance. All roles can then start at once."""
     may_lose_machines: bool = False
-    """A server or a learner that is killed starts again too, and does not end the run."""
+    """If true, a server or a learner that is killed is started again, and the run goes on."""
 
 
 async def supervise(roster: Roster, launch: Launcher, stop: asyncio.Future[str]) -> Summary:
-    """Until the run is over. The result of `stop` is why it should end early."""
+    """Keep the roles going until the run is over. `stop` ends it early, with a cause."""
     losses = 0
     while True:
         async with launch(roster.server) as server:
@@ -77,7 +77,7 @@ async def keep_workers(
     timeout: float = START_SECONDS,
     until: str = asyncio.FIRST_COMPLETED,
 ) -> None:
-    """Until one of them hears that the run is over. `servers` is asked at each start."""
+    """Keep workers going until the run is over. `servers` gives the addresses at each start."""
 
     run: str | None = None
 
@@ -85,7 +85,7 @@ async def keep_workers(
         return launch(WorkerRole(servers(), coroutine, index, timeout, run))
 
     async def note_run(worker: Launched) -> None:
-        """So that a worker that starts again joins no other."""
+        """Remember the run's identity, so that a restarted worker joins no other run."""
         nonlocal run
         run = (await worker.wait_for(Joined)).run
 
@@ -104,7 +104,7 @@ async def _run_beside(
     failure: Error | None = None
 
     async def keep(part: Callable[[Roster, Launcher, str], Awaitable[None]]) -> None:
-        """Its failure leaves the other parts running, since the server's last steps need them."""
+        """Run one part. If it fails, the others go on, since the server needs them to finish."""
         nonlocal failure
         try:
             await part(roster, launch, roster.address or (await server.wait_for(Serving)).address)
@@ -164,7 +164,7 @@ async def _keep_learner(roster: Roster, launch: Launcher, address: str) -> None:
 
 
 async def _keep_play(roster: Roster, launch: Launcher, address: str) -> None:
-    """The replicas, and the workers once each replica has an address."""
+    """Keep the replicas going, and the workers once every replica has an address."""
     replicas: dict[int, str] = {}
     workers: dict[str, Launched] = {}
     all_known = asyncio.Event()
@@ -173,7 +173,7 @@ async def _keep_play(roster: Roster, launch: Launcher, address: str) -> None:
         workers[role.name] = launch(role)
         return workers[role.name]
 
-    async def enlist(index: int, replica: Launched) -> None:
+    async def note_address(index: int, replica: Launched) -> None:
         replicas[index] = (await replica.wait_for(Serving)).address
         for worker in workers.values():  # They start again, and so learn the new address.
             worker.request_stop("interrupt")
@@ -182,7 +182,7 @@ async def _keep_play(roster: Roster, launch: Launcher, address: str) -> None:
 
     async def keep_replica(index: int) -> None:
         start = functools.partial(launch, ReplicaRole(address, index=index))
-        await _keep_going(start, functools.partial(enlist, index))
+        await _keep_going(start, functools.partial(note_address, index))
 
     async def play() -> None:
         if roster.replicas:
@@ -205,7 +205,10 @@ async def _keep_going(
     start: Callable[[], Launched],
     accompany: Callable[[Launched], Coroutine[Any, Any, None]] = _ignore,
 ) -> None:
-    """Start a role again and again, until the run is over. `accompany` runs beside each start."""
+    """Restart a role whenever it dies, until the run is over.
+
+    `accompany` runs beside each start.
+    """
     backoff = Backoff()
     was_ever_healthy = False
     while True:
@@ -227,7 +230,7 @@ async def _keep_going(
 
 
 async def _death_of(role: Launched) -> RunError | None:
-    """None if it ended because the run is over."""
+    """Wait for the role to end. Returns the cause, or None if the run is over."""
     try:
         await role.wait()
     except RunError as error:
@@ -243,13 +246,19 @@ def _found_no_server(role: Launched) -> bool:
 
 
 class Backoff:
-    """For one role. Three failures or nine kills in quick succession are too many."""
+    """The pauses between one role's restarts.
+
+    It gives up after three quick failures or nine kills.
+    """
 
     def __init__(self) -> None:
         self._strikes = 0
 
     def pause_after(self, lived_seconds: float, failed: bool) -> float | None:
-        """Seconds until the next start, or None to give up. A kill is not `failed`."""
+        """The seconds until the next start, or None to give up.
+
+        A kill does not count as `failed`.
+        """
         if lived_seconds > _FORGIVEN_SECONDS:
             self._strikes = 0
         self._strikes += 3 if failed else 1

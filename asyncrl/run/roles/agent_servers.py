@@ -22,7 +22,10 @@ _IN_PROCESS = Listening()
 
 
 class WorkersReplica(Server):
-    """Binds each `TorchModel` on the CPU inline. In a thread, it would slow the worker's actors."""
+    """A replica inside a worker.
+
+    It binds CPU models inline, since a thread would slow the actors.
+    """
 
     def bind(self, key: str, model: Any, **options: Any) -> None:
         # A TorchModel can only exist once the agent has imported it. Some agents have no torch.
@@ -57,7 +60,7 @@ async def set_up(server: Server, config: Config) -> None:
 async def monitored(
     server: Server, metrics: str | None, stall_seconds: float
 ) -> AsyncIterator[None]:
-    """For a server without a run."""
+    """Export metrics and watch for hung models, on a server that has no coordinator."""
     async with (
         connect(server) as client,
         exporting(metrics, client, stall_seconds),
@@ -81,7 +84,7 @@ async def serving_trained(
 async def serving_replica(
     config: Config, primary: str, listening: Listening = _IN_PROCESS
 ) -> AsyncIterator[Server]:
-    """One that listens on no address is inside a worker."""
+    """Serve a replica. Without an address, it is the local replica of a worker."""
     kind = WorkersReplica if listening.address is None else Server
     server = make_server(config, listening, kind, follow=primary)
     await set_up(server, config)

@@ -1,8 +1,8 @@
 """The program of a run's child processes.
 
-It reads its `Assignment` from standard input, and writes its events to the socket that its first
-argument names. Each is one line of JSON. The parent may be stopped for any length of time, so the
-child waits for it only at the very end.
+A child reads its `Assignment` from standard input, and writes its events to the socket that its
+first argument names. Each is one line of JSON. The parent may be suspended for any length of time,
+so the child waits for it only at the very end.
 """
 
 import asyncio
@@ -84,7 +84,10 @@ def _adopt(assignment: Assignment) -> None:
 
 
 def _wait_until_heard(parent: socket.socket) -> None:
-    """The parent then reads standard error too, so what waits to be written there is not lost."""
+    """Wait until the parent has read the events.
+
+    It then reads standard error too, so none is lost.
+    """
     with contextlib.suppress(OSError):
         parent.shutdown(socket.SHUT_WR)
         parent.recv(1)

@@ -1,4 +1,4 @@
-"""Running any role on this loop. Every launcher comes here in the end."""
+"""Running any role on the current loop. Every launcher ends up calling `run_role`."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from asyncrl.run.roles.worker import run_worker
 
 
 async def run_role(role: Role, config: Config, stop: asyncio.Future[str], emit: Emit) -> None:
-    """Until the run is over, or `stop` gives a cause."""
+    """Run the role until the run is over, or `stop` gives a cause."""
     # A learner's updates hold its loop up, and a debugger may stop a serial run at any line.
     may_stand_still = isinstance(role, LearnerRole) or is_serial()
     watch = (

@@ -15,7 +15,10 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
 async def publish_initial(client: Client, path: Path) -> None:
-    """Give each key the weights of its name, or else any that fit. The learner is offered all."""
+    """Publish to each key the weights of its name, or else any that fit.
+
+    All the weights also go into the store, where the learner's `keep` finds them.
+    """
     offers = _read(path)
     problems, fitted = [], False
     for key in (await client.stats())["keys"]:
@@ -39,7 +42,7 @@ async def publish_initial(client: Client, path: Path) -> None:
 
 
 def _read(path: Path) -> dict[str, Weights]:
-    """By the name of their key or kept module. A file's have no name."""
+    """Sets of weights, by the name of their key or kept module. A plain file's name is ""."""
     if not path.is_dir():
         return {"": _read_file(path)}
     try:

@@ -22,7 +22,7 @@ from asyncrl.nests.nest import map_leaves
 from asyncrl.rollout.registered import carry
 
 START_SECONDS = 600.0
-"""The timeout of a role whose launcher knows at once if the server has died."""
+"""How long a role waits for its server. It is long, since the launcher notices a dead server."""
 
 
 class Listening(msgspec.Struct, frozen=True):
@@ -67,7 +67,7 @@ class WorkerRole(msgspec.Struct, frozen=True, tag="worker"):
     servers: list[str]
     """The primary, and then any replicas."""
     coroutine: str
-    """What its actors run: "play", or one of the agent's `roles`."""
+    """The function that its actors run: "play", or one of the agent's `roles`."""
     index: int
     timeout: float = START_SECONDS
     run: str | None = None
@@ -97,7 +97,7 @@ class Measured(msgspec.Struct, frozen=True, tag=True):
 
 class Diagnosed(msgspec.Struct, frozen=True, tag=True):
     bottleneck: str
-    """As `asyncrl status` would name it."""
+    """The bottleneck, as `asyncrl status` would name it."""
 
 
 class Healthy(msgspec.Struct, frozen=True, tag=True):
@@ -105,7 +105,7 @@ class Healthy(msgspec.Struct, frozen=True, tag=True):
 
 
 class Closing(msgspec.Struct, frozen=True, tag=True):
-    """A worker that is ending has begun to close an environment, which may take so long."""
+    """A worker that is ending has begun to close an environment, which may take `seconds`."""
 
     seconds: float
 
@@ -114,14 +114,14 @@ class Finished(msgspec.Struct, frozen=True, tag=True):
     """The run is over. A role that ends without this was stopped on its own."""
 
     summary: Summary | None = None
-    """From the server."""
+    """Only the server's event has the summary."""
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
     text: str
     is_config_error: bool = False
     is_unreachable: bool = False
-    """It has waited out its timeout for the server, so a restart would not help."""
+    """Whether it timed out waiting for the server, in which case a restart would not help."""
 
 
 Event: TypeAlias = Serving | Joined | Measured | Diagnosed | Healthy | Closing | Finished | Failed
@@ -129,22 +129,22 @@ Emit: TypeAlias = Callable[[Event], None]
 
 
 STOP_SIGNALS = {"interrupt": signal.SIGTERM, "failure": signal.SIGUSR1, "callback": signal.SIGUSR2}
-"""By the cause that a server then gives as `stopped_by`."""
+"""The signal for each cause of a stop. The server gives that cause as `stopped_by`."""
 
 
 class Assignment(msgspec.Struct, kw_only=True):
-    """It goes through a pipe, so its secret shows in no process list."""
+    """All that a child is told. It goes through a pipe, so the secret shows in no process list."""
 
     role: Role
     config: dict[str, Any]
-    """As its file has it."""
+    """The config, as a table."""
     run_dir: str | None
     secret: str | None = None
-    """None leaves it to the environment, and "" is none."""
+    """None takes the secret from the environment, and "" means no secret."""
     cores: list[int] = []
     sys_path: list[str] = []
     objects: dict[str, bytes] = {}
-    """Those of the config that came from Python, pickled, by their dotted keys."""
+    """The config's Python objects, pickled, by their dotted keys."""
     env_spec: bytes | None = None
 
     @classmethod
@@ -170,7 +170,7 @@ def _names_only(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_line(record: msgspec.Struct) -> str:
-    """Python's own JSON, which keeps infinity, and file names that are not Unicode."""
+    """Uses Python's own JSON, which keeps infinity, and file names that are not Unicode."""
     return json.dumps(msgspec.to_builtins(record)) + "\n"
 
 

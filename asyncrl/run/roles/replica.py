@@ -15,7 +15,7 @@ from asyncrl.run.roles.seeding import prepare_process, seed_replica
 
 
 async def run_replica(role: ReplicaRole, config: Config, emit: Emit) -> None:
-    """It outlasts any absence of its primary, and ends with the primary's run, if that has one."""
+    """Serve until the primary's run ends. The replica outlasts any absence of its primary."""
     prepare_process(config, config.server.threads)
     async with (
         serving_replica(config, role.primary, role.listening) as server,

@@ -19,7 +19,7 @@ def prepare_process(config: Config, threads: int | None) -> None:
 
 
 def import_torch_for(config: Config) -> None:
-    """An agent may import it only inside `setup` and `learn`, which would be too late to seed."""
+    """Import torch now, to seed it. An agent may import it only inside `setup` and `learn`."""
     requirements = load_agent(config.agent, config.import_paths).requirements
     if requirements.torch and "torch" not in sys.modules and importlib.util.find_spec("torch"):
         importlib.import_module("torch")
@@ -32,13 +32,13 @@ def set_seeds_and_threads(seed: int, threads: int) -> None:
 
 
 def seed_worker(seed: int, first_actor: int) -> None:
-    """Workers must differ even where an agent draws from the global generators."""
+    """Give each worker its own seed, for agents that draw from the global generators."""
     seed_globals(int(np.random.SeedSequence([seed, first_actor]).generate_state(1)[0]))
 
 
 def seed_replica() -> None:
-    """After `setup`, which must build what the primary's did. Each must then draw its own noise.
+    """Give a replica its own noise. Call it after `setup`, which must match the primary's.
 
-    Replicas that are started by hand have no number to tell them apart, so the seed is fresh.
+    The seed is random, since replicas that are started by hand have no number to tell them apart.
     """
     seed_globals(secrets.randbits(63))

@@ -82,27 +82,27 @@ class _Worker:
         first = await self._client.call(names.JOIN, count)
         seed_worker(self._config.seed, first)
         actors = [Actor(first + offset, self._config, self._tally) for offset in range(count)]
-        casts = [actors] if self._plays_together else actors
+        players = [actors] if self._plays_together else actors
         try:
             with TaskClock() as tasks, limit_on_inline_calls(self._config):
-                async with running(*self._chores(actors), *map(self._act, casts)):
+                async with running(*self._side_tasks(actors), *map(self._act, players)):
                     try:
                         await self._keep_reporting(WorkerClocks(tasks, count, replica))
                     finally:
-                        self._say_closing()  # Evaluation episodes close theirs as they end.
+                        self._emit_closing()  # Evaluation episodes close theirs as they end.
         finally:
-            await close_all(map(environment_of, actors), self._say_closing)
+            await close_all(map(environment_of, actors), self._emit_closing)
 
-    def _say_closing(self) -> None:
+    def _emit_closing(self) -> None:
         self._emit(Closing(self._config.env.close_timeout))
 
-    def _chores(self, actors: list[Actor]) -> list[Coroutine[Any, Any, None]]:
+    def _side_tasks(self, actors: list[Actor]) -> list[Coroutine[Any, Any, None]]:
         config = self._config
-        chores: list[Coroutine[Any, Any, None]] = [self._stuck_actors.keep_looking()]
+        tasks: list[Coroutine[Any, Any, None]] = [self._stuck_actors.keep_looking()]
         if self._role == "play":
-            chores.append(work_on_evaluations(self._client, config, self._stuck_evaluation, actors))
-            chores.append(self._stuck_evaluation.keep_looking())
-        return chores
+            tasks.append(work_on_evaluations(self._client, config, self._stuck_evaluation, actors))
+            tasks.append(self._stuck_evaluation.keep_looking())
+        return tasks
 
     async def _act(self, actor: Actor | list[Actor]) -> NoReturn:
         with self._stuck_actors.watching_this_task():
@@ -171,7 +171,7 @@ def _first_of(error: Exception) -> Exception:
 
 
 class WorkerClocks:
-    """Use it on the worker's loop. `replica` is the worker's own, if it has one."""
+    """Measures where a worker's time goes. Use it on the worker's loop."""
 
     def __init__(self, tasks: TaskClock, actors: int, replica: Server | None) -> None:
         self._tasks = tasks
