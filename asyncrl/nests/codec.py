@@ -1,10 +1,12 @@
 """Nests as frames: one of msgpack, then one for each large array.
 
-Encoding first *lowers* a nest to values that msgpack knows, and decoding *lifts* them back. What
-msgpack has no type for, such as a tuple or an array, becomes a list whose first item is a tag: an
-empty extension value. A large array leaves only its dtype and shape there, and its bytes follow as
-a frame of their own. The tag of a named tuple is that of a tuple with its label for data, so a
-reader that knows no labels gets a plain tuple.
+Encoding first *lowers* a nest to values that msgpack knows, and decoding *lifts* them back. A value
+that msgpack has no type for, such as a tuple or an array, becomes a list whose first item is a tag.
+A tag is an empty extension value. A large array leaves only its dtype and shape in that list, and
+its bytes follow as a frame of their own.
+
+A named tuple has a tuple's tag, with its label as the tag's data. So a reader that ignores labels
+gets a plain tuple.
 """
 
 import math
@@ -110,7 +112,7 @@ def _lower_array(array: Array, arrays: Frames | None, copy: bool) -> list[Any]:
 
 
 def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH, writable: bool = True) -> Nest:
-    """Decode frames into a nest. A large array takes its frame over, if it can be written to."""
+    """Decode frames into a nest. A large array uses its frame's memory, if that is writable."""
     try:
         tree = unpack(frames[0])
         return _lift(tree, iter(frames[1:]), depth, writable)

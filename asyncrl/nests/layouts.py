@@ -39,7 +39,7 @@ class Container(msgspec.Struct, frozen=True):
     """`tuple`, `list`, `dict`, or the stand-in of a named tuple."""
     children: tuple["Layout", ...]
     keys: tuple[str | int, ...] = ()
-    """Of a dict."""
+    """The keys, if it is a dict."""
 
 
 Layout: TypeAlias = Leaf | RaggedLeaf | Container | None
@@ -48,7 +48,7 @@ NO_KEYWORDS = Container(dict, ())
 
 
 class _KeysWithBools(tuple[str | int, ...]):
-    """Unlike a tuple, it tells `True` from 1."""
+    """A tuple of keys that tells `True` from 1, which a plain tuple does not."""
 
     def __eq__(self, other: object) -> bool:
         return repr(self) == repr(other)
@@ -68,9 +68,9 @@ def plain_keys(*keys: Any) -> tuple[str | int, ...]:
 
 
 def shared_layout(one: Layout, other: Layout) -> Layout:
-    """The layout in which rows of these two can be stacked, or None if there is none.
+    """The layout in which rows of both layouts can be stacked, or None if there is none.
 
-    A plain tuple takes the names of a named one, since a stored nest may have no names.
+    A plain tuple takes the names of a named tuple, since a stored nest may have no names.
     """
     if one == other:
         return one
@@ -143,7 +143,10 @@ def describe_layout(layout: Layout) -> Any:
 
 
 def read_layout(described: Any, stacks: bool, depth: int) -> Layout:
-    """`stacks` says which leaves it may have: those with shapes, or those of ragged rows."""
+    """Check and read a described layout.
+
+    With `stacks` its leaves have shapes, and otherwise none.
+    """
     match described:
         case None:
             return None

@@ -2,7 +2,7 @@
 
 A receiver must not import a class that a peer names. So it makes a *stand-in* for each label: a
 class of that name, with those fields and the methods of any named tuple. `collections.namedtuple`
-cannot make it, since that passes the fields to `eval`.
+is not safe for this, since it passes the fields to `eval`.
 """
 
 import collections
@@ -20,7 +20,7 @@ _stand_ins: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary(
 
 
 def stand_in_for(label: str) -> Any:
-    """The class for a label such as "Output logits value". Raises ValueError if it is none."""
+    """The class for a label such as "Output logits value". A bad label raises ValueError."""
     if kind := _stand_ins.get(label):
         return kind
     if len(_stand_ins) >= _MOST_STAND_INS:
@@ -33,7 +33,7 @@ def stand_in_for(label: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def travels_as(kind: type) -> Any:
-    """The stand-in for a subclass of tuple, or `tuple` if it has no fields that a label can say."""
+    """The stand-in for a subclass of tuple, or `tuple` if its fields do not fit in a label."""
     # The second is for those written in C, such as the result of `torch.max`.
     fields = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)
     if not fields or getattr(kind, "n_unnamed_fields", False):
@@ -62,7 +62,7 @@ def _is_field(name: str) -> bool:
 
 @functools.cache
 def _getter(index: int) -> Any:
-    """That of `namedtuple`, which `torch.compile` can trace."""
+    """The getter that `namedtuple` uses, which `torch.compile` can trace."""
     return collections._tuplegetter(index, None)  # type: ignore[attr-defined]
 
 

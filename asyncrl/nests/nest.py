@@ -18,7 +18,7 @@ RAW_KINDS = "biufcSUMm"
 CONTAINERS: tuple[type, ...] = tuple, list, dict
 """A plain nest has these, and the stand-ins of named tuples."""
 MAX_DEPTH = 200
-"""No limit can be set deeper. This one also stops a nest that contains itself."""
+"""The deepest nesting that any limit may allow. It also stops a nest that contains itself."""
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, bytes, tuple, list})
 _BASES: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
@@ -160,7 +160,7 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def map_by_example(function: Callable[[Any, Any], Any], nest: Nest, example: Nest) -> Nest:
-    """Apply `function` to each leaf and to what the example has in its place, which may be None."""
+    """Apply `function` to each leaf, and to the example's value in the same place, or None."""
     if isinstance(nest, dict):
         known = example if isinstance(example, Mapping) else {}
         return {key: map_by_example(function, item, known.get(key)) for key, item in nest.items()}
@@ -175,7 +175,7 @@ def map_by_example(function: Callable[[Any, Any], Any], nest: Nest, example: Nes
 
 
 def tuple_like(original: Any, items: list[Any]) -> tuple[Any, ...]:
-    """Named tuples keep their names, and so do those of torch, such as the result of `max`."""
+    """A tuple of the original's kind. Named tuples keep their names, and so do torch's."""
     if hasattr(original, "_make"):
         return original._make(items)
     return type(original)(items) if hasattr(original, "n_fields") else tuple(items)

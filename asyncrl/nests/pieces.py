@@ -20,14 +20,14 @@ _TUPLE_TAG = pack(())[1:]
 
 @dataclass(frozen=True)
 class Encoded:
-    """Stands for the nest that these frames encode."""
+    """A nest that is already encoded as these frames."""
 
     frames: Frames
 
 
 @dataclass(frozen=True)
 class ByteArrays:
-    """Stands for a list with a uint8 array for each item."""
+    """Items of bytes, which are encoded as a list of uint8 arrays."""
 
     items: list[bytes]
 
@@ -76,6 +76,6 @@ def _byte_arrays(items: list[bytes], arrays: Frames) -> Iterator[Frame]:
 
 @lru_cache(maxsize=4096)
 def _head(size: int) -> tuple[Frame, bool]:
-    """What comes before the bytes of such an array, and whether they get a frame of their own."""
+    """The encoding before a uint8 array's bytes, and whether the bytes get a frame of their own."""
     first, *rest = encode(np.empty(size, np.uint8), copy=False)
     return (first, True) if rest else (first[: len(first) - size], False)

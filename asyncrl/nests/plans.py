@@ -45,7 +45,7 @@ Chunk = Any
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 LARGE_ROW_BYTES = 4096
-"""From this size a row's copies cost more than the Python around them."""
+"""From this size on, copying a row costs more than the Python that handles it."""
 
 _PLAIN = RaggedLeaf("plain")
 _NEST = RaggedLeaf("nest")
@@ -58,7 +58,7 @@ class Plan:
     stacks = True
     """Whether all of its rows have the same shapes."""
     row_bytes = 0
-    """Of a `Packed` plan alone."""
+    """The bytes of one row, for a `Packed` plan."""
     width = 1
     """A row's length in a chunk."""
 
@@ -159,7 +159,7 @@ class Packed(Stacked):
         return rebuild(self.layout, iter(columns))
 
     def _views(self, memory: Any, count: int) -> list[Array]:
-        """Each leaf of every row, where it lies."""
+        """A view of each leaf of all the rows, in place."""
         views = []
         for shape, dtype, offset, strides in self._fields:
             place = memory, offset if count else 0, (self.row_bytes, *strides)

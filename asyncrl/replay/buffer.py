@@ -38,10 +38,11 @@ class Sample(NamedTuple):
 class Replay:
     """Draws item i with probability priorityᵢ^alpha / Σ, and evicts the oldest first.
 
-    The first add is refused if `capacity` such items would be over `max_bytes`, which is the
-    machine's memory by default. On a server, `samples_per_insert` holds back whichever side is
-    ahead. Alone, it has no one to wait for, so the ratio does not apply and `sample` raises
-    while there are too few items.
+    The first add is refused if `capacity` items of its size would be over `max_bytes`, which is the
+    machine's memory by default.
+
+    On a server, `samples_per_insert` makes whichever side is ahead wait. A local replay has no one
+    to wait for. So the ratio does not apply, and `sample` raises while there are too few items.
     """
 
     def __init__(
@@ -189,7 +190,8 @@ class Replay:
         return max(1, needed)
 
     def state_dict(self, *, as_bytes: bool = False) -> dict[str, Any]:
-        """All of it as a nest, oldest first. Its `batches` are views, which later adds change.
+        """The whole replay as a nest, oldest first. Its `batches` are views, which later adds
+        change.
 
         With `as_bytes`, the `packed` items are the buffer's own bytes, and not an array each.
         """
@@ -211,9 +213,9 @@ class Replay:
         }
 
     def load_state_dict(self, state: dict[str, Any], *, consume: bool = False) -> None:
-        """Replace the items. Of more than the capacity, the newest are kept.
+        """Replace the items. If there are more than the capacity, the newest are kept.
 
-        With `consume`, the state's arrays lose their memory and their values as they are copied.
+        With `consume`, the state's arrays are emptied as they are copied, to save memory.
         """
         highest = state["highest"]
         eras = list(state["eras"])
@@ -267,7 +269,7 @@ class Replay:
         return np.where(mask, near, positions[:, None]), mask
 
     def _forget_evicted(self, first: int) -> None:
-        """Clear the slots that were emptied since `first` was the oldest, and not filled again."""
+        """Clear the slots whose items have been evicted since `first` was the oldest position."""
         start = max(first, self.storage.stop - self.capacity)
         for slots, _ in runs(start, self.storage.first, self.capacity):
             self._tree.set_run(slots.start, slots.stop, 0.0)
@@ -294,7 +296,10 @@ class Replay:
     def _prioritize_newest(
         self, count: int, priorities: Array | None, consume: bool = False
     ) -> None:
-        """It allocates no array, since the items are in already."""
+        """Set the priorities of the newest items.
+
+        It must not allocate, since they are added already.
+        """
         if priorities is None:
             priorities = np.broadcast_to(self._highest_priority or 1.0, count)
             self._highest_priority = priorities.item(0)

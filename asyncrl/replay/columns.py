@@ -19,9 +19,9 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def runs(start: int, stop: int, capacity: int, most: int = 0) -> Iterator[tuple[slice, slice]]:
-    """The slots of these positions, which may wrap around, and where each run is among them.
+    """The slots of these positions, as runs, since they may wrap around.
 
-    With `most`, no run is longer than that.
+    Each run comes with its place among the positions. With `most`, no run is longer than that.
     """
     done = 0
     while start + done < stop:
@@ -37,7 +37,7 @@ def slots_of(positions: Array, capacity: int) -> Array:
 
 
 def row_bytes(batch: Nest) -> int | None:
-    """The size of each row, or None if rows cannot lie in columns."""
+    """The size of each row, or None if the rows cannot be stored in columns."""
     arrays = [leaf for leaf in leaves(batch) if leaf is not None]
     if not arrays or any(array.dtype.hasobject for array in arrays):
         return None
@@ -70,7 +70,10 @@ def blank(items: Nest, where: Array) -> None:
 
 
 class Columns:
-    """Pages that were never written take no memory."""
+    """An array for each leaf, of the full capacity.
+
+    Pages that were never written take no memory.
+    """
 
     def __init__(self, batch: Nest, capacity: int) -> None:
         self.layout: Layout = layout_of(batch)
@@ -122,7 +125,10 @@ class Columns:
 
 
 def release(array: Array) -> None:
-    """Free the pages that lie wholly inside it. Its values are lost, and it stays safe to read."""
+    """Free the pages that lie wholly inside an array.
+
+    Its values are lost, but it stays readable.
+    """
     if array.dtype.hasobject or not (array.flags.c_contiguous and array.flags.writeable):
         return
     address = array.ctypes.data

@@ -15,7 +15,7 @@ class Episodes:
         self._count = 1  # The empty episode in front saves a case in `around`.
 
     def reserve(self, count: int, oldest: int) -> None:
-        """Make room for so many more, so that `add` cannot fail."""
+        """Make room for `count` more episodes, so that `add` cannot fail."""
         if self._count + count > self._bounds.shape[1]:
             kept = self.since(oldest)
             bounds = np.zeros((2, 2 * len(kept) + count + 16), np.int64)

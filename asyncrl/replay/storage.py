@@ -1,11 +1,11 @@
-"""Where a replay's items lie: in columns while they are alike, and packed once they differ.
+"""Where a replay's items are stored: in columns while they are alike, and packed once they differ.
 
-Items have positions, which count up for ever. Those from `first` up to `_split` lie in the columns,
+Items have positions, which count up for ever. Those from `first` up to `_split` are in the columns,
 and those from there up to `stop` are packed one by one. The first item that does not fit the
-columns *closes* them: it and all later items are packed. The older ones stay where they are, and
-the columns' memory is given back as they are evicted.
+columns *closes* them: it and all later items are packed. The older items stay in the columns, whose
+memory is given back as they are evicted.
 
-An add allocates all that it needs before it changes anything, so one that fails changes nothing.
+An add allocates all that it needs before it changes anything, so an add that fails changes nothing.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Storage:
     def clear(self, position: int) -> None:
         self.first = self.stop = self._split = position
         self.row_bytes = 0
-        """Of the columns."""
+        """The bytes of one item in the columns."""
         self.column_count = 0
         self.largest_packed = 0
         """The bytes of the largest item that was ever packed."""
@@ -82,7 +82,10 @@ class Storage:
 
     @contextlib.contextmanager
     def limiting_sample(self, n: int, steps: int, limit: int) -> Iterator[None]:
-        """Hold the block's sample to the limit. Ragged items are measured as they are drawn."""
+        """Limit the memory of a sample in this block.
+
+        Ragged items are measured as they are drawn.
+        """
         self.check_sample(n, steps, limit)
         self._room = limit - _index_bytes(n, steps)
         try:
@@ -152,7 +155,10 @@ class Storage:
         return (position - self._split) % self._capacity
 
     def _cells(self, item: Nest) -> list[Any] | None:
-        """None unless it fits the columns, which the first item makes."""
+        """The item's cells, or None if it does not fit the columns.
+
+        The first item defines those.
+        """
         cells: list[Any] = []
         try:
             layout = capture(item, cells)
@@ -234,7 +240,8 @@ class Storage:
             self._released = self.first
 
     def _rows(self, positions: list[int]) -> list[Nest]:
-        """Only here is their size known: the items that were drawn may be the largest."""
+        """Decode the drawn items one by one, and check their total size, which is unknown before.
+        """
         most = _ITEM_BYTES + _COPIES * _MOST_GROWTH * self.largest_packed
         is_safe = self._columns is None and most * len(positions) <= self._room
         must_measure = not is_safe and self._room < math.inf

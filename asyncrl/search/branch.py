@@ -1,8 +1,8 @@
 """A node in a single search's tree, together with the move that leads to it.
 
-A branch has a child only for each move that has been tried. Of the others, a search needs just the
-likeliest one and the sum of their priors, since they all share one q. So a simulation's cost
-follows the children, and only the opening of a branch looks at every move.
+A branch has a child only for each move that has been tried. All untried moves share one q, so a
+search needs only the likeliest of them and the sum of their priors. A simulation's cost therefore
+follows the number of children. Only *opening* a branch, at its second visit, looks at every move.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Branch:
     )
 
     improved: float
-    """Its weight in Gumbel search's improved policy, as of the parent's last choice."""
+    """The move's weight in Gumbel search's improved policy, as of the parent's last choice."""
 
     # Once it is expanded:
     state: Any
@@ -45,13 +45,13 @@ class Branch:
     sign: float
     """1 if its player is that of the tree's first root, and -1 if not."""
     factor: float
-    """Turns a return from here into one for the parent's player."""
+    """The discount and the sign that turn a return from here into the parent's."""
 
     # Once it is open, which most never are:
     passed: int
     """The sum of the children's `started`."""
     total: int
-    """The sum of their `visits`."""
+    """The sum of the children's `visits`."""
     returns: float
     """The sum of those visits' returns."""
     untried: Any
@@ -62,24 +62,24 @@ class Branch:
     """The sum of all the weights. With an array, it is 0 until `look_ahead`."""
     next_action: int
     next_weight: float
-    """Of the likeliest untried move. The weight is 0 if there is none."""
+    """`next_action` is the likeliest untried move, and this its weight, or 0 if there is none."""
     has_looked_ahead: bool
-    """Whether those three are up to date, and it has a child."""
+    """Whether it has a child, and `mass`, `next_action` and `next_weight` are up to date."""
 
     def __init__(self, action: int, weight: float) -> None:
         self.action = action
         self.weight = weight
         self.q = 0.0
-        """The mean return of the move, for the parent's player. Until it has one, the parent's."""
+        """The move's mean return, for the parent's player. Before any visit, the parent's value."""
         self.visits = 0
         self.started = 0
-        """Visits, with those in flight, so that simulations that overlap spread out."""
+        """The visits, including those in flight, so that overlapping simulations spread out."""
         self.arrival: asyncio.Event | None = None
         self.node: Any = None
         self.children: Any = None
 
     def open(self) -> bool:
-        """Whether it has a move."""
+        """Prepare the branch for choosing moves. Returns False if it has none."""
         if self.chances is not None:
             self._begin()
             return True
@@ -92,7 +92,10 @@ class Branch:
         return self.rank(logits_of(self.node))
 
     def _open_few(self, logits: list[float], legal: Any) -> bool:
-        """With a list, as NumPy would take longer to start. False leaves an odd node to `rank`."""
+        """Open with plain lists, which is quicker for few moves.
+
+        False leaves the node to `rank`.
+        """
         if legal is not None:
             if len(legal) != len(logits):
                 return False
@@ -112,7 +115,7 @@ class Branch:
         return True
 
     def rank(self, logits: Array) -> bool:
-        """Open it with these logits, or give it them if it is open. False if no move is legal."""
+        """Set the branch's logits, and open it if need be. Returns False if no move is legal."""
         if not len(logits):
             return False
         self.next_action = action = int(logits.argmax())
@@ -210,7 +213,7 @@ def _flags(legal: Any) -> Any:
 
 
 def as_array_or_list(values: Any) -> Any:
-    """A tensor may be on a device, or have a gradient."""
+    """Turn a tensor into a list, since it may be on a device or have a gradient."""
     return (
         values if type(values) is np.ndarray or not hasattr(values, "tolist") else values.tolist()
     )

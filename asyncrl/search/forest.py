@@ -16,7 +16,7 @@ from asyncrl.search.states import States, on_host
 
 ExpandMany: TypeAlias = Callable[[Any, Any], Node]
 Select: TypeAlias = Callable[[Array], Array]
-"""From the places of some nodes to an action for each."""
+"""A function from the places of some nodes to an action for each."""
 
 
 class Forest:
@@ -27,11 +27,11 @@ class Forest:
         self._expand = expand
         self._discount = discount
         self._count = 0
-        """Of each tree's nodes."""
+        """The number of nodes in each tree."""
         places = (simulations + 1) * self.rows
         self._states = States(roots.state, self.rows, simulations + 1)
         self._players = np.tile(self._per_row(roots.player, "player", np.int64), (2, 1))
-        """Each tree's two, which are the same until a second one shows."""
+        """Each tree's two players. They are the same until a second player appears."""
 
         # By place:
         self.values, self.returns, self._rewards = np.zeros((3, places))
@@ -44,12 +44,12 @@ class Forest:
 
         self._add(roots)
         self._lowest, self._highest = np.tile(self.values[: self.rows], (2, 1))
-        """Of each root's value and every q in its tree so far, as its player sees them."""
+        """For each tree, the lowest and the highest of the root's value and every q so far."""
         self.playing = np.flatnonzero(~self._is_over[: self.rows])
         """The roots that have a move."""
 
     def simulate(self, first_actions: Array, select: Select) -> None:
-        """`first_actions` has one for each root that is `playing`."""
+        """One simulation in each tree. `first_actions` has one for each root that is `playing`."""
         # Each level has the trees that are still going down, their nodes, and their actions.
         levels = [(self.playing, self.playing, first_actions)]
         parents, actions = np.zeros((2, self.rows), np.int64)
@@ -66,7 +66,7 @@ class Forest:
         self._back_up(levels, self.values[self._children[parents, actions]])
 
     def result(self, actions: Array, policies: Array) -> Result:
-        """It ends the search. Both are for the roots that are `playing`."""
+        """End the search. The arguments have a row for each root that is `playing`."""
         self._states.release()
         roots = slice(self.rows)
         action, policy = np.full(self.rows, -1), np.zeros((self.rows, self.actions), np.float32)
@@ -79,7 +79,7 @@ class Forest:
         return (self.values[places] + self.returns[places]) / (1 + self.totals[places])
 
     def spans(self, places: Array) -> Array:
-        """Of the trees that these are in."""
+        """The highest q less the lowest, for the tree of each of these places."""
         return (self._highest - self._lowest)[places % self.rows]
 
     def _grow(self, parents: Array, actions: Array) -> None:
@@ -99,18 +99,18 @@ class Forest:
         self._children[parents[is_new], actions[is_new]] = first + np.flatnonzero(is_new)
 
     def _back_up(self, levels: list[tuple[Array, Array, Array]], values: Array) -> None:
-        """`values` are those of each tree's leaf."""
+        """Add a simulation's returns along its paths. `values` has each tree's leaf value."""
         for rows, places, chosen in reversed(levels):
             children = self._children[places, chosen]
             flips = self._signs[children] * self._signs[places]
-            values[rows] = gains = self._rewards[children] + self._discount * (flips * values[rows])
+            values[rows] = returns = self._rewards[children] + self._discount * (flips * values[rows])
             self.visits[places, chosen] = visits = self.visits[places, chosen] + 1
-            self.q[places, chosen] += (gains - self.q[places, chosen]) / visits
+            self.q[places, chosen] += (returns - self.q[places, chosen]) / visits
             seen = self._signs[places] * self.q[places, chosen]
             self._lowest[rows] = np.minimum(self._lowest[rows], seen)
             self._highest[rows] = np.maximum(self._highest[rows], seen)
             self.totals[places] += 1
-            self.returns[places] += gains
+            self.returns[places] += returns
 
     def _add(self, nodes: Node, is_used: Any = True) -> None:
         if nodes.chances is not None:

@@ -60,16 +60,18 @@ async def gumbel(
 
 
 class _Rule:
-    """The improved policy, softmax(logit + σ(completed q)), from a branch's children alone."""
+    """Computes the improved policy, softmax(logit + σ(completed q)), from a branch's children."""
 
     def __init__(self, scale: float, rescale: bool) -> None:
         self._scale = scale
         self._rescale = rescale
 
     def completion(self, branch: Branch) -> tuple[float, float, float, float]:
-        """σ's factor; the q of moves without visits; the highest q; and the visited moves' weight.
+        """Returns σ's factor, the q of unvisited moves, the highest q, and the visited moves'
+        weight.
 
-        That q is a mix of the node's value, and the prior's mean of the other moves' q.
+        The q of unvisited moves is a mix of the node's value and the visited moves' mean q,
+        weighted by their priors.
         """
         weighted = mass = 0.0
         lowest, highest = math.inf, -math.inf
@@ -136,7 +138,10 @@ class _Halving:
         self.considered = len(self._actions)
 
     def moves_of(self, rounds: Iterable[int]) -> Iterator[Branch]:
-        """Each round has so many. Where some drop out, each is chosen just before its visit."""
+        """Yield the moves to visit. `rounds` has the number of moves in each round.
+
+        When moves drop out, each survivor is chosen just before its visit.
+        """
         root = self._root
         for count in rounds:
             if not self._running:
@@ -160,7 +165,7 @@ class _Halving:
         return self._best_of(self._running, factor, highest).action
 
     def _best_of(self, moves: list[Branch], factor: float, highest: float) -> Branch:
-        """Of equals, the lowest action. The two numbers are from the root's `completion`."""
+        """The best move, or on a tie the lowest action. The numbers are from `completion`."""
         noisy = self._noisy
         best, best_score = moves[0], -math.inf
         for move in moves:

@@ -84,7 +84,7 @@ def gumbel_many(
     playing = forest.playing
 
     def sigma(places: Array) -> Array:
-        """Of the completed q, less the highest."""
+        """σ of the completed q, less that of the highest q."""
         visits, q, total = forest.visits[places], forest.q[places], forest.totals[places]
         weights = _weights_of(forest.logits[places]) * (visits > 0)
         mean = (weights * q).sum(1) / np.where(total, weights.sum(1), 1)
@@ -102,7 +102,7 @@ def gumbel_many(
         return _best_legal(softmax(logits + sigma(places)) - shares, logits)
 
     def best_with(visits: Array) -> Array:
-        """Of each root's moves that have had so many."""
+        """For each root, the best move among those that have exactly this many visits."""
         has_them = forest.visits[playing] == visits[:, None]
         return np.where(has_them, noisy + sigma(playing), -np.inf).argmax(1)
 
@@ -117,7 +117,7 @@ def gumbel_many(
 
 
 def _round_numbers(considered: int, simulations: int) -> Array:
-    """Each simulation's round, which is how many visits the move that it takes has had."""
+    """Each simulation's round, which is the number of earlier visits of the move that it takes."""
     rounds = np.array(halving_rounds(considered, simulations), np.int64)
     return np.repeat(np.arange(len(rounds)), rounds)
 

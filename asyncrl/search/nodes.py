@@ -12,9 +12,9 @@ from asyncrl.nests.nest import Array
 
 VISITS_OFFSET = 50
 LEAST_SPAN = 1e-8
-"""Of a node's q, when they are stretched over [0, 1]."""
+"""The least span by which a node's q are divided, when they are stretched over [0, 1]."""
 LEAST_TREE_SPAN = 0.01
-"""Of all the q in a tree, so that noise among equal values is not stretched over [0, 1]."""
+"""The same for all the q of a tree. It keeps noise among equal values from being stretched."""
 
 Scaling: TypeAlias = Literal["tree", "siblings"]
 
@@ -27,9 +27,9 @@ class Node(NamedTuple):
     logits: Any = None
     """(actions,). None where the game is over, or where chance moves."""
     value: Any = 0.0
-    """For `player`."""
+    """The state's value for `player`."""
     reward: Any = 0.0
-    """Of the move that led here, for the player who made it."""
+    """The reward of the move that led here, for the player who made it."""
     legal: Any = None
     """(actions,) of bool. None allows every action."""
     player: Any = 0
@@ -44,7 +44,7 @@ Expand: TypeAlias = Callable[[Any, int], Awaitable[Node]]
 
 @dataclass(frozen=True)
 class Result:
-    """Of a search of many roots, each field has a leading row axis."""
+    """What a search has found. After a search of many roots, each field has a leading row axis."""
 
     action: Any
     policy: Array
@@ -64,7 +64,7 @@ class Result:
         return root.subtree(action)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the tree, whose states may not bear pickling."""
+        """Pickle it without the tree, whose states may not be picklable."""
         return {name: value for name, value in vars(self).items() if name != "_root"}
 
 
@@ -89,7 +89,7 @@ def check_puct(simulations: int, scaling: str) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def halving_rounds(considered: int, simulations: int) -> tuple[int, ...]:
-    """How many moves each round visits once. They are the best of those of the round before."""
+    """How many moves each round visits once. They are the best of the round before."""
     phases = max(1, math.ceil(math.log2(considered)))
     rounds: list[int] = []
     left = simulations
@@ -103,7 +103,7 @@ def halving_rounds(considered: int, simulations: int) -> tuple[int, ...]:
 
 
 def reach_at(visits: Array, c1: float, c2: float) -> Array:
-    """How much pUCT makes of the priors, at nodes with so many visits."""
+    """pUCT's factor for the priors, at nodes with this many visits."""
     return np.sqrt(visits) * (c1 + np.log((visits + c2 + 1) / c2))
 
 
@@ -123,7 +123,7 @@ def with_noise(logits: Array, rng: np.random.Generator, alpha: float, share: flo
 
 
 def by_visits(visits: Array, q: Array, rng: np.random.Generator | None, temperature: float) -> int:
-    """pUCT's action for one root. Of the most visited, the best is that with the highest q."""
+    """pUCT's action for one root. A tie in visits goes to the highest q."""
     if rng is None or not temperature:
         return int(np.where(visits == visits.max(), q, -np.inf).argmax())
     chances = (visits / visits.max()) ** (1 / temperature)

@@ -83,5 +83,5 @@ async def puct(
 
 @functools.lru_cache(maxsize=16)
 def _reaches(c1: float, c2: float) -> list[float]:
-    """`reach_at`, by the visits of a node's moves. The node's own evaluation was one more."""
+    """A table of `reach_at`, by the visits of a node's moves. The node's own visit is added."""
     return reach_at(np.arange(1, 1 + _LISTED_VISITS), c1, c2).tolist()

@@ -20,7 +20,7 @@ from asyncrl.search.rollout_search import (
 
 
 class _Job(NamedTuple):
-    """Some copies of one candidate."""
+    """One job: some games of one candidate."""
 
     state: Nest
     forced: list[tuple[int, Nest]]
@@ -44,7 +44,7 @@ async def spread_rollouts(
     accumulate: float = 0.0,
     mix: float = 0.0,
 ) -> Estimates:
-    """`rollouts`, played by those who call `work_rollouts`. The seconds are all the jobs' sum."""
+    """Like `rollouts`, but workers that call `work_rollouts` play the games."""
     check_options(copies, depth, temperature, top_p, accumulate, mix)
     if copies_per_job < 1:
         raise ValueError(f"out of range: {copies_per_job=}")

@@ -155,7 +155,7 @@ def _check_candidates(candidates: Sequence[Candidate], legal: Array) -> None:
 
 
 def _by_player(moves: Nest, players: int) -> list[Any]:
-    """From a list with a move for each player, or any other nest with a row for each."""
+    """Each player's move, from a list of moves or from a nest with a row for each player."""
     if isinstance(moves, list):
         if len(moves) != players:
             raise ValueError(f"the policy gave {len(moves)} moves, and {players} players' values")

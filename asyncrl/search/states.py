@@ -12,10 +12,10 @@ _MOST_SPARE_BYTES = 1 << 29
 
 
 class _Spare(threading.local):
-    """The memory of a thread's last search, for its next one.
+    """The memory of a thread's last search, kept for its next one.
 
-    On a card, torch keeps freed memory by itself. On the CPU it goes back to the system, and to
-    touch new pages costs more than the rest of a search.
+    On a card, torch keeps freed memory by itself. On the CPU, freed memory goes back to the system,
+    and touching new pages costs more than the rest of a search.
     """
 
     blocks: tuple[Array, ...] = ()
@@ -36,7 +36,7 @@ class States:
         self.put(0, roots)
 
     def release(self) -> None:
-        """The search is over, so another may write over its states."""
+        """End the search, so that another may reuse the memory of its states."""
         if sum(map(len, self._blocks)) <= _MOST_SPARE_BYTES:
             _spare.blocks = tuple(self._blocks)
 
@@ -60,7 +60,7 @@ class States:
             ) from None
 
     def take(self, nodes: Array, rows: Array) -> Nest:
-        """Copies, which `expand` may change."""
+        """The states of these nodes, as copies that `expand` may change."""
         places = nodes * self._rows + rows
         on_device = self.beside(places)
 
@@ -72,7 +72,7 @@ class States:
         return map_leaves(read, self._store)
 
     def beside(self, numbers: Array) -> Any:
-        """As a tensor on the states' device, if they are tensors."""
+        """The numbers as a tensor on the states' device, if the states are tensors."""
         if self._like is None:
             return numbers
         return sys.modules["torch"].from_numpy(numbers).to(self._like.device)
@@ -107,12 +107,12 @@ def on_host(values: Any, dtype: type) -> Array:
 
 
 def _is_tensor(value: Any) -> bool:
-    """A tensor can only exist once its owner has imported torch."""
+    """It does not import torch. If the value is a tensor, torch is imported already."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _promoted(store: Any, leaf: Any) -> Any:
-    """Roots of integers, say, may have children of floats."""
+    """Widen the store's dtype if need be. Roots of integers may have children of floats."""
     if _is_tensor(store):
         return store.to(sys.modules["torch"].promote_types(store.dtype, leaf.dtype))
     return store.astype(np.promote_types(store.dtype, leaf.dtype), copy=False)

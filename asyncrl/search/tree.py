@@ -39,7 +39,7 @@ class Subtree(Node):
 
 
 class Unexplored(NamedTuple):
-    """Where a search has not been. The next one expands these actions first."""
+    """A root below moves that were never searched. The next search expands them first."""
 
     earlier_state: Any
     actions: tuple[int, ...]
@@ -69,7 +69,7 @@ class Tree:
         discount: float,
         in_flight: int,
     ) -> None:
-        """`select` is asked only about a branch that has a child, and has looked ahead."""
+        """`select` is only called for a branch that has a child, and has looked ahead."""
         if in_flight < 1:
             raise ValueError(f"in_flight must be 1 or more, not {in_flight!r}")
         if root.chances is not None:
@@ -83,16 +83,19 @@ class Tree:
         self.root: Branch = getattr(root, "_branch", None) or Branch(0, 1.0)
         self._fill(self.root, root, None)
         self.logits = np.zeros(0) if root.logits is None else logits_of(root)
-        """The root's, masked. They are the search's to change."""
+        """The root's logits, masked. The search may change them."""
         if not self.root.rank(self.logits.copy()):
             raise ValueError("the root has no legal move")
         known = [self.root.value, *(child.q for child in self.root.children if child.visits)]
         self.lowest, self.highest = sorted(self.root.sign * q for q in (min(known), max(known)))
-        """Of every q so far, for the first player. The root's value counts too: a first move that
-        ends the game has only one q, and a span of 0 would stop any other from being tried."""
+        """The range of every q so far, for the first player.
+
+        The root's value counts too. Otherwise a first move that ends the game would give a span of
+        0, and no other move would be tried.
+        """
 
     async def grow(self, first_moves: Iterator[Branch | None]) -> None:
-        """One simulation for each of the root's children given. None leaves it to `select`."""
+        """Run a simulation through each of these children of the root. For None, `select` picks."""
         if self._in_flight > 1:
             await all_of(self.simulate(first_moves) for _ in range(self._in_flight))
         else:
@@ -142,7 +145,7 @@ class Tree:
         return result
 
     def _choose(self, branch: Branch) -> Branch:
-        """At a branch that is not yet ready for `select`."""
+        """Choose a move at a chance node, or at a branch that is not yet ready for `select`."""
         if branch.chances is not None:
             return self._draw(branch)
         if not branch.children:

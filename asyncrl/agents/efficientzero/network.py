@@ -36,13 +36,13 @@ class Network(nn.Module):
         self.prefix = _head(settings.lstm_width, settings.width, atoms)
 
     def initial(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(rows, frames, ...) to the hidden state, policy logits and value."""
+        """From frames of (rows, frames, ...), the hidden state, the policy logits and the value."""
         hidden = self.represent(frames)
         summary = self.trunk.summarise(hidden)
         return hidden, self.policy(summary), number_of(self.value(summary))
 
     def recurrent(self, hidden: Tensor, actions: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-        """The same for the next state, then the value prefix and the LSTM's state."""
+        """After an action: the next hidden state, logits, value, value prefix and LSTM state."""
         hidden = self.trunk.advance(hidden, actions)
         summary = self.trunk.summarise(hidden)
         prefix, memory = self.remember(summary, memory)
@@ -58,7 +58,7 @@ class Network(nn.Module):
 
 
 def _head(inputs: int, width: int, outputs: int) -> nn.Module:
-    """It starts at zero, so that the first searches see no values that are only noise."""
+    """A head whose output starts at zero, so that the first searches are not misled by noise."""
     last = nn.Linear(width, outputs)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)

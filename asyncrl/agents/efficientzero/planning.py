@@ -16,13 +16,13 @@ from asyncrl.agents.spaces.readers import expose_conventions
 
 _Method = TypeVar("_Method")
 _never_compiled: Callable[[_Method], _Method] = torch.compiler.disable
-"""A search is Python and NumPy for the most part, which `server.compile` would trace in vain."""
+"""A search is mostly Python and NumPy, which `server.compile` could not speed up."""
 
 
 class Planner(Network):
-    """The served model: `play` for actors, and `refresh` for reanalysis.
+    """The served model, with `play` for actors and `refresh` for reanalysis.
 
-    Each row has a seed, and a batch's noise follows from those of its rows.
+    Each row has a seed, and a batch's noise is drawn from the seeds of its rows.
     """
 
     def __init__(self, config: asyncrl.Config) -> None:
@@ -74,7 +74,7 @@ class Planner(Network):
         rng: np.random.Generator | None,
         temperature: float = 1.0,
     ) -> search.Result:
-        """From what `initial` gave."""
+        """Search from the hidden states, logits and values that `initial` gave."""
         settings, rows = self._settings, len(hidden)
         memory = values.new_zeros((rows, 2, settings.lstm_width))
         state = hidden, memory, values.new_zeros(rows), values.new_zeros(rows)
@@ -88,7 +88,7 @@ class Planner(Network):
         )
 
     def _expand(self, states: tuple[Tensor, ...], actions: Tensor) -> search.Node:
-        """A reward is the rise in the value prefix, which starts afresh with the LSTM's memory."""
+        """A reward is the rise in the value prefix, which resets with the LSTM's state."""
         hidden, memory, prefix, depth = states
         goes_on = depth % self._settings.prefix_horizon != 0
         memory *= goes_on[:, None, None]

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     searched: float = 0.0
 
     def end_on(self, frame: Array, alive: bool) -> "Step":
-        """The last step of a game whose last move was this one."""
+        """The extra step that ends a game, if this step was its last move."""
         return Step(frame, 0, 0.0, 0 * self.policy, alive, 0.0, self.searched)
 
 
@@ -84,14 +84,14 @@ async def play_has_ended(client: asyncrl.Client, settings: Settings) -> bool:
 
 
 async def _rest(client: asyncrl.Client) -> None:
-    """Let the learner go on without new steps. A server that restarts must be told again."""
+    """End play, and let the learner go on without new steps. A restarted server is told again."""
     await client.call(END_OF_PLAY)
     await client.replay("steps").size()  # At any request, it looks at the samples that wait.
     await asyncio.sleep(_REST_SECONDS)
 
 
 async def _in_training(client: asyncrl.Client, settings: Settings) -> AsyncIterator[float]:
-    """The temperature of each move of an episode, for as long as that may go on."""
+    """Yield the temperature for each move of a training episode, until the episode must be cut."""
     updates = await client.store.wait("updates")
     for _ in range(settings.longest_episode or sys.maxsize):
         if settings.total_steps and await client.store.increment("steps") > settings.total_steps:
@@ -120,9 +120,9 @@ def segment(
     settings: Settings,
     priority: float | None = None,
 ) -> tuple[dict[str, Array], Array]:
-    """Rows for the replay, and their priorities. Only `first` to `stop` can be drawn.
+    """Rows for the replay, and their priorities. Only those from `first` to `stop` can be drawn.
 
-    Those have `priority`, or without it the error of their value, |v − z|.
+    These rows get `priority`, or if that is None, the error of their value, |v − z|.
     """
     frame, action, reward, policy, alive, predicted, searched = map(
         np.array, zip(*steps, strict=True)
@@ -144,9 +144,9 @@ async def _moves(
     actor: asyncrl.Actor,
     temperatures: AsyncIterator[float],
 ) -> AsyncIterator[tuple[Step, bool, float]]:
-    """One episode's steps, each with whether it is a game's last, and the reward as it came.
+    """Yield one episode's steps, each with whether it ends a game, and its unclipped reward.
 
-    The episode is cut where `temperatures` ends.
+    The episode is cut when `temperatures` ends.
     """
     env, searching = actor.env, client.model("policy").method("play")
     conventions = await servers_conventions(client)
@@ -155,7 +155,7 @@ async def _moves(
     frame, rewards = frames(observation), []
     stack = np.zeros((settings.frames, *frame.shape), frame.dtype)
     step = None
-    """The game's latest."""
+    """The game's latest step."""
     async for temperature in temperatures:
         stack = np.concatenate([stack[1:], frame[None]])
         found = searching.options(temperature=temperature)(stack, actor.rng.integers(1 << 62))

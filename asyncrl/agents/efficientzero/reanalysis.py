@@ -28,7 +28,10 @@ async def make_batch(
     settings: Settings,
     rng: np.random.Generator,
 ) -> dict[str, Array]:
-    """Past a game's end, actions pay nothing and have no policy. Past a cut, nothing is known."""
+    """Targets for a sample.
+
+    Steps past a game's end have no reward, and steps past a cut no target.
+    """
     assert sample.mask is not None
     before, count = settings.frames - 1, settings.unroll + 1
     frames, present = sample.items["frame"], sample.mask[:, before:]

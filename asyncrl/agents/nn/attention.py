@@ -20,7 +20,7 @@ class SetEncoder(nn.Module):
         self.blocks = nn.ModuleList(_Block(width) for _ in range(layers))
 
     def forward(self, members: Tensor, present: Tensor, distances: Tensor | None = None) -> Tensor:
-        """With `distances` between points of the unit square, the heads range from far to near."""
+        """Given `distances`, each head favours nearby points by a different amount."""
         tokens, mask = self.embed(members), present[:, None, None, :]
         if distances is not None:
             slopes = torch.arange(_HEADS, device=distances.device)[:, None, None] ** 2 * _SLOPE
@@ -49,6 +49,6 @@ class _Block(nn.Module):
         query, key, value = (
             self.project(tokens).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         )
-        heard = nn.functional.scaled_dot_product_attention(query, key, value, mask)
-        tokens = tokens + self.merge(heard.transpose(1, 2).flatten(2))
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, mask)
+        tokens = tokens + self.merge(attended.transpose(1, 2).flatten(2))
         return tokens + self.mix(tokens)

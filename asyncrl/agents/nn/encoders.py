@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asyncrl.agents.spaces.observations import Observations
 
 LIMIT = 10
-"""Normalised values stay within so many deviations."""
+"""Normalised values are clamped to this many standard deviations."""
 
 
 class RunningMoments(nn.Module):
@@ -45,7 +45,7 @@ class RunningMoments(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Joins the vector, which can be normalised, with a CNN's view of each image."""
+    """Joins the vector, which may be normalised, with a CNN's features of each image."""
 
     collate = None
     has_heads = False
@@ -56,7 +56,7 @@ class Encoder(nn.Module):
         self.reader = observations
         self.has_images = bool(observations.image_shapes)
         self.has_only_images = not observations.vector_size
-        """A CNN ends in a hidden layer, so the heads need none."""
+        """If so, the heads need no hidden layers, since a CNN ends in one."""
         self.moments = RunningMoments(observations.vector_size) if normalise else None
         self.cnns = nn.ModuleList(map(_cnn, observations.image_shapes))
         self.scales = observations.image_scales
@@ -76,7 +76,7 @@ class Encoder(nn.Module):
 
 
 def mark(module: nn.Module, name: str) -> None:
-    """Add a buffer, so that weights of the same shapes but of another meaning are refused."""
+    """Add a marker buffer, so that weights of the same shapes but another meaning do not load."""
     module.register_buffer(name, torch.ones(()))
 
 

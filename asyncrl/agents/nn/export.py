@@ -1,4 +1,4 @@
-"""A greedy policy as one torch module that can be exported, from the environment's own arrays."""
+"""A greedy policy as one torch module that can be exported. It takes raw observations."""
 
 import contextlib
 import dataclasses
@@ -68,9 +68,10 @@ class GreedyPolicy(nn.Module):
         return self._to_env(actions) if state is None else (self._to_env(actions), state)
 
     def _larger_example(self) -> Example:
-        """torch fixes an axis of length 0 or 1, which a set may have at every reset.
+        """The second example batch. torch makes an axis of length 0 or 1 static.
 
-        So samples of the space are added, if the network takes them.
+        A set may be that small at every reset, so samples of the space are added, if the network
+        takes them.
         """
         observations = examples_of(self._seat, RESETS)
         if self.network.encoder.collate:
@@ -134,7 +135,7 @@ def _vectors(values: Tensor, space: Any) -> list[Tensor]:
 
 
 def _arrays_of(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """A number becomes an input too, since it may differ from batch to batch."""
+    """Each array of a collated batch, with its path. Numbers count too, since they may vary."""
     if isinstance(nest, dict | tuple | list):
         keys = nest if isinstance(nest, dict) else range(len(nest))
         for key, name in zip(keys, getattr(nest, "_fields", keys), strict=True):

@@ -20,13 +20,16 @@ def adam(network: nn.Module, learning_rate: float, weight_decay: float = 0.0) ->
 
 
 def reset_settings(optimizer: torch.optim.Optimizer) -> None:
-    """Call it after `keep`, which restores a checkpoint's own if it lacks `made_with`."""
+    """Give the optimiser its own settings again, after `keep` has restored an old checkpoint's.
+
+    This matters for checkpoints without `made_with`.
+    """
     for group in optimizer.param_groups:
         group.update(optimizer.defaults)
 
 
 def anneal(optimizer: torch.optim.Optimizer, env_steps: int, config: asyncrl.Config) -> None:
-    """Set the learning rate on a line from its first value to 0 at `stop.env_steps`."""
+    """Lower the learning rate linearly, from its first value to 0 at `stop.env_steps`."""
     left = max(0.0, 1 - env_steps / (config.stop.env_steps or math.inf))
     for group in optimizer.param_groups:
         group["lr"] = left * optimizer.defaults["lr"]
@@ -40,7 +43,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_gradient_norm: f
 
 
 def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """PPO's objective, negated. `log_ratio` is of the policy now to the one that acted."""
+    """PPO's objective, negated. `log_ratio` is log(new probability / old probability)."""
     ratio = log_ratio.clamp(max=20).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
 
@@ -54,9 +57,10 @@ def advantages(
     gamma: float,
     gae_lambda: float,
 ) -> Floats:
-    """The arrays are (unrolls, steps), and each unroll ends with a terminated or a cut step.
+    """Generalised advantage estimates. The arrays are (unrolls, steps).
 
-    `cut_values` has, in row order, the value of the observation that followed each cut step.
+    Each unroll ends with a terminated or a cut step. `cut_values` has, in row order, the value of
+    the observation that followed each cut step.
     """
     next_values = np.roll(values, -1, axis=1)
     next_values[cut] = cut_values

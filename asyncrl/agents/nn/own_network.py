@@ -1,4 +1,4 @@
-"""The user's `settings.network`: making it, and trying it out before anything rests on it."""
+"""The user's `settings.network`: making it, and trying it out before the run starts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +14,10 @@ TRIAL_ROWS = (3, 5)
 
 
 class OwnEncoder(nn.Module):
-    """Gives the network's features, or its pair of a policy's outputs and values.
+    """Wraps the user's network, which gives features, or a pair of policy outputs and values.
 
-    `outputs` is how wide the first of such a pair must be. If it is a reason, no pair will do.
+    `outputs` is the width that the policy outputs must have. If the agent cannot take such a pair,
+    `outputs` is a string that says why.
     """
 
     moments = None
@@ -35,7 +36,7 @@ class OwnEncoder(nn.Module):
         first = results[TRIAL_ROWS[0]]
         self.has_heads = isinstance(first, tuple | list) and len(first) == 2
         self.size = first.shape[1] if isinstance(first, Tensor) and first.ndim == 2 else 0
-        """The number of its features."""
+        """The number of features."""
         for rows, result in results.items():
             if fault := self._fault_of(result, rows, outputs):
                 raise wrong_result(result, rows, fault)
@@ -49,7 +50,7 @@ class OwnEncoder(nn.Module):
 
     @torch.no_grad()
     def update_statistics(self, inputs: Any) -> None:
-        """For a network that learns in eval mode: one pass, which moves its norms' statistics."""
+        """One pass in training mode, which updates the statistics of batch norms."""
         self.train()(*inputs)
         self.eval()
 
@@ -80,7 +81,7 @@ class OwnEncoder(nn.Module):
 
 @torch.no_grad()
 def trial_pass(network: nn.Module, rows: int, collated: Callable[[], Any]) -> Any:
-    """Its result for `collated()`. It runs in eval mode, which changes no norm's statistics."""
+    """The network's result for `collated()`. Eval mode leaves its batch norms unchanged."""
     doing = f"collate, given {rows} observations,"
     try:
         argument = collated()
@@ -100,14 +101,14 @@ def wrong_result(result: Any, rows: int, fault: str) -> asyncrl.ConfigError:
 
 
 def examples_of(seat: asyncrl.Seat, count: int) -> list[Any]:
-    """The environment's own, or its space's for an agent that joins after the reset."""
+    """Observations from the environment's resets, or else samples of the space."""
     seat.observation_space.seed(0)
     known = seat.observations or [seat.observation_space.sample() for _ in range(count)]
     return [asyncrl.from_bytes(packed(one)) for one in (known * count)[:count]]
 
 
 def made_by_user(settings: Any, **arguments: Any) -> nn.Module:
-    """`arguments` are given by their place. Their names are for the error."""
+    """Make the user's network. `arguments` are passed by position, and named only in errors."""
     kind = asyncrl.load_object(settings.network, "settings.network")
     if isinstance(kind, nn.Module):
         raise asyncrl.ConfigError("settings.network takes the class, and not an instance of it")

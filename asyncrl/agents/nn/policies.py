@@ -1,8 +1,8 @@
 """What the networks of ppo and dqn share: their inputs, and the served method `greedy`.
 
-An observation reaches an encoder in two steps. An actor's *reader* turns it into features, which
-stack into columns. Those are the encoder's inputs, unless the user's network collates: then the one
-column holds packed observations, and its `collate` makes the input.
+An observation reaches an encoder in two steps. First, an actor's *reader* turns it into features,
+which stack into columns. Usually those columns are the encoder's inputs. If the user's network has
+a `collate`, there is one column of packed observations, and `collate` makes the input from it.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +39,10 @@ class PolicyNetwork(nn.Module):
         raise NotImplementedError
 
     def greedy(self, call: tuple[Inputs, Any, Any], mask: Any = None, state: Any = None) -> Any:
-        """`call` is from `collate_greedy`. Arguments that were given by name come beside it."""
+        """`call` comes from `collate_greedy`.
+
+        A mask or a state that was passed by name comes apart.
+        """
         inputs, collated_mask, collated_state = call
         mask = collated_mask if mask is None else self._checked_mask(mask)
         state = collated_state if state is None else state
@@ -49,7 +52,7 @@ class PolicyNetwork(nn.Module):
         return actions if state is None else (actions, state)
 
     def collate_greedy(self, calls: Calls) -> tuple[Any]:
-        """Each call is `(observation, mask, state)`, or the first of those."""
+        """Each call is `(observation, mask, state)`, and may leave out the last one or two."""
         observations, masks, states = zip(*(self._arguments(*call) for call in calls), strict=True)
         stacked_states = None
         if any(state is not None for state in states):
@@ -85,7 +88,10 @@ class PolicyNetwork(nn.Module):
         return observation, mask, state
 
     def _checked_mask(self, mask: Any) -> Tensor:
-        """The server has stacked it leaf by leaf, so a list of flags is a list of columns."""
+        """Check a mask that was passed by name.
+
+        The server has stacked a list of flags as columns.
+        """
         parts = mask if isinstance(mask, tuple | list) else [mask]
         rows = torch.cat([part.reshape(len(part), -1).float() for part in parts], 1)
         return asyncrl.to_torch(self.masks.stack(list(rows.cpu().numpy())), rows.device)
@@ -98,7 +104,7 @@ class PolicyNetwork(nn.Module):
 
 
 class Rows:
-    """Columns of features in the learner, from which it takes an encoder's inputs."""
+    """A batch's features in the learner. Index it by rows to get an encoder's inputs."""
 
     def __init__(self, columns: Sequence[Any], encoder: Any, device: torch.device) -> None:
         self.count = len(columns[0])
@@ -118,5 +124,5 @@ class Rows:
 
 
 def unpacked(column: Any) -> list[Any]:
-    """The observations of a `Packed` reader."""
+    """Unpack a column that a `Packed` reader has made."""
     return [asyncrl.from_bytes(one) for one in column]

@@ -1,4 +1,4 @@
-"""The simple planners that the policy is compared with. None ends its walk before it must."""
+"""The simple planners that the policy is compared with. Each walks for as long as it can."""
 
 from collections.abc import Callable
 
@@ -23,10 +23,10 @@ def variance_walk(world: World) -> Walk:
 
 
 def greedy_walk(world: World) -> Walk:
-    """Go to the neighbour where a measurement would most lower the trace over today's regions.
+    """Go to the neighbour where a measurement would most lower the current trace.
 
-    To judge by the measurements on the edge itself fails on a dense roadmap, most of whose edges
-    are too short to have one.
+    Judging by the measurements along the edge would fail on a dense roadmap, most of whose edges
+    are too short to have any.
     """
     return _walk_by(lambda walk, nodes: walk.belief.gains(nodes, world.interest(walk)), world)
 

@@ -19,19 +19,22 @@ def kernel(points: Floats, point: Floats) -> Floats:
 
 
 class Belief(NamedTuple):
-    """A measurement adds a row to a Cholesky factor, so nothing is ever solved afresh."""
+    """The Gaussian process.
+
+    Each measurement adds a row to a Cholesky factor, so no solve is redone.
+    """
 
     points: Floats
     mean: Floats
     variance: Floats
     places: Floats
-    """Where it has measured."""
+    """The places of the measurements."""
     whitener: Floats
     """L⁻¹, where L Lᵀ is the covariance of the measurements."""
     basis: Floats
     """L⁻¹ times their covariance with `points`."""
     surprises: Floats
-    """L⁻¹ times their values."""
+    """L⁻¹ times the measured values."""
 
     @classmethod
     def prior(cls, points: Floats) -> "Belief":
@@ -40,7 +43,7 @@ class Belief(NamedTuple):
         return cls(points, np.zeros(count), np.ones(count), *empty)
 
     def gains(self, candidates: NDArray[np.int64], wanted: NDArray[np.bool]) -> Floats:
-        """How much a measurement at each of those points would lower the variances `wanted`."""
+        """How much a measurement at each candidate would lower the `wanted` variances."""
         prior = kernel(self.points[wanted], self.points[candidates, None])
         covariances = prior - self.basis[:, candidates].T @ self.basis[:, wanted]
         return np.square(covariances).sum(1) / (self.variance[candidates] + NOISE)

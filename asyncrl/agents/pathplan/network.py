@@ -15,7 +15,7 @@ from asyncrl.agents.spaces.observations import pad
 
 
 class Network(nn.Module):
-    """The robot's node, through an LSTM that the caller carries, points at the next node."""
+    """A pointer network: the robot's node goes through an LSTM, and attends to the next node."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ def split(output: Any, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     def save_picture(number: int, png: bytes) -> None:
-        """Here, because workers on other machines cannot reach the run's folder."""
+        """The server saves them, since remote workers cannot reach the run's folder."""
         if config.run_dir:
             (folder := config.run_dir / "pictures").mkdir(exist_ok=True)
             (folder / f"{number:08d}.png").write_bytes(png)

@@ -17,7 +17,7 @@ class Roadmap:
         self.nodes = nodes
         x, y = nodes.T
         self.lengths = np.sqrt(np.square(x[:, None] - x) + np.square(y[:, None] - y))
-        """Of the straight line between any two nodes."""
+        """The straight-line distance between any two nodes."""
         while True:
             self.edges = _edges_to_nearest(self.lengths, neighbours)
             self.to_goal = self._distances_to_goal()
@@ -27,7 +27,7 @@ class Roadmap:
 
     @functools.cached_property
     def distances(self) -> Floats:
-        """Of the shortest path between any two nodes. Its cost is cubic in their count."""
+        """The length of the shortest path between any two nodes. It takes cubic time."""
         distances = np.where(self.edges, self.lengths, np.inf)
         np.fill_diagonal(distances, 0)
         for via in range(len(distances)):
@@ -35,9 +35,9 @@ class Roadmap:
         return distances
 
     def positions(self, count: int) -> Floats:
-        """(nodes, count): the normalised Laplacian's first eigenvectors, after the trivial one.
+        """The normalised Laplacian's first non-trivial eigenvectors, as (nodes, count).
 
-        A small graph has fewer, and then zeros.
+        A graph with fewer is padded with zeros.
         """
         positions = np.zeros((len(self.nodes), count), np.float32)
         if count:
@@ -48,7 +48,7 @@ class Roadmap:
         return positions
 
     def _distances_to_goal(self) -> Floats:
-        """By Bellman and Ford."""
+        """Each node's shortest distance to the goal, by Bellman-Ford."""
         sources, targets = self.edges.nonzero()
         lengths, distances = self.lengths[sources, targets], np.full(len(self.nodes), np.inf)
         distances[GOAL] = 0

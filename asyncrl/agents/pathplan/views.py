@@ -22,9 +22,9 @@ def count_features(settings: Settings) -> int:
 class Sight(NamedTuple):
     nodes: NDArray[np.int64]
     features: NDArray[np.float32]
-    """The first two are a node's place, from -1 to 1."""
+    """A row for each node. The first two features are its position, from -1 to 1."""
     at: int
-    """Which of them the robot is at."""
+    """The index of the robot's node among them."""
     allowed: NDArray[np.bool]
 
 
@@ -59,7 +59,7 @@ class WholeView:
 
 
 class LocalView(WholeView):
-    """The robot's node, the goal, landmarks across the map, and then the allowed neighbours.
+    """Shows the robot's node, the goal, landmarks across the map, and the allowed neighbours.
 
     So a step costs the same on a roadmap of any size.
     """
@@ -98,7 +98,7 @@ class LocalView(WholeView):
 
 
 def _compared(columns: list[Floats], count: int) -> Floats:
-    """Standardised among the neighbours, which differ only a little. Zeros go before them."""
+    """Standardise the neighbours' features, which differ only a little. Other nodes get zeros."""
     gaps = np.array(columns)
     gaps -= gaps.mean(1, keepdims=True)
     compared = np.zeros((len(gaps), count))

@@ -11,7 +11,7 @@ from asyncrl.agents.pathplan.roadmap import GOAL, START, Roadmap
 from asyncrl.agents.pathplan.settings import Settings
 
 INTERESTING = 0.4
-"""The least that the belief's mean plus one deviation is in a region of high interest."""
+"""A point is of high interest if the belief's mean plus one deviation is at least this."""
 _SLACK = 1e-9
 _FLOOR = 0.1  # added to a trace before its logarithm
 _MOST_STEPS = 256
@@ -36,7 +36,7 @@ def world_of(parameters: dict[str, Any], settings: Settings, evaluates: bool = F
 class Walk(NamedTuple):
     path: tuple[int, ...]
     budget: float
-    """What is left."""
+    """The distance that the robot may still travel."""
     until_measurement: float
     belief: Belief
 
@@ -45,7 +45,7 @@ class World:
     """The belief covers the roadmap's nodes, and then a grid."""
 
     ends_at_goal = False
-    """If not, the robot may pass through it while its budget lasts."""
+    """If false, the robot may pass through the goal while its budget lasts."""
     _WIDTHS = 0.05, 0.2  # of the field's bumps
 
     def __init__(self, parameters: dict[str, Any], settings: Settings, ends: Any = None) -> None:
@@ -95,7 +95,7 @@ class World:
         return float(walk.belief.variance @ self.interest(walk))
 
     def reward(self, walk: Walk, before: float, after: float) -> float:
-        """For the walk's last move, from the traces around it: the drop in their logarithm."""
+        """The reward for the last move: the drop in the logarithm of the trace."""
         return math.log((before + _FLOOR) / (after + _FLOOR))
 
     def _axis(self, points: int) -> Floats:
@@ -118,7 +118,7 @@ class PublishedWorld(World):
         return np.zeros(0, np.int64) if self._is_over(walk) else super().moves(walk)
 
     def reward(self, walk: Walk, before: float, after: float) -> float:
-        """The trace's relative drop, less a price for going straight back, and one at the end."""
+        """The trace's relative drop, less a cost for going straight back and a cost at the end."""
         reward = (before - after) / before if after < before else 0.0
         if walk.path[-1] in walk.path[-3:-1]:
             reward -= _GOING_BACK

@@ -17,7 +17,7 @@ from asyncrl.agents.selfplay.settings import Settings
 async def evaluate_instances(
     client: asyncrl.Client, config: asyncrl.Config, path: Path
 ) -> tuple[list[dict[str, float]], dict[str, Any]]:
-    """Each instance's figures, in the file's own units, and what `--json` adds."""
+    """Each instance's figures, in the file's own units, and the extra fields of `--json`."""
     settings: Settings = config.settings
     if settings.game != "tsp":
         raise asyncrl.ConfigError(f'--instances is for the game "tsp", not for {settings.game!r}')
@@ -41,7 +41,7 @@ async def evaluate_instances(
 
 
 def _in_unit_square(cities: Floats) -> tuple[Floats, float]:
-    """As the network knows them from training, and the length that 1 then stands for."""
+    """Scale the cities as in training. Also returns the length that 1 then stands for."""
     extent = float(np.ptp(cities, axis=0).max())
     if extent > 0.5 and cities.min() >= 0 and cities.max() <= 1:
         return cities, 1.0
@@ -55,7 +55,7 @@ _COORDINATES = "NODE_COORD_SECTION"
 
 
 def read_cities(path: Path) -> Floats:
-    """(instances, cities, 2)"""
+    """The instances in a file, as an array of (instances, cities, 2)."""
     try:
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:

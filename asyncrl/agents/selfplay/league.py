@@ -1,7 +1,8 @@
 """The champions: each version of the key `best`, as a file in the run's folder.
 
 They are files, and not part of the store, so that neither the server's memory nor each checkpoint
-grows with their number. The learner says when to keep one, and when to seat another as the rival.
+grows with their number. The learner says when to save a champion, and when to load one as the
+rival.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ _log = logging.getLogger("asyncrl")
 
 
 class League:
-    """On a server without a run's folder, it does nothing."""
+    """Saves and loads champions for the learner. Without a run's folder, it does nothing."""
 
     def __init__(self, server: asyncrl.Server, run_dir: Path | None) -> None:
         self._server = server
@@ -39,7 +40,7 @@ class League:
             _log.error("a champion is not kept: %r", str(error))
 
     async def _seat_rival(self, draw: float) -> None:
-        """`draw`, in [0, 1), picks one of the champions before the newest."""
+        """Load an earlier champion into the key `rival`. `draw`, in [0, 1), picks which."""
         if not (paths := list(champions_in(self._run_dir).values())):
             return
         earlier = paths[:-1] or paths
@@ -54,6 +55,6 @@ class League:
 
 
 def champions_in(run_dir: Path | None) -> dict[int, Path]:
-    """By version, from the first."""
+    """The champions' files by version, oldest first."""
     paths = (run_dir / _FOLDER).glob("*.safetensors") if run_dir else ()
     return dict(sorted((int(path.stem), path) for path in paths if path.stem.isdecimal()))

@@ -1,4 +1,4 @@
-"""Self-play's learner, which also holds the arena and tends the league."""
+"""Self-play's learner, which also starts the arenas and manages the league."""
 
 import math
 
@@ -63,7 +63,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
 
 def losses_of(network: nn.Module, batch: Positions) -> dict[str, Tensor]:
     if isinstance(network, DuelNetwork):
-        logits, odds, scores = network.judge(*batch["inputs"])
+        logits, odds, scores = network.predict(*batch["inputs"])
         has_won = (batch["value"] > 0).float()
         losses = {
             "value_loss": nn.functional.binary_cross_entropy_with_logits(odds, has_won),
@@ -79,7 +79,7 @@ def losses_of(network: nn.Module, batch: Positions) -> dict[str, Tensor]:
 
 
 async def _hold_arena(client: asyncrl.Client, settings: Settings) -> asyncrl.Verdict:
-    """In evaluation mode the actors start no training games."""
+    """Judge `newcomer` against `best`. Meanwhile the actors start no training games."""
     await client.store.set("mode", "evaluation")
     seeds, margin = range(settings.arena_games), settings.arena_margin
     verdict = await asyncrl.arena(client, "newcomer", "best", seeds, "arena", margin=margin)

@@ -53,5 +53,5 @@ def match_of(settings: Settings) -> Match:
 
 
 def problem_of(rules: Rules, settings: Settings) -> Problem:
-    """For a game of one player."""
+    """The match for a game of one player."""
     return (LengthToBeat if settings.has_length_to_beat else Duel)(rules, settings)

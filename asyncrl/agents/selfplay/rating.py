@@ -24,7 +24,7 @@ _POINTS_PER_NAT = 400 / math.log(10)
 async def rate_champions(
     config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, games: int
 ) -> list[dict[str, Any]]:
-    """`games` is for each pair that meets."""
+    """Each champion's Elo. Each pair that meets plays `games` games."""
     opening = max(_LEAST_OPENING, config.settings.opening_moves)
     match = match_of(dataclasses.replace(config.settings, opening_moves=opening))
     paths = champions_in(config.run_dir)
@@ -51,7 +51,10 @@ async def rate_champions(
 async def _share(
     match: Match, one: asyncrl.ModelHandle, other: asyncrl.ModelHandle, seed: int
 ) -> float:
-    """Of one game's point, what goes to `one`. With two players, each opening is played twice."""
+    """The points of `one` in one game: 1, ½ or 0.
+
+    With two players, each opening is played twice.
+    """
     if match.rules.players == 1:
         lead = await match.arena_game(one, other, seed) - await match.arena_game(other, one, seed)
     elif seed % 2:
@@ -62,7 +65,7 @@ async def _share(
 
 
 def pairings(players: int) -> Iterator[tuple[int, int]]:
-    """Each meets those 1, 2, 4, … places after it, so the games grow more slowly than n²."""
+    """Pair each player with those 1, 2, 4, … places later, so there are far fewer than n² pairs."""
     for first in range(players):
         gap = 1
         while first + gap < players:
@@ -71,7 +74,7 @@ def pairings(players: int) -> Iterator[tuple[int, int]]:
 
 
 def ratings(points: NDArray[np.float64]) -> NDArray[np.float64]:
-    """`points[i, j]` is i's wins against j, plus half of their draws. The first has 0.
+    """Elo ratings, with the first at 0. `points[i, j]` is i's wins against j, plus half the draws.
 
     Each pair that has met gets one more draw, so that winning every game gives a finite rating.
     """

@@ -19,7 +19,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
 
 
 def bind_keys(server: Any, config: asyncrl.Config, keys: Iterable[str]) -> None:
-    """All start from the same weights. `server` may be a blocking one."""
+    """Bind the keys, all with the same first weights. `server` may be a blocking one."""
     made = network_for(config.settings)
     methods = ["alone"] if isinstance(made.network, DuelNetwork) else []
     for key in keys:

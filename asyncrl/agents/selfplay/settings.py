@@ -71,14 +71,14 @@ class Settings:
 
     @property
     def has_own_game(self) -> bool:
-        """It is a class, "module:Class", or "<from Python> …" in the config of a run's folder."""
+        """Whether `game` is the user's: a class, "module:Class", or a stored "<from Python> …"."""
         if not isinstance(self.game, str):
             return True
         return self.game.startswith("<") or ":" in self.game.partition("(")[0]
 
     @property
     def has_spiel_game(self) -> bool:
-        """By its name."""
+        """Whether `game` is the name of an OpenSpiel game."""
         return self.game not in _PROBLEMS and not self.has_own_game
 
     @property

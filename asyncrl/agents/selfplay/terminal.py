@@ -19,18 +19,18 @@ class _Left(Exception):
 
 
 def play_with_person(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, seat: int) -> None:
-    """The person is the player `seat`. The server has a thread, so waiting for them is harmless."""
+    """Play one game, with the person as player `seat`. The server runs in its own thread."""
     match, key = match_of(config.settings), config.settings.evaluated
     rules, rng = match.rules, np.random.default_rng()
     with asyncrl.serve_blocking(trained=checkpoint) as server:
         bind_keys(server, config, [key])
 
-        async def think(state: Any) -> int:
+        async def choose(state: Any) -> int:
             async with asyncrl.connect(server.local_address) as client:
                 return await match.choose(client.model(key), state)
 
         def run(state: Any) -> int:
-            move = asyncio.run(think(state))
+            move = asyncio.run(choose(state))
             print(f"The run plays {rules.name_of_move(state, move)}.")
             return move
 
@@ -63,7 +63,7 @@ def _play_out(
 
 
 def _ask(rules: Rules, state: Any) -> int:
-    """Until the answer is a legal move's name, or its number where that cannot be mistaken."""
+    """Ask until the answer is a legal move's name, or its number if that is unambiguous."""
     names = {move: rules.name_of_move(state, move) for move in rules.legal_moves(state)}
     by_text = {name.lower(): move for move, name in names.items()}
     is_unique = len(by_text) == len(names)

@@ -1,4 +1,4 @@
-"""Holding a game of the user's to the contract before the run starts, by playing it at random."""
+"""Checking a user's game against the contract before the run starts, by playing it at random."""
 
 import itertools
 import numbers
@@ -26,7 +26,7 @@ def check_members(game: Any) -> None:
 
 
 def check_game(rules: Rules, needs_arrays: bool, needs_hashes: bool) -> None:
-    """`needs_arrays` unless the network collates, and `needs_hashes` for the perfect opponent."""
+    """`needs_arrays` is true unless the network collates. The perfect opponent `needs_hashes`."""
     trial = _Trial(rules, needs_arrays, needs_hashes)
     while trial.moves_made < _CHECKED_MOVES:
         trial.play_a_game()
@@ -101,7 +101,7 @@ class _Trial:
             )
 
     def _looks_of(self, state: Any) -> bytes:
-        """All that self-play can see of it."""
+        """Everything that self-play can see of a state, as bytes to compare."""
         if self._is_over(state):
             return asyncrl.to_bytes(self._rules.outcome(state))
         if (chances := self._chances(state)) is not None:
@@ -189,7 +189,7 @@ class _Trial:
 
 
 def _as_array(values: Any) -> Any:
-    """NaN for what is not made of numbers, which fails every check."""
+    """The values as an array. Anything that is not numbers becomes NaN, which fails every check."""
     try:
         return np.asarray(values, np.float64)
     except (TypeError, ValueError):

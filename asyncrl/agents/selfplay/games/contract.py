@@ -1,4 +1,4 @@
-"""What self-play asks of a game, and the moves of chance, which it makes for every game."""
+"""What self-play asks of a game, and playing one, with its moves of chance."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Inputs: TypeAlias = tuple[Any, ...]
 Policy: TypeAlias = NDArray[np.float32]
 
 LONGEST_GAME = 20_000
-"""Moves, after which the players are taken to be going round in circles."""
+"""A game with more moves than this is assumed to go round in circles."""
 
 
 class Game(Protocol):
@@ -73,7 +73,7 @@ class Rules:
         return self._after_chance(self.game.start(rng), rng, [])
 
     def step(self, state: Any, move: int, rng: np.random.Generator) -> tuple[Any, list[int]]:
-        """The next state in which a player moves, and the way there: the move, then chance's."""
+        """The next state in which a player moves, and the moves to it, with chance's."""
         way = [move]
         return self._after_chance(self.play(state, move), rng, way), way
 
@@ -105,7 +105,7 @@ class Playthrough:
         return self._rules.player(self.state)
 
     def make(self, move: int) -> list[int]:
-        """Returns the way to the new state: the move, and then chance's."""
+        """Make a move. Returns it, followed by the moves of chance."""
         self.state, way = self._rules.step(self.state, move, self._rng)
         self.outcome = self._rules.outcome(self.state)
         self._moves += 1
@@ -115,5 +115,5 @@ class Playthrough:
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """Of two nests."""
+    """Whether two nests have equal values."""
     return asyncrl.to_bytes(one) == asyncrl.to_bytes(other)

@@ -23,7 +23,7 @@ class Shop(NamedTuple):
     routes: list[list[int]]
     """For each job, its machines in turn."""
     times: list[list[int]]
-    """How long each of those takes."""
+    """For each job, how long each of its operations takes."""
     grid: NDArray[np.float32]
     """An observation, with the parts that never change filled in."""
 
@@ -39,7 +39,7 @@ class Shop(NamedTuple):
 class Schedule(NamedTuple):
     shop: Shop
     placed: tuple[int, ...]
-    """How many of each job's operations."""
+    """How many of each job's operations are scheduled."""
     job_free: tuple[int, ...]
     machine_free: tuple[int, ...]
     contenders: tuple[int, ...] = ()
@@ -69,7 +69,7 @@ class Schedule(NamedTuple):
         return Schedule(self.shop, tuple(placed), tuple(job_free), tuple(machine_free))
 
     def at_next_choice(self) -> "Schedule":
-        """An operation without a rival for its machine is no choice, so it follows at once."""
+        """Schedule operations until a machine is contested, and the player has a choice."""
         schedule = self
         while waiting := schedule.waiting():
             first_end, _, _, wanted = min(waiting)
@@ -89,7 +89,7 @@ class JobShop:
         self.machines = machines
 
     def start(self, rng: np.random.Generator) -> Schedule:
-        """As Taillard drew his instances: random routes, and times from 1 to 99."""
+        """A random instance in Taillard's manner: random routes, and times from 1 to 99."""
         routes = rng.permuted(np.tile(np.arange(self.machines), (self.jobs, 1)), axis=1)
         times = rng.integers(1, LONGEST_OPERATION, routes.shape, endpoint=True)
         schedule = Schedule.empty(Shop.of(routes, times)).at_next_choice()
@@ -105,8 +105,11 @@ class JobShop:
         return None if schedule.contenders else -max(schedule.job_free)
 
     def observe(self, schedule: Schedule) -> NDArray[np.float32]:
-        """(jobs, machines, 6). For each operation: its time, its job's work before it, its job's
-        work that is placed, when its job and its machine are free, and if its job contends."""
+        """An array of (jobs, machines, 6).
+
+        Each operation has its time, its job's work before it, its job's scheduled work, when its
+        job is free, when its machine is free, and whether its job is a contender.
+        """
         shop, grid = schedule.shop, schedule.shop.grid.copy()
         work_placed = [sum(times[:n]) for times, n in zip(shop.times, schedule.placed, strict=True)]
         by_channel = grid.T

@@ -15,9 +15,10 @@ from asyncrl.agents.selfplay.games.contract import Policy, Rules
 
 
 class SpielGame:
-    """An observation also says who is to move, which not every game shows.
+    """An OpenSpiel game, with who is to move added to its observation.
 
-    That is one more plane if the observation is planes and not `is_flat`, or else one more number.
+    That is one more plane if the observation is planes and not `is_flat`. Otherwise it is one more
+    number.
     """
 
     players = 2
@@ -32,7 +33,7 @@ class SpielGame:
         self._span = spiel.max_utility() - spiel.min_utility()
         self._has_chance = spiel.max_chance_outcomes() > 0
         self.shape = tuple(spiel.observation_tensor_shape())
-        """Of OpenSpiel's own tensor."""
+        """The shape of OpenSpiel's own observation tensor."""
         size = len(self._view.tensor)
         has_planes = len(self.shape) == 3 and not is_flat
         shape = (self.shape[0] + 1, *self.shape[1:]) if has_planes else (size + 1,)
@@ -59,7 +60,7 @@ class SpielGame:
         return min(1.0, max(-1.0, (first - second) / self._span))
 
     def observe(self, state: Any) -> NDArray[np.float32]:
-        """In a buffer that is used again."""
+        """The observation, in a buffer that the next call reuses."""
         player = state.current_player()
         self._view.set_from(state, player)
         self._tensors[player][...] = self._view.tensor
@@ -83,7 +84,7 @@ class SpielGame:
 
 
 def is_spiel_game(game: Any) -> bool:
-    """One can only exist once its module has imported OpenSpiel."""
+    """It does not import OpenSpiel. If the game is OpenSpiel's, that is imported already."""
     return isinstance(game, getattr(sys.modules.get("pyspiel"), "Game", ()))
 
 
@@ -132,7 +133,7 @@ _TRIAL_GAMES = 20
 
 class Symmetry(NamedTuple):
     turn: Callable[[Any], Any]
-    """Of an array whose last two axes are the board's."""
+    """Turns or reflects an array whose last two axes are the board's."""
     sources: NDArray[np.int64]
     """For each move on the turned board, the move that it stands for."""
 

@@ -17,7 +17,7 @@ _TURNS = np.array([*_FLIPS[1:], *(flip[::-1] for flip in _FLIPS)], np.float32)
 
 
 class Tour(NamedTuple):
-    """It starts at city 0. A move is a place in `left`."""
+    """A partial tour, which starts at city 0. A move is an index into `left`."""
 
     cities: Floats
     distances: list[list[float]]
@@ -31,7 +31,10 @@ class Tour(NamedTuple):
         return cls(cities.astype(np.float32), distances, 0, tuple(range(1, len(cities))))
 
     def visit(self, move: int) -> "Tour":
-        """The last city and the way home are no choice, so they follow at once."""
+        """Visit a city.
+
+        If only one is then left, the tour is completed, since there is no choice.
+        """
         city, left = self.left[move], self.left[:move] + self.left[move + 1 :]
         length = self.length + self.distances[self.at][city]
         if len(left) == 1:
@@ -40,7 +43,7 @@ class Tour(NamedTuple):
         return Tour(self.cities, self.distances, city, left, length)
 
     def points(self) -> Floats:
-        """This city, the first, and those left."""
+        """The positions of the current city, the first city, and the cities that are left."""
         return self.cities.take((self.at, 0, *self.left), 0)
 
 

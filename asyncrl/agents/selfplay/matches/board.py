@@ -26,7 +26,10 @@ class Board(Match):
     async def training_game(
         self, model: asyncrl.ModelHandle, opponent: asyncrl.ModelHandle, rng: np.random.Generator
     ) -> Played:
-        """`model` moves first after the opening, and for both sides if it is the `opponent` too."""
+        """`model` moves first after the opening.
+
+        If it is the `opponent` too, it plays both sides.
+        """
         rules, settings = self.rules, self._settings
         game, evaluator = Playthrough(rules, self._opening(rng), rng), Evaluator(rules, model)
         seat = game.player if game.outcome is None else 0  # Chance alone may have ended it.
@@ -75,7 +78,7 @@ class Board(Match):
         return {"return": result, "wins": result > 0, "draws": result == 0, "losses": result < 0}
 
     async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
-        """By pUCT on a softened prior, which finds replies that the policy missed.
+        """Search by pUCT on a softened prior, which finds replies that the policy misses.
 
         Gumbel search gives better targets from few simulations, but trusts the network more.
         """
@@ -84,7 +87,7 @@ class Board(Match):
         return (await search.puct(root, evaluator.expand, simulations)).action
 
     def _opening(self, rng: np.random.Generator) -> Any:
-        """Some random moves, so that games differ."""
+        """A state after some random moves, so that games differ."""
         rules = self.rules
         state = rules.start(rng)
         for _ in range(rng.integers(self._settings.opening_moves + 1)):

@@ -35,7 +35,7 @@ class Turn(NamedTuple):
     """The searcher's state."""
     rival: Rival
     moves: tuple[int, ...]
-    """The searcher's so far."""
+    """The searcher's moves so far."""
     awaits_reply: bool = False
 
 
@@ -45,10 +45,12 @@ class Against:
     def __init__(
         self, rules: Rules, model: asyncrl.ModelHandle, is_first: bool, samples_replies: bool
     ) -> None:
-        self._rules, self._model = rules, model
-        self.is_first, self._samples_replies = is_first, samples_replies
+        self._rules = rules
+        self._model = model
+        self.is_first = is_first
+        self._samples_replies = samples_replies
         self.best = Solution((), -math.inf)
-        """Of the ends that the searches have reached."""
+        """The best complete solution that any of the searches has reached."""
 
     def inputs(self, turn: Turn) -> Inputs:
         own = self._rules.game.observe(turn.own)
@@ -59,12 +61,12 @@ class Against:
         return 1.0 if (self.is_first if is_tie else score > rivals_score) else -1.0
 
     async def node(self, turn: Turn) -> search.Node:
-        """Where the searcher is to move."""
+        """The node for a turn in which the searcher is to move."""
         logits, value = await self._model(*self.inputs(turn))
         return node_of(turn, logits, value, self._rules.legal(turn.own))
 
     async def expand(self, turn: Turn, move: int) -> search.Node:
-        """`move` is the searcher's, a draw of the game's chance, or a sampled reply."""
+        """`move` is the searcher's move, an outcome of chance, or the opponent's sampled reply."""
         if turn.awaits_reply:
             return await self.node(Turn(turn.own, turn.rival.after(move), turn.moves))
         own, rival, moves = self._rules.play(turn.own, move), turn.rival, (*turn.moves, move)
@@ -80,7 +82,10 @@ class Against:
         return await self.node(Turn(own, await rival.replied(), moves))
 
     async def way_through_reply(self, rival: Rival) -> list[int]:
-        """What the opponent's real reply, which is greedy, adds to a way through the tree."""
+        """The tree's moves for the opponent's real reply.
+
+        There are none unless replies are sampled.
+        """
         return [await rival.greedy_reply()] if self._branches_at(rival) else []
 
     def _branches_at(self, rival: Rival) -> bool:
@@ -96,14 +101,14 @@ class Duel(Problem):
         against = Against(rules, model, is_first, settings.replies == "sampled")
         targets = Targets(rules, settings)
 
-        async def think(turn: Turn, root: Any) -> search.Result:
+        async def search_from(turn: Turn, root: Any) -> search.Result:
             simulations, is_full = draw_simulations(settings, rng)
             found = await self._search(against, root, simulations, rng)
             if is_full:
                 targets.add(against.inputs(turn), found.policy)
             return found
 
-        own, rival = await self._play_out(against, opponent, start, think, rng)
+        own, rival = await self._play_out(against, opponent, start, search_from, rng)
         scores = own.score, await rival.final_score()
         result = against.result(*scores)
         positions = targets.positions(result)
@@ -116,13 +121,13 @@ class Duel(Problem):
     async def _beat(
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
-        """It moves second, so that to copy the greedy solution is to lose."""
+        """Search as the second player, for whom copying the greedy solution loses."""
         against = Against(self.rules, model, is_first=False, samples_replies=False)
 
-        async def think(_: Turn, root: Any) -> search.Result:
+        async def search_from(_: Turn, root: Any) -> search.Result:
             return await self._search(against, root, self._settings.eval_simulations)
 
-        played, _ = await self._play_out(against, model, start, think, rng)
+        played, _ = await self._play_out(against, model, start, search_from, rng)
         return played if self.rules.has_chance else against.best
 
     def _search(
@@ -138,10 +143,10 @@ class Duel(Problem):
         against: Against,
         opponent: asyncrl.ModelHandle,
         start: Any,
-        think: Callable[[Turn, Any], Awaitable[search.Result]],
+        search_from: Callable[[Turn, Any], Awaitable[search.Result]],
         rng: np.random.Generator,
     ) -> tuple[Solution, Rival]:
-        """Until the searcher has finished. `think` searches from a turn's root."""
+        """Play until the searcher has finished. `search_from` searches from a turn's root."""
         game = Playthrough(self.rules, start, rng)
         rival = Rival(self.rules, opponent.method("alone"), start, rng)
         if not against.is_first:
@@ -151,7 +156,7 @@ class Duel(Problem):
         while game.outcome is None:
             self.rules.legal_moves(game.state)  # It raises if there is none, and says why.
             turn = Turn(game.state, rival, moves)
-            found = await think(turn, subtree or await against.node(turn))
+            found = await search_from(turn, subtree or await against.node(turn))
             moves, way = (*moves, found.action), game.make(found.action)
             # With chance, the tree stands on luck that the opponent will not have.
             if self._settings.reuse_tree and game.outcome is None and not self.rules.has_chance:

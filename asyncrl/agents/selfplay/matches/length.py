@@ -19,7 +19,7 @@ _TIE = 1e-6
 
 
 def inputs_of(tour: Tour, to_beat: float = 0.0) -> tuple[Floats, float]:
-    """Its points, and the length that the rest of it may have."""
+    """The tour's points, and the length that its remainder may have."""
     return tour.points(), to_beat - tour.length
 
 

@@ -1,4 +1,4 @@
-"""What the actors, the arena and the commands need of any way to play a game."""
+"""What all ways to play a game share: the `Match`, training targets, and a search's evaluator."""
 
 import abc
 from collections.abc import Awaitable
@@ -15,15 +15,15 @@ from asyncrl.agents.selfplay.settings import Settings
 Positions = dict[str, Any]
 """Rows for the replay: "inputs" for the network, and the targets "policy" and "value".
 
-A duel adds "scores", with both sides' final ones.
+A duel adds "scores", with both sides' final scores.
 """
 
 
 class Played(NamedTuple):
     positions: Positions
-    """It may have no rows."""
+    """The positions to train on. There may be none."""
     moves: int
-    """How many were searched."""
+    """How many moves were searched."""
     result: float
 
 
@@ -51,7 +51,7 @@ class Match(abc.ABC):
 
     @abc.abstractmethod
     async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
-        """The move that an evaluation would make. With one player, it is the greedy one."""
+        """The move that an evaluation would make. With one player, it is the greedy move."""
 
 
 def positions(inputs: tuple[Any, ...], policy: Any, values: Any) -> Positions:
@@ -59,13 +59,16 @@ def positions(inputs: tuple[Any, ...], policy: Any, values: Any) -> Positions:
 
 
 def draw_simulations(settings: Settings, rng: np.random.Generator) -> tuple[int, bool]:
-    """For one move, and whether that is a full search, which is trained on."""
+    """The simulations for one move, and whether that is a full search, which is trained on."""
     is_full = settings.full_searches == 1 or rng.random() < settings.full_searches
     return settings.simulations if is_full else settings.cheap_simulations, is_full
 
 
 def below(tree: Any, way: list[int]) -> Any:
-    """The subtree of a search's result or of a subtree, or None of None."""
+    """The subtree that these moves lead to, from a search's result or a subtree.
+
+    None gives None.
+    """
     for move in way if tree else ():
         tree = tree.subtree(move)
     return tree
@@ -73,7 +76,7 @@ def below(tree: Any, way: list[int]) -> Any:
 
 class _Row(NamedTuple):
     inputs: Any
-    """A copy, since a game may give the same buffer each time: packed, if a network may collate."""
+    """A copy, since a game may reuse its buffer. It is packed as bytes for a user's network."""
     policy: Policy
     player: int
 
@@ -92,7 +95,7 @@ class Targets:
             self._rows.append(_Row(kept, np.array(turned), player))
 
     def positions(self, outcome: float) -> Positions:
-        """`outcome` is for player 0."""
+        """The rows for the replay. `outcome` is the game's result for player 0."""
         inputs = [row.inputs for row in self._rows]
         if self._are_packed:
             columns: tuple[Any, ...] = (np.array(inputs, object),)
@@ -104,7 +107,7 @@ class Targets:
 
 class Evaluator:
     def __init__(self, rules: Rules, model: asyncrl.ModelHandle, softening: float = 1.0) -> None:
-        """The logits are divided by `softening`."""
+        """Makes search nodes from a model's answers. The logits are divided by `softening`."""
         self._rules = rules
         self._model = model
         self._softening = softening
@@ -125,7 +128,7 @@ class Evaluator:
 
 
 def node_of(state: Any, logits: Any, value: Any, legal: Any, player: int = 0) -> search.Node:
-    """It has a copy of the mask, since a game may give the same buffer each time."""
+    """A search node. It copies the mask, since a game may reuse its buffer."""
     legal = legal.copy() if type(legal) in (list, np.ndarray) else copy(legal)
     return search.Node(state, logits, value[0] if value.ndim else value, 0.0, legal, player)
 

@@ -1,4 +1,4 @@
-"""Whom a run is evaluated against, in a game of two players. None of them has a network."""
+"""The opponents that a run is evaluated against, in a game of two players. None has a network."""
 
 import functools
 import math
@@ -36,15 +36,15 @@ def _spiels_mcts(game: SpielGame, state: Any, playouts: int, rng: np.random.Gene
 
 
 def _mcts(rules: Rules, root: Any, playouts: int, rng: np.random.Generator) -> int:
-    """UCT with random playouts. A node of its tree is the way that leads to it from the root."""
+    """UCT with random playouts. A node is named by its moves from the root."""
     visits: dict[tuple[int, ...], int] = {(): 1}
-    gains: dict[tuple[int, ...], float] = {}
+    returns: dict[tuple[int, ...], float] = {}
 
     def bound(way: tuple[int, ...], parents_visits: int) -> float:
-        if way not in gains:
+        if way not in returns:
             return math.inf
-        doubt = math.sqrt(math.log(parents_visits) / visits[way])
-        return gains[way] / visits[way] + _EXPLORATION * doubt
+        exploration = math.sqrt(math.log(parents_visits) / visits[way])
+        return returns[way] / visits[way] + _EXPLORATION * exploration
 
     for _ in range(playouts):
         state, is_in_tree = root, True
@@ -56,12 +56,12 @@ def _mcts(rules: Rules, root: Any, playouts: int, rng: np.random.Generator) -> i
                 total = 1 + sum(visits.get((*way, move), 0) for move in moves)
                 moves.sort(key=lambda move: -bound((*way, move), total))
                 path.append(((*way, moves[0]), rules.player(state)))
-                is_in_tree = path[-1][0] in gains
+                is_in_tree = path[-1][0] in returns
             state, steps = rules.step(state, moves[0], rng)
             way += tuple(steps)
         for way, player in path:
             visits[way] = visits.get(way, 0) + 1
-            gains[way] = gains.get(way, 0.0) + (-outcome if player else outcome)
+            returns[way] = returns.get(way, 0.0) + (-outcome if player else outcome)
     return max(rules.legal_moves(root), key=lambda move: visits.get((move,), 0))
 
 
@@ -82,7 +82,7 @@ class _Solver:
         return [move for move, value in zip(moves, values, strict=True) if value == max(values)]
 
     def _value(self, state: Any) -> float:
-        """For player 0."""
+        """The state's value for player 0, under perfect play."""
         rules = self._rules
         if (outcome := rules.outcome(state)) is not None:
             return outcome

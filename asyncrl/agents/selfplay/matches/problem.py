@@ -46,9 +46,10 @@ class Problem(Match):
     async def searched(
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
-        """A search tries to beat the key's greedy solution, and the better one is kept.
+        """Search for a solution that beats the greedy one, and return the better of the two.
 
-        Not where chance moves, since to pick the luckier of two games would be hindsight.
+        In a game with chance it returns the searched solution, since the better may only be the
+        luckier.
         """
         found = await self._beat(model, start, greedy, rng)
         return found if self.rules.has_chance or found.score > greedy.score else greedy
@@ -57,7 +58,7 @@ class Problem(Match):
     async def _beat(
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
-        """With `eval_simulations` for each move, and no noise."""
+        """Search for a better solution, with `eval_simulations` for each move and no noise."""
 
     def figures_of(
         self, start: Any, greedy: Solution, searched: Solution | None = None

@@ -10,11 +10,12 @@ from asyncrl.agents.selfplay.games.contract import LONGEST_GAME, Policy, Rules
 
 
 class Rival:
-    """Where the opponent stands.
+    """One state of the opponent in a duel.
 
-    Nothing that the searcher does changes that. So each of its replies is worked out once, when a
-    search first needs it, and serves every branch of every search of the game. Where chance
-    moves, that is one draw of the opponent's luck, which the real game must not share.
+    The searcher's moves cannot change the opponent's state. So each reply is computed once, when a
+    search first needs it, and serves every branch of every search in the game. In a game with
+    chance, the cached states have one sample of the opponent's luck, which the real game must not
+    reuse.
     """
 
     def __init__(
@@ -25,14 +26,17 @@ class Rival:
         rng: np.random.Generator,
         earlier: "Rival | None" = None,
     ) -> None:
-        self._rules, self._policy, self._state, self._rng = rules, policy, state, rng
+        self._rules = rules
+        self._policy = policy
+        self._state = state
+        self._rng = rng
         self._moves: int = earlier._moves + 1 if earlier else 0
         self._chances: Policy | None = None
         self._after: dict[int, Rival] = {}
         self.score = rules.outcome(state)
-        """None until it has finished."""
+        """The opponent's final score, or None until it has finished."""
         self.observation: Any
-        """Once it has finished, as it stood before its last move."""
+        """The opponent's observation. Once it has finished, the one before its last move."""
         if self.score is not None:
             self.observation = earlier.observation if earlier else None
         else:  # A copy, since a game may give the same buffer for each observation.
@@ -41,7 +45,7 @@ class Rival:
             raise rules.endless(state)
 
     async def chances(self) -> Policy:
-        """Of each of its replies, by its policy."""
+        """The probability of each of the opponent's replies, by its policy."""
         if self._chances is None:
             logits, _ = await self._policy(self.observation)
             legal = self._rules.legal_moves(self._state)
@@ -60,17 +64,17 @@ class Rival:
         return self._after[move]
 
     async def replied(self) -> "Rival":
-        """After its greedy reply. One that has finished stays as it is."""
+        """The opponent after its greedy reply. If it has finished, it stays as it is."""
         return self if self.score is not None else self.after(await self.greedy_reply())
 
     async def really_replied(self) -> "Rival":
-        """As `replied`, with other luck than any search has seen."""
+        """Like `replied`, but chance is sampled afresh, so that no search has seen the outcome."""
         if self._rules.has_chance:
             self._after.clear()
         return await self.replied()
 
     async def final_score(self) -> float:
-        """If it goes on greedily."""
+        """The opponent's final score, if it plays on greedily."""
         rival = self
         while rival.score is None:
             rival = await rival.replied()

@@ -1,8 +1,8 @@
 """The value head of a duel, which sees both players' states.
 
-It is antisymmetric: with the players swapped, a win is as likely as a loss was. So it cannot learn
-that the side which searches wins whatever it does, and each game teaches it both a win and a loss.
-It also guesses each side's final score, which is a finer target than the result of ±1.
+The head is antisymmetric: with the players swapped, a win is as likely as a loss was. So it cannot
+learn that the searching side always wins, and each game teaches it both a win and a loss. It also
+estimates each side's final score, which is a finer target than the result of ±1.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 _FIRST_SHARPNESS = 1.5  # a logarithm
 
 
-class Judgement(NamedTuple):
+class Prediction(NamedTuple):
     logits: Tensor
     odds: Tensor
     """The logarithm of the odds that the first of the two states wins."""
@@ -26,9 +26,10 @@ class DuelNetwork(nn.Module):
     spread: Tensor
 
     def __init__(self, network: nn.Module, features: int, width: int, scores: Tensor) -> None:
-        """`network` gives logits, and so many features. `scores` are those of random games.
+        """`network` gives logits and `features` features. `scores` are those of random games.
 
-        If `network.guesses_score`, its first feature is the guess, in the game's own units.
+        If `network.guesses_score`, its first feature is an estimate of the score, in the game's own
+        units.
         """
         super().__init__()
         self.network = network
@@ -43,14 +44,14 @@ class DuelNetwork(nn.Module):
         )
 
     def forward(self, own: Any, other: Any, is_first: Tensor) -> tuple[Tensor, Tensor]:
-        logits, odds, _ = self.judge(own, other, is_first)
+        logits, odds, _ = self.predict(own, other, is_first)
         return logits, (odds / 2).tanh()
 
     def alone(self, own: Any) -> tuple[Tensor, Tensor]:
         """The logits and the features, for which no opponent is needed."""
         return self.network(own)
 
-    def judge(self, own: Any, other: Any, is_first: Tensor) -> Judgement:
+    def predict(self, own: Any, other: Any, is_first: Tensor) -> Prediction:
         logits, sides = self._read_both(own, other)
         if self.score is None:
             scores = self.standardised(sides[:, :, 0])
@@ -61,7 +62,7 @@ class DuelNetwork(nn.Module):
         rest = self.rest(torch.cat([sides, sides - sides.flip(1), begins], 2))[:, :, 0]
         sharpness = (_FIRST_SHARPNESS - self.doubt(sides).sum((1, 2))).clamp(max=5).exp()
         merits = sharpness[:, None] * scores + rest
-        return Judgement(logits, merits[:, 0] - merits[:, 1], scores)
+        return Prediction(logits, merits[:, 0] - merits[:, 1], scores)
 
     def _read_both(self, own: Any, other: Any) -> tuple[Tensor, Tensor]:
         """The logits of `own`, and the features as (rows, 2, features)."""

@@ -1,4 +1,4 @@
-"""The network for job shops: each operation hears from those of its job and of its machine."""
+"""The network for job shops. Each operation gets messages from those of its job and machine."""
 
 import torch
 from torch import Tensor, nn
@@ -70,5 +70,5 @@ class _Block(nn.Module):
 
 
 def _mean_over(tokens: Tensor, is_left: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """An observation always has an operation left."""
+    """The mean over the operations that are left. An observation always has at least one."""
     return (tokens * is_left).sum(axes, keepdim=True) / is_left.sum(axes, keepdim=True)

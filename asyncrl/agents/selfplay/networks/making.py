@@ -27,13 +27,13 @@ class Made(NamedTuple):
     users_collate: Callable[[list[Any]], Any] | None = None
 
     def collate(self, calls: Sequence[Inputs]) -> Inputs:
-        """A call has an observation, and in a duel the opponent's too, and then a flag."""
+        """A call has one observation. In a duel it also has the opponent's, and who is first."""
         columns, batch = list(zip(*calls, strict=True)), self.users_collate or np.stack
         return *(batch(list(column)) for column in columns[:2]), *map(np.array, columns[2:])
 
 
 def network_for(settings: Settings) -> Made:
-    """It also checks a game of the user's, since what that may observe depends on the network."""
+    """Make the network. This also checks a user's game, whose rules depend on the network."""
     rules, width, layers = rules_of(settings), settings.width, settings.layers
     if settings.has_length_to_beat:
         return Made(TourValue(width, layers))
@@ -62,7 +62,7 @@ def _built_in(rules: Rules, settings: Settings) -> nn.Module:
 
 
 def _try_out(made: Made, rules: Rules) -> int:
-    """The number of its features, or 0 for two players."""
+    """Try the network. Returns its number of features, or 0 for a game of two players."""
     features = 0
     for rows in TRIAL_ROWS:
         result = _run(made, _examples(rules, rows))
@@ -100,7 +100,7 @@ def _random_scores(rules: Rules) -> Tensor:
 
 
 def _examples(rules: Rules, count: int) -> list[Inputs]:
-    """From the first moves of random games, and copied as a call would be."""
+    """Inputs from the first moves of random games, copied as a call would copy them."""
     rng = np.random.default_rng(0)
     examples: list[Inputs] = []
     state = rules.start(rng)
