@@ -36,7 +36,8 @@ def one_entry(text: str) -> str:
 def _render(_logger: object, _level: str, fields: MutableMapping[str, Any]) -> Any:
     """The line as text, and its fields as the record's attribute `fields`."""
     extra = {"fields": dict(fields)}
-    event, trace = fields.pop("event"), fields.pop("exception", None)
+    event = fields.pop("event")
+    trace = fields.pop("exception", None)
     pairs = {**fields.pop("figures", {}), **fields}  # Users name their figures, "event" included.
     shown = (f"{n if n.isidentifier() else repr(n)}={value!r}" for n, value in pairs.items())
     line = one_line(" ".join([event, *shown]))

@@ -173,6 +173,8 @@ class Tally:
             metrics=metrics,
             role=role,
         )
-        self.steps, self.returns, self.env_errors = 0, [], 0
+        self.steps = 0
+        self.returns = []
+        self.env_errors = 0
         self.blocked_seconds = self.awaited_seconds = 0.0
         return report

@@ -164,7 +164,8 @@ _ENCODED = ".msgpack"
 
 def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
     """Write a state dict, whole or not at all. The folder is made if it is missing."""
-    path, checked = Path(path), as_weights(snapshot(dict(weights)))
+    path = Path(path)
+    checked = as_weights(snapshot(dict(weights)))
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(exist_ok=True)

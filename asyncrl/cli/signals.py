@@ -56,7 +56,8 @@ def run_stoppably(command: Callable[[Stop], Awaitable[Any]], serial: bool = Fals
 
 def _explain_unless_heard(number: int, heard: threading.Event) -> None:
     """Explain a signal that the loop has not handled. A hung call can block the loop's handler."""
-    for_the_loop, thread = signal.getsignal(number), threading.get_ident()
+    for_the_loop = signal.getsignal(number)
+    thread = threading.get_ident()
 
     def explain() -> None:
         if not heard.wait(_UNHEARD_SECONDS):

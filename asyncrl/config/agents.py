@@ -76,7 +76,8 @@ def load_agent(name: str, import_paths: Iterable[str] = ()) -> Agent:
     if missing := [part for part in needed if not callable(getattr(module, part, None))]:
         raise ConfigError(f"the agent {name!r} defines no {' and no '.join(missing)}")
     roles = {"play": together or module.play, **getattr(module, "roles", {})}
-    learn, evaluate = getattr(module, "learn", None), getattr(module, "evaluate", None)
+    learn = getattr(module, "learn", None)
+    evaluate = getattr(module, "evaluate", None)
     for part, function in (roles | {"learn": learn, "evaluate": evaluate}).items():
         if function is not None and not inspect.iscoroutinefunction(function):
             raise ConfigError(f"{part} of the agent {name!r} must be an `async def`")

@@ -227,7 +227,8 @@ def _override(table: dict[str, Any], overrides: Mapping[str, Any]) -> None:
 
 def _resolve_imports(table: dict[str, Any], folders: list[Path]) -> None:
     """Record where the user's code is, so that the run's own config works from any folder."""
-    agent, given = table.get("agent"), table.get("import_paths", [])
+    agent = table.get("agent")
+    given = table.get("import_paths", [])
     if not imports_of(table) or not isinstance(given, list):
         return
     if given:

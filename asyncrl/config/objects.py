@@ -149,7 +149,8 @@ def _resolve_hints(settings: Any) -> None:
 
 def _name_of(value: Any) -> str:
     """The name under which the value can be imported, if there is one."""
-    module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+    module = getattr(value, "__module__", "")
+    name = getattr(value, "__name__", "")
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
         return f"{module}:{name}"
     return _NAMELESS + (name or type(value).__name__)

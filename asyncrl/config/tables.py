@@ -87,7 +87,8 @@ def changed_keys(instance: Any, key: str) -> Iterator[str]:
         fields = _keys_of(value) if dataclasses.is_dataclass(value) else {}
         if name not in fields:
             raise ConfigError(f"unknown key {key!r}; {suggest(name, fields)}")
-        field, value = fields[name], getattr(value, name)
+        field = fields[name]
+        value = getattr(value, name)
     if dataclasses.is_dataclass(value):
         for inner in _keys_of(value):
             yield from changed_keys(instance, f"{key}.{inner}")

@@ -59,7 +59,8 @@ class Kept:
             return
         from asyncrl.models.torch.state import load_weights  # A learner need not use torch.
 
-        own, names = self._value.state_dict(), (self._name, self._name.rpartition("/")[2])
+        own = self._value.state_dict()
+        names = (self._name, self._name.rpartition("/")[2])
         for offer in sorted(offers, key=lambda offer: offer not in names):
             weights = renamed_to_fit(own, offers[offer])
             if not misfits(own, weights):

@@ -86,7 +86,8 @@ class Panel:
         if not self._curve:
             return ""
         steps, returns = np.array(self._curve).T
-        low, high = returns.min(), returns.max()
+        low = returns.min()
+        high = returns.max()
         words = f"  {low:.4g} to {high:.4g}"
         if self._stop.mean_return is not None:
             words += f", goal {self._stop.mean_return:g}"

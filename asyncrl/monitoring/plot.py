@@ -94,7 +94,8 @@ def band_of(curves: list[Array]) -> Band:
 
     An ended curve keeps its last value.
     """
-    start, end = max(curve[0, 0] for curve in curves), max(curve[-1, 0] for curve in curves)
+    start = max(curve[0, 0] for curve in curves)
+    end = max(curve[-1, 0] for curve in curves)
     x = np.linspace(start, end, min(max(map(len, curves)), _MOST_POINTS))
     values = np.array([np.interp(x, *curve.T) for curve in curves])
     return Band(x, np.median(values, 0), values.min(0), values.max(0))

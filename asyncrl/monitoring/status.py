@@ -68,7 +68,8 @@ def compare(before: Reading, after: Reading) -> Status:
 
 
 def _observe(before: Reading, after: Reading, keys: dict[str, KeyRates]) -> Observed:
-    earlier, later = _load(before), _load(after)
+    earlier = _load(before)
+    later = _load(after)
     loop_seconds = after.loop_seconds - before.loop_seconds
     task_seconds = later.server_tasks - earlier.server_tasks
     seen = Observed(

@@ -152,7 +152,8 @@ def _package_of(frame: FrameType) -> str:
 @contextlib.asynccontextmanager
 async def watching_loop(seconds: float) -> AsyncIterator[None]:
     """Log where this loop is, if one call blocks it for that long."""
-    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+    loop = asyncio.get_running_loop()
+    thread = threading.get_ident()
     ended = threading.Event()
 
     def watch() -> None:

@@ -28,7 +28,9 @@ class EventsFile:
         """
 
     def write(self, figures: Line) -> None:
-        kinds, now, step = self._kinds, time.time(), figures["env_steps"]
+        kinds = self._kinds
+        now = time.time()
+        step = figures["env_steps"]
         events = [kinds.Event(wall_time=now, step=step)]
         for name, value in figures.items():
             if isinstance(value, int | float):

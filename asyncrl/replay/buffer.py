@@ -190,10 +190,10 @@ class Replay:
         return max(1, needed)
 
     def state_dict(self, *, as_bytes: bool = False) -> dict[str, Any]:
-        """The whole replay as a nest, oldest first. Its `batches` are views, which later adds
-        change.
+        """The whole replay as a nest. Its `batches` are views, which later adds change.
 
-        With `as_bytes`, the `packed` items are the buffer's own bytes, and not an array each.
+        The oldest items come first. With `as_bytes`, the `packed` items are the buffer's own bytes,
+        and not an array each.
         """
         first = self.storage.first
         priorities = np.empty(len(self))

@@ -48,7 +48,9 @@ def in_order_of(layout: Layout, nest: Nest) -> Nest:
     """`nest` with the keys of its dicts in the layout's order, wherever they are the same keys."""
     if not isinstance(layout, Container):
         return nest
-    kind, children, keys = layout.kind, layout.children, layout.keys
+    kind = layout.kind
+    children = layout.children
+    keys = layout.keys
     nest = plain(nest)
     # A plain tuple fits a named one, since a checkpoint of format 1 may have no names.
     are_tuples = isinstance(nest, tuple) and issubclass(kind, tuple)

@@ -240,8 +240,7 @@ class Storage:
             self._released = self.first
 
     def _rows(self, positions: list[int]) -> list[Nest]:
-        """Decode the drawn items one by one, and check their total size, which is unknown before.
-        """
+        """Decode the drawn items. Their size is known only now, so it is checked as they come."""
         most = _ITEM_BYTES + _COPIES * _MOST_GROWTH * self.largest_packed
         is_safe = self._columns is None and most * len(positions) <= self._room
         must_measure = not is_safe and self._room < math.inf

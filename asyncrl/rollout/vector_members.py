@@ -41,7 +41,8 @@ class _Member:
         if type(reward) not in NUMBERS:
             reward = one_reward(reward)
         if terminated or truncated:  # With same-step autoreset, a reset may overwrite them.
-            observation, info = copy.deepcopy(observation), _copied(info)
+            observation = copy.deepcopy(observation)
+            info = _copied(info)
         return self._fitted(observation), reward, bool(terminated), bool(truncated), info
 
     def _fitted(self, observation: Any) -> Any:

@@ -27,7 +27,8 @@ def default_threads(config: Config) -> int:
 
 def plan_cores(config: Config) -> tuple[list[int], list[int]]:
     """The learner's cores and all the others. Both are empty unless `learner.own_cores` applies."""
-    allowed, threads = _allowed(), config.learner.threads or default_threads(config)
+    allowed = _allowed()
+    threads = config.learner.threads or default_threads(config)
     # Under a CPU limit, other containers share these cores, and the kernel places threads better.
     if not config.learner.own_cores or threads >= len(allowed) or usable_cores() < len(allowed):
         return [], []

@@ -60,7 +60,8 @@ async def play_episode(
     Its normalising wrappers take their statistics from one of the `training` actors.
     """
     evaluate = load_agent(config.agent, config.import_paths).evaluate or _evaluate_greedily
-    config, tally = copy.copy(config), Tally()
+    config = copy.copy(config)
+    tally = Tally()
     config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)
     await lend_statistics(map(environment_of, training), environment_of(actor))
@@ -121,7 +122,8 @@ async def time_limit(config: Config, number: int) -> AsyncIterator[None]:
 async def evaluate(
     client: Client, config: Config, versions: Mapping[str, int], episodes: int
 ) -> Evaluation:
-    numbers, results = iter(range(episodes)), {}
+    numbers = iter(range(episodes))
+    results = {}
 
     async def play_some() -> None:
         for number in numbers:

@@ -69,7 +69,8 @@ class Forest:
         """End the search. The arguments have a row for each root that is `playing`."""
         self._states.release()
         roots = slice(self.rows)
-        action, policy = np.full(self.rows, -1), np.zeros((self.rows, self.actions), np.float32)
+        action = np.full(self.rows, -1)
+        policy = np.zeros((self.rows, self.actions), np.float32)
         action[self.playing], policy[self.playing] = actions, policies
         visits = self.visits[roots].astype(np.int64)
         q = np.where(visits, self.q[roots], np.nan)
@@ -103,7 +104,9 @@ class Forest:
         for rows, places, chosen in reversed(levels):
             children = self._children[places, chosen]
             flips = self._signs[children] * self._signs[places]
-            values[rows] = returns = self._rewards[children] + self._discount * (flips * values[rows])
+            values[rows] = returns = self._rewards[children] + self._discount * (
+                flips * values[rows]
+            )
             self.visits[places, chosen] = visits = self.visits[places, chosen] + 1
             self.q[places, chosen] += (returns - self.q[places, chosen]) / visits
             seen = self._signs[places] * self.q[places, chosen]

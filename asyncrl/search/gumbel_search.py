@@ -67,8 +67,7 @@ class _Rule:
         self._rescale = rescale
 
     def completion(self, branch: Branch) -> tuple[float, float, float, float]:
-        """Returns σ's factor, the q of unvisited moves, the highest q, and the visited moves'
-        weight.
+        """σ's factor, the q of unvisited moves, the highest q, and the visited moves' weight.
 
         The q of unvisited moves is a mix of the node's value and the visited moves' mean q,
         weighted by their priors.

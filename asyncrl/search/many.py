@@ -85,7 +85,9 @@ def gumbel_many(
 
     def sigma(places: Array) -> Array:
         """σ of the completed q, less that of the highest q."""
-        visits, q, total = forest.visits[places], forest.q[places], forest.totals[places]
+        visits = forest.visits[places]
+        q = forest.q[places]
+        total = forest.totals[places]
         weights = _weights_of(forest.logits[places]) * (visits > 0)
         mean = (weights * q).sum(1) / np.where(total, weights.sum(1), 1)
         mixed = (forest.values[places] + total * mean) / (1 + total)

@@ -46,7 +46,8 @@ async def puct(
     once, which speeds a lone search up.
     """
     check_puct(simulations, scaling)
-    by_siblings, reaches = scaling == "siblings", _reaches(c1, c2)
+    by_siblings = scaling == "siblings"
+    reaches = _reaches(c1, c2)
 
     def select(branch: Branch) -> Branch:
         untried_q = (branch.value + branch.returns) / (1 + branch.total)

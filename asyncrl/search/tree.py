@@ -131,7 +131,8 @@ class Tree:
     def statistics(self) -> tuple[Array, Array]:
         """The visits and the q of each of the root's actions."""
         count = len(self.root.untried)
-        visits, q = np.zeros(count, np.int64), np.empty(count)
+        visits = np.zeros(count, np.int64)
+        q = np.empty(count)
         q.fill(np.nan)
         for child in self.root.children:
             if child.visits:
@@ -189,7 +190,9 @@ class Tree:
 
     def _back_up(self, path: list[Branch]) -> None:
         child = path.pop()
-        value, lowest, highest = child.value, self.lowest, self.highest
+        value = child.value
+        lowest = self.lowest
+        highest = self.highest
         for branch in reversed(path):
             value = child.reward + child.factor * value
             child.visits = visits = child.visits + 1

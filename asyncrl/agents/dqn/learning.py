@@ -24,7 +24,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     counters = {"updates": 0}
     await learner.keep(network=network, target=target, optimizer=optimizer, counters=counters)
     reset_settings(optimizer)
-    policy, replay = client.model("policy"), client.replay("steps")
+    policy = client.model("policy")
+    replay = client.replay("steps")
     await policy.publish(network.state_dict())
     await client.store.set("learning", True)
 
@@ -73,7 +74,8 @@ def loss_of(
 
     The network picks a legal action at the horizon, and the target network values it.
     """
-    steps, rows = _stacked(sample.items, network), np.arange(len(sample.ids))
+    steps = _stacked(sample.items, network)
+    rows = np.arange(len(sample.ids))
     assert sample.mask is not None
     sums, horizons, factors = n_step(steps["reward"], steps["alive"], sample.mask, gamma)
     now, later = (

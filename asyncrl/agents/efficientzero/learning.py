@@ -39,7 +39,8 @@ class Consistency(nn.Module):
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
     settings: Settings = config.settings
-    network, device = Network(config), learner.device
+    network = Network(config)
+    device = learner.device
     consistency = Consistency(network.trunk.size, settings.projection_width)
     trained = nn.ModuleList([network, consistency]).to(device)
     optimizer: torch.optim.Optimizer = adam(trained, settings.learning_rate, settings.weight_decay)
@@ -88,14 +89,18 @@ def losses_of(
     network: Network, consistency: Consistency, batch: dict[str, Tensor], settings: Settings
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each loss, by the name of its weight, and each window's priority |v − z|."""
-    rows, frames = len(batch["ids"]), batch["frames"]
+    rows = len(batch["ids"])
+    frames = batch["frames"]
 
     def observe(step: int) -> Tensor:
         stack = frames[:, step : step + settings.frames]
         return network.represent(_augment(stack, settings.shift) if settings.shift else stack)
 
-    hidden, memory = observe(0), None
-    states, summaries, prefixes = [], [network.trunk.summarise(hidden)], []
+    hidden = observe(0)
+    memory = None
+    states = []
+    summaries = [network.trunk.summarise(hidden)]
+    prefixes = []
     for step in range(settings.unroll):
         hidden = network.trunk.advance(hidden, batch["actions"][:, step])
         states.append(hidden)
@@ -106,8 +111,10 @@ def losses_of(
         hidden = (hidden + hidden.detach()) / 2  # Halves the gradient, as in MuZero.
     with torch.no_grad():
         real = torch.cat([observe(step + 1) for step in range(settings.unroll)])
-    summary, known = torch.stack(summaries, 1), batch["known"]
-    values, support = network.value(summary), settings.support
+    summary = torch.stack(summaries, 1)
+    known = batch["known"]
+    values = network.value(summary)
+    support = settings.support
     parts = {
         "policy": _cross_entropy(network.policy(summary), batch["policies"]),
         "value": known * _cross_entropy(values, two_hot(batch["values"], support)),

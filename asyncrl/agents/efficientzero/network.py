@@ -76,7 +76,8 @@ def number_of(logits: Tensor) -> Tensor:
     support = logits.shape[-1] // 2
     atoms = torch.arange(-support, support + 1, device=logits.device)
     squashed = (logits.float().softmax(-1) * atoms).sum(-1)
-    size, rise = squashed.abs(), 1 + 2 * _SLOPE
+    size = squashed.abs()
+    rise = 1 + 2 * _SLOPE
     root = 2 * size / (rise + (rise**2 + 4 * _SLOPE * size).sqrt())  # √(|x| + 1) − 1
     return squashed.sign() * root * (root + 2)
 
@@ -105,8 +106,10 @@ class ImageTrunk(nn.Module):
             layers = [_conv(channels, half, 2), nn.ReLU(), _Residual(half)]
             layers += [_conv(half, width, 2), nn.ReLU(), _Residual(width)]
             layers += [nn.AvgPool2d(3, 2, 1), _Residual(width), nn.AvgPool2d(3, 2, 1)]
-            rows, columns = -(-rows // 16), -(-columns // 16)
-        self.size, self._actions = width * rows * columns, actions
+            rows = -(-rows // 16)
+            columns = -(-columns // 16)
+        self.size = width * rows * columns
+        self._actions = actions
         self.represent = nn.Sequential(*layers, _Residual(width))
         self.change, self.refine = _conv(width + 1, width), _Residual(width)
         self.summarise = nn.Sequential(

@@ -49,8 +49,10 @@ class Planner(Network):
         The masks say which steps need a value, and which a search. The others get zeros. A frame is
         sent once, and is stacked here with those before it.
         """
-        settings, rng = self._settings, np.random.default_rng(seeds.tolist())
-        wants_value, wants_search = valued.cpu().numpy(), searched.cpu().numpy()
+        settings = self._settings
+        rng = np.random.default_rng(seeds.tolist())
+        wants_value = valued.cpu().numpy()
+        wants_search = searched.cpu().numpy()
         values = np.zeros(wants_value.shape, np.float32)
         policies = np.zeros((*values.shape, self.actions), np.float32)
         for wanted in wants_search, wants_value & ~wants_search:
@@ -75,7 +77,8 @@ class Planner(Network):
         temperature: float = 1.0,
     ) -> search.Result:
         """Search from the hidden states, logits and values that `initial` gave."""
-        settings, rows = self._settings, len(hidden)
+        settings = self._settings
+        rows = len(hidden)
         memory = values.new_zeros((rows, 2, settings.lstm_width))
         state = hidden, memory, values.new_zeros(rows), values.new_zeros(rows)
         return search.puct_many(

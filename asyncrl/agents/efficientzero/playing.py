@@ -69,14 +69,16 @@ async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Ac
         steps.append(step)
         if last or len(steps) > first + settings.segment + after:
             stop = len(steps) - 1 if last else first + settings.segment
-            updates, highest = await client.store.get("updates"), None
+            updates = await client.store.get("updates")
+            highest = None
             if settings.first_priority == "highest":
                 highest = await client.store.get("highest_priority")
             await client.replay("steps").add_episode(
                 *segment(steps, first, stop, updates, settings, highest)
             )
             kept = len(steps) if last else max(0, stop - before)
-            steps, first = steps[kept:], max(0, stop - kept)
+            steps = steps[kept:]
+            first = max(0, stop - kept)
 
 
 async def play_has_ended(client: asyncrl.Client, settings: Settings) -> bool:
@@ -148,11 +150,13 @@ async def _moves(
 
     The episode is cut when `temperatures` ends.
     """
-    env, searching = actor.env, client.model("policy").method("play")
+    env = actor.env
+    searching = client.model("policy").method("play")
     conventions = await servers_conventions(client)
     observation, info = await env.reset()
     frames = Frames(env.observation_space, env.action_space, conventions.channel_axis)
-    frame, rewards = frames(observation), []
+    frame = frames(observation)
+    rewards = []
     stack = np.zeros((settings.frames, *frame.shape), frame.dtype)
     step = None
     """The game's latest step."""
@@ -171,7 +175,8 @@ async def _moves(
         dead = terminated or (settings.life_ends_game and info.get("lives", 0) < lives)
         if truncated or dead:
             yield step.end_on(frame, alive=not dead), True, 0.0
-            stack, step = np.zeros_like(stack), None
+            stack = np.zeros_like(stack)
+            step = None
         if terminated or truncated:
             return
     if step:

@@ -33,7 +33,8 @@ async def make_batch(
     Steps past a game's end have no reward, and steps past a cut no target.
     """
     assert sample.mask is not None
-    before, count = settings.frames - 1, settings.unroll + 1
+    before = settings.frames - 1
+    count = settings.unroll + 1
     frames, present = sample.items["frame"], sample.mask[:, before:]
     steps = {name: column[:, before:] for name, column in sample.items.items()}
     acted = present[:, 1 : count + 1]

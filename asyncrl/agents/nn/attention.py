@@ -21,7 +21,8 @@ class SetEncoder(nn.Module):
 
     def forward(self, members: Tensor, present: Tensor, distances: Tensor | None = None) -> Tensor:
         """Given `distances`, each head favours nearby points by a different amount."""
-        tokens, mask = self.embed(members), present[:, None, None, :]
+        tokens = self.embed(members)
+        mask = present[:, None, None, :]
         if distances is not None:
             slopes = torch.arange(_HEADS, device=distances.device)[:, None, None] ** 2 * _SLOPE
             mask = (torch.where(mask, 0, -math.inf) - slopes * distances[:, None]).to(tokens.dtype)

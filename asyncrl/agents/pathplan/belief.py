@@ -13,7 +13,8 @@ NOISE = 1e-4  # a variance; it also keeps a second measurement of one place well
 
 def kernel(points: Floats, point: Floats) -> Floats:
     """Matérn 3/2. With a `point` of (n, 1, 2), it has a row for each."""
-    across, up = points[:, 0] - point[..., 0], points[:, 1] - point[..., 1]
+    across = points[:, 0] - point[..., 0]
+    up = points[:, 1] - point[..., 1]
     reach = np.sqrt(across * across + up * up) * (math.sqrt(3) / LENGTH_SCALE)
     return (1 + reach) * np.exp(-reach)
 

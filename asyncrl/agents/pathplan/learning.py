@@ -18,7 +18,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     settings: Settings = config.settings
     network = Network(settings).to(learner.device)
     optimizer = adam(network, settings.learning_rate)
-    rng, counters = np.random.default_rng(config.seed), {"episodes": 0}
+    rng = np.random.default_rng(config.seed)
+    counters = {"episodes": 0}
     await learner.keep(network=network, optimizer=optimizer, rng=rng, counters=counters)
     reset_settings(optimizer)
 
@@ -31,7 +32,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     playing = hand_out()
     try:
         while True:
-            episodes, playing = await playing, hand_out()
+            episodes = await playing
+            playing = hand_out()
             if settings.anneal:
                 anneal(optimizer, learner.env_steps, config)
             # In a thread, so that this loop can hand the next episodes out in the meantime.
@@ -73,7 +75,8 @@ def update(
         for rows in order.tensor_split(max(1, count // settings.minibatch_size)):
             log_p, values, _ = network(*(column[rows] for column in batch["inputs"]))
             chosen = log_p.gather(1, batch["actions"][rows, None]).squeeze(1)
-            log_ratio, gains = chosen - batch["log_probabilities"][rows], batch["advantages"][rows]
+            log_ratio = chosen - batch["log_probabilities"][rows]
+            gains = batch["advantages"][rows]
             policy_loss = clipped_loss(log_ratio, gains, settings.clip)
             value_loss = (values - batch["returns"][rows]).square().mean()
             entropy = -(log_p.exp() * log_p).sum(1).mean()

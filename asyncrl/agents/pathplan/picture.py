@@ -11,7 +11,8 @@ from asyncrl.agents.pathplan.world import Walk, World
 
 def draw(world: World, walk: Walk) -> bytes:
     """A PNG of the path over the field, the belief's mean and its deviation."""
-    count, side = len(world.nodes), math.isqrt(len(world.grid))
+    count = len(world.nodes)
+    side = math.isqrt(len(world.grid))
     panels = {
         "Field": world.field(world.grid),
         "Mean": walk.belief.mean[count:],

@@ -52,8 +52,11 @@ async def follow_policy(
     model: asyncrl.ModelHandle, world: World, settings: Settings, rng: np.random.Generator | None
 ) -> tuple[Walk, list[tuple[Any, ...]]]:
     """Without `rng`, moves are greedy."""
-    walk, view, steps = world.start, view_of(world, settings), []
-    memory, trace = np.zeros((2, settings.width), np.float32), world.trace(walk)
+    walk = world.start
+    view = view_of(world, settings)
+    steps = []
+    memory = np.zeros((2, settings.width), np.float32)
+    trace = world.trace(walk)
     while len(moves := world.moves(walk)):
         sight = view.look(walk, moves)
         inputs = sight.features, sight.at, sight.allowed, memory
@@ -61,14 +64,16 @@ async def follow_policy(
         noise = 0 if rng is None else rng.gumbel(size=len(sight.nodes))
         action = int((log_probabilities + noise).argmax())
         walk = world.move(walk, int(sight.nodes[action]))
-        before, trace = trace, world.trace(walk)
+        before = trace
+        trace = world.trace(walk)
         reward = world.reward(walk, before, trace)
         steps.append((*inputs, action, log_probabilities[action], value, reward))
     return walk, steps
 
 
 def _metrics(world: World, walk: Walk) -> dict[str, float]:
-    truth, mean = world.field(world.grid), walk.belief.mean[len(world.nodes) :]
+    truth = world.field(world.grid)
+    mean = walk.belief.mean[len(world.nodes) :]
     errors = (truth - mean)[world.interest(walk)[len(world.nodes) :]]
     return {
         "trace": world.trace(walk),

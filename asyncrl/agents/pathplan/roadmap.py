@@ -50,7 +50,8 @@ class Roadmap:
     def _distances_to_goal(self) -> Floats:
         """Each node's shortest distance to the goal, by Bellman-Ford."""
         sources, targets = self.edges.nonzero()
-        lengths, distances = self.lengths[sources, targets], np.full(len(self.nodes), np.inf)
+        lengths = self.lengths[sources, targets]
+        distances = np.full(len(self.nodes), np.inf)
         distances[GOAL] = 0
         while True:
             shorter = distances.copy()

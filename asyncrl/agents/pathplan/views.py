@@ -38,7 +38,8 @@ class WholeView:
         self._positions = world.roadmap.positions(settings.eigenvectors)
 
     def look(self, walk: Walk, moves: NDArray[np.int64]) -> Sight:
-        at, nodes = walk.path[-1], np.arange(len(self._world.nodes))
+        at = walk.path[-1]
+        nodes = np.arange(len(self._world.nodes))
         basic = self._basic(walk, nodes, self._world.roadmap.distances[at])
         return Sight(nodes, self._features(nodes, basic), at, np.isin(nodes, moves))
 
@@ -77,7 +78,8 @@ class LocalView(WholeView):
         distances, previous = world.roadmap.lengths[at, nodes], walk.path[-2:][0]
         directions = (world.nodes[nodes] - world.nodes[at]) / (distances[:, None] + 1e-9)
         last_step = world.nodes[at] - world.nodes[previous]
-        mean, deviation = walk.belief.mean[nodes], np.sqrt(walk.belief.variance[nodes])
+        mean = walk.belief.mean[nodes]
+        deviation = np.sqrt(walk.belief.variance[nodes])
         interest = world.interest(walk)
         gains = walk.belief.gains(moves, interest)
         trace_per_point = walk.belief.variance @ interest / len(world.grid)

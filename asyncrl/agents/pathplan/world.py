@@ -77,11 +77,14 @@ class World:
 
     def move(self, walk: Walk, node: int) -> Walk:
         """Go along an edge, measuring after each `interval` of the way."""
-        at, belief, ahead = walk.path[-1], walk.belief, walk.until_measurement
+        at = walk.path[-1]
+        belief = walk.belief
+        ahead = walk.until_measurement
         length = self.roadmap.lengths[at, node]
         while ahead <= length:
             place = self.nodes[at] + (self.nodes[node] - self.nodes[at]) * (ahead / length)
-            belief, ahead = belief.measured(place, self.field(place).item()), ahead + self.interval
+            belief = belief.measured(place, self.field(place).item())
+            ahead = ahead + self.interval
         return Walk((*walk.path, node), walk.budget - length, ahead - length, belief)
 
     def interest(self, walk: Walk) -> NDArray[np.bool]:

@@ -59,7 +59,8 @@ class Batch(NamedTuple):
 
     def minibatches(self, size: int) -> Iterator[Part]:
         """One epoch, in a random order."""
-        device, steps = self.actions.device, len(self.actions)
+        device = self.actions.device
+        steps = len(self.actions)
         if self.stretches:
             order = torch.randperm(len(self.stretches.rows)).numpy()
             yield from self.stretches.parts(order, size, device)
@@ -102,7 +103,8 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
         settings.gae_lambda,
     )[0]
     returns = estimates + values
-    spread, unexplained = returns.var(), estimates.var()
+    spread = returns.var()
+    unexplained = estimates.var()
     normalised = (estimates - estimates.mean()) / (np.sqrt(unexplained) + 1e-8)
 
     arrays = unroll.masks, unroll.actions, unroll.log_probabilities, normalised, returns

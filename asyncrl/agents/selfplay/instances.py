@@ -24,7 +24,8 @@ async def evaluate_instances(
     instances = read_cities(path)
     sized = dataclasses.replace(settings, cities=instances.shape[1])
     problem = problem_of(rules_of(sized), sized)
-    model, rng = client.model(settings.evaluated), np.random.default_rng(config.seed)
+    model = client.model(settings.evaluated)
+    rng = np.random.default_rng(config.seed)
     room = asyncio.Semaphore(config.rollout.concurrency)
 
     async def solve(cities: Floats) -> tuple[dict[str, float], list[int]]:

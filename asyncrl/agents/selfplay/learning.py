@@ -26,7 +26,8 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     counters = {"training_steps": 0, "promotions": 0}
     await learner.keep(network=network, optimizer=optimizer, counters=counters)
     reset_settings(optimizer)
-    newcomer, replay = client.model("newcomer"), client.replay("positions")
+    newcomer = client.model("newcomer")
+    replay = client.replay("positions")
     await newcomer.publish(network.state_dict())
     await client.call(KEEP_CHAMPION)
     # No actor is held back until the replay has its `min_size`.
@@ -81,7 +82,8 @@ def losses_of(network: nn.Module, batch: Positions) -> dict[str, Tensor]:
 async def _hold_arena(client: asyncrl.Client, settings: Settings) -> asyncrl.Verdict:
     """Judge `newcomer` against `best`. Meanwhile the actors start no training games."""
     await client.store.set("mode", "evaluation")
-    seeds, margin = range(settings.arena_games), settings.arena_margin
+    seeds = range(settings.arena_games)
+    margin = settings.arena_margin
     verdict = await asyncrl.arena(client, "newcomer", "best", seeds, "arena", margin=margin)
     await client.store.set("mode", "training")
     await client.call(KEEP_CHAMPION)

@@ -9,7 +9,8 @@ from asyncrl.agents.selfplay.settings import RIVAL, Settings
 
 async def play(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
     settings: Settings = config.settings
-    match, newcomer = match_of(settings), client.model("newcomer")
+    match = match_of(settings)
+    newcomer = client.model("newcomer")
     async with asyncio.TaskGroup() as tasks:
         judging = tasks.create_task(asyncrl.work_arena(client, "arena", match.arena_game))
         if settings.games_ahead is not None:

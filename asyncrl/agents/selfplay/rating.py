@@ -31,7 +31,8 @@ async def rate_champions(
     last = checkpoint.versions["best"]
     versions = [*(version for version in paths if version < last), last]
     points = np.zeros((len(versions), len(versions)))
-    server, keys = asyncrl.Server(), ("one", "other")
+    server = asyncrl.Server()
+    keys = ("one", "other")
     bind_keys(server, config, keys)
     async with server, asyncrl.connect(server) as client:
         one, other = map(client.model, keys)
@@ -79,7 +80,8 @@ def ratings(points: NDArray[np.float64]) -> NDArray[np.float64]:
     Each pair that has met gets one more draw, so that winning every game gives a finite rating.
     """
     points = points + 0.5 * (points + points.T > 0)
-    games, strengths = points + points.T, np.zeros(len(points))
+    games = points + points.T
+    strengths = np.zeros(len(points))
     for _ in range(1000):  # Newton's method, in steps that cannot overshoot far
         chances = 1 / (1 + np.exp(strengths - strengths[:, None]))
         surplus = (points - games * chances).sum(1)

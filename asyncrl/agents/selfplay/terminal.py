@@ -20,8 +20,10 @@ class _Left(Exception):
 
 def play_with_person(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, seat: int) -> None:
     """Play one game, with the person as player `seat`. The server runs in its own thread."""
-    match, key = match_of(config.settings), config.settings.evaluated
-    rules, rng = match.rules, np.random.default_rng()
+    match = match_of(config.settings)
+    key = config.settings.evaluated
+    rules = match.rules
+    rng = np.random.default_rng()
     with asyncrl.serve_blocking(trained=checkpoint) as server:
         bind_keys(server, config, [key])
 

@@ -33,7 +33,8 @@ class Actions:
             narrow = _narrow_range(self.low, self.high)
             low, high = _explored_range(space, self.low, self.high) if scale_wide else narrow
             self.is_revised = not np.array_equal((low, high), narrow)
-            self.middle, self.reach = (high + low) / 2, (high - low) / 2
+            self.middle = (high + low) / 2
+            self.reach = (high - low) / 2
         elif not isinstance(space, spaces.MultiBinary):
             raise asyncrl.ConfigError(
                 f"ppo takes Discrete, MultiDiscrete, MultiBinary or Box actions, not {space}"

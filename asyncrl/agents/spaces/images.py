@@ -70,7 +70,8 @@ def rows_of(values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
 
 def _check_fits_bytes(image: NDArray[Any], box: spaces.Box) -> None:
     """Refuse frames that a wrapper has scaled while their space still says bytes."""
-    least, most = image.min(), image.max()
+    least = image.min()
+    most = image.max()
     is_scaled = most <= 1 and (image % 1).any()
     if is_scaled or least < 0 or most >= 256:
         raise asyncrl.ConfigError(

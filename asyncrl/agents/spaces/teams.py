@@ -79,5 +79,6 @@ def _check_names(policies: Policies, seats: Mapping[Any, Any]) -> None:
 async def evaluate(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
     """The evaluation of ppo and dqn: one greedy episode, with each team played by its key."""
     has_memory = bool((await servers_conventions(client)).state_size)
-    team_of, masks = keys_by_agent(config), config.settings.masks
+    team_of = keys_by_agent(config)
+    masks = config.settings.masks
     await asyncrl.play_greedily(client, actor, team_of=team_of, masks=masks, memory=has_memory)

@@ -108,7 +108,8 @@ def _interrupt(*_: object) -> None:
 
 def _watch(descriptor: int, seconds: float, grace_seconds: float, cause: str) -> None:
     """The watcher's loop, which runs until the parent has gone."""
-    parent, numbers = os.getppid(), _numbers_in(descriptor)
+    parent = os.getppid()
+    numbers = _numbers_in(descriptor)
     pause = seconds / _LOOKS
     looks = 0
     while not select.select([sys.stdin], [], [], pause)[0] and os.getppid() == parent:

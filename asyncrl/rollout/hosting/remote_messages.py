@@ -47,7 +47,8 @@ class Writer:
         first = body[0] if type(body) is tuple and body else None
         array = None
         if type(first) is np.ndarray and first.nbytes < _LARGE_BYTES and first.dtype.kind in "biuf":
-            array, body = (first.shape, first.dtype.str, first.tobytes()), body[1:]
+            array = (first.shape, first.dtype.str, first.tobytes())
+            body = body[1:]
         sizes = self._sizes = []
         data = pickle.dumps((head, body, array), 5, buffer_callback=self._stays_in_the_pickle)
         if sizes:
@@ -55,7 +56,8 @@ class Writer:
         return _HEADER.pack(len(data), len(sizes)) + data
 
     def _stays_in_the_pickle(self, buffer: pickle.PickleBuffer) -> bool:
-        data, start = buffer.raw(), sum(self._sizes)
+        data = buffer.raw()
+        start = sum(self._sizes)
         if self._memory is None or not _LARGE_BYTES <= len(data) <= len(self._memory) - start:
             return True
         self._memory[start : start + len(data)] = data

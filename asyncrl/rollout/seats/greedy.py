@@ -33,7 +33,8 @@ async def play_greedily(
         return client.model(key).method("greedy")
 
     async def choose(ready: Ready, row: int) -> Any:
-        greedy, observation = greedy_of(ready.team), ready.observations[row]
+        greedy = greedy_of(ready.team)
+        observation = ready.observations[row]
         mask = None if ready.masks is None else ready.masks[row]
         if not memory:
             return await (greedy(observation, mask) if masks else greedy(observation))

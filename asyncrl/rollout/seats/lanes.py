@@ -57,7 +57,9 @@ def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None
     blocked_before = tally.blocked_seconds
     call = under_way.call
     started = mark = time.perf_counter()
-    ordinary, observations, rewards = [], [], []
+    ordinary = []
+    observations = []
+    rewards = []
     for lane, action in zip(lanes, actions, strict=True):
         mark += 1e-6  # The watcher needs a new number for each call, and this is the cheapest.
         call[0] = mark

@@ -33,7 +33,7 @@ from asyncrl.run.coordinator.checkpoints import Checkpoints
 from asyncrl.run.coordinator.evaluations import Evaluations, Evaluator
 from asyncrl.run.coordinator.folder_watch import FolderWatch
 from asyncrl.run.coordinator.learners import Learners
-from asyncrl.run.coordinator.metrics import Metrics, LoadSampler
+from asyncrl.run.coordinator.metrics import LoadSampler, Metrics
 from asyncrl.run.coordinator.progress import Progress
 from asyncrl.run.coordinator.stalls import StallWatch
 from asyncrl.run.coordinator.stopping import Stopping

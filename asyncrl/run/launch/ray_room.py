@@ -60,7 +60,8 @@ def check_shares(config: Config) -> None:
 
 
 def needs_of(config: Config) -> list[Need]:
-    table, nodes = config.ray, _nodes()
+    table = config.ray
+    nodes = _nodes()
     asked = {"learner": table.learner_gpus, "worker": table.worker_gpus}
     needs = []
     for name, kind in kinds_of(config).items():

@@ -15,7 +15,8 @@ _CHECKED_MOVES = 300  # after which no further game is begun
 
 
 def check_members(game: Any) -> None:
-    players, moves = getattr(game, "players", None), getattr(game, "moves", None)
+    players = getattr(game, "players", None)
+    moves = getattr(game, "moves", None)
     if not isinstance(players, numbers.Integral) or players not in (1, 2):
         raise _broken("players", f"must be 1 or 2, not {players!r}")
     if not isinstance(moves, numbers.Integral) or moves < 1:
@@ -125,7 +126,8 @@ class _Trial:
         return int(player)
 
     def _legal(self, state: Any) -> Any:
-        given, moves = self._call("legal", state), self._rules.moves
+        given = self._call("legal", state)
+        moves = self._rules.moves
         mask = _as_array(given)
         if mask.shape != (moves,) or not np.isin(mask, (0, 1)).all():
             raise _broken(

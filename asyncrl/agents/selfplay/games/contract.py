@@ -98,7 +98,9 @@ class Playthrough:
 
     def __init__(self, rules: Rules, state: Any, rng: np.random.Generator) -> None:
         self.state, self.outcome = state, rules.outcome(state)
-        self._rules, self._rng, self._moves = rules, rng, 0
+        self._rules = rules
+        self._rng = rng
+        self._moves = 0
 
     @property
     def player(self) -> int:

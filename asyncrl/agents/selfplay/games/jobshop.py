@@ -47,7 +47,8 @@ class Schedule(NamedTuple):
 
     @classmethod
     def empty(cls, shop: Shop) -> "Schedule":
-        jobs, machines = len(shop.routes), len(shop.routes[0])
+        jobs = len(shop.routes)
+        machines = len(shop.routes[0])
         return cls(shop, (0,) * jobs, (0,) * jobs, (0,) * machines)
 
     def waiting(self) -> list[tuple[int, int, int, int]]:
@@ -110,7 +111,8 @@ class JobShop:
         Each operation has its time, its job's work before it, its job's scheduled work, when its
         job is free, when its machine is free, and whether its job is a contender.
         """
-        shop, grid = schedule.shop, schedule.shop.grid.copy()
+        shop = schedule.shop
+        grid = schedule.shop.grid.copy()
         work_placed = [sum(times[:n]) for times, n in zip(shop.times, schedule.placed, strict=True)]
         by_channel = grid.T
         by_channel[2], by_channel[3] = work_placed, schedule.job_free

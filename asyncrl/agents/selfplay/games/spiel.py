@@ -114,7 +114,8 @@ def load_game(name: str) -> Any:
 def _check_kind(game: Any) -> None:
     import pyspiel
 
-    kind, kinds = game.get_type(), pyspiel.GameType
+    kind = game.get_type()
+    kinds = pyspiel.GameType
     needs = {
         "two players": game.num_players() == 2,
         "turns": kind.dynamics == kinds.Dynamics.SEQUENTIAL,
@@ -170,7 +171,8 @@ def _turned(quarters: int, mirrors: bool, board: Any) -> Any:
 
 
 def _holds(symmetry: Symmetry, rules: Rules, seed: int) -> bool:
-    rng, images = np.random.default_rng(seed), symmetry.sources.argsort()
+    rng = np.random.default_rng(seed)
+    images = symmetry.sources.argsort()
     state = image = rules.game.start(rng)
     while rules.outcome(state) is None and rules.outcome(image) is None:
         if rules.chances(state) is not None or rules.chances(image) is not None:
@@ -180,5 +182,6 @@ def _holds(symmetry: Symmetry, rules: Rules, seed: int) -> bool:
         if (symmetry.turn(observation) != seen).any() or (legal != rules.legal(image)).any():
             return False
         move = int(rng.choice(rules.legal_moves(state)))
-        state, image = rules.play(state, move), rules.play(image, int(images[move]))
+        state = rules.play(state, move)
+        image = rules.play(image, int(images[move]))
     return rules.outcome(state) == rules.outcome(image)

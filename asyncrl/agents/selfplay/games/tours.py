@@ -35,7 +35,8 @@ class Tour(NamedTuple):
 
         If only one is then left, the tour is completed, since there is no choice.
         """
-        city, left = self.left[move], self.left[:move] + self.left[move + 1 :]
+        city = self.left[move]
+        left = self.left[:move] + self.left[move + 1 :]
         length = self.length + self.distances[self.at][city]
         if len(left) == 1:
             length += self.distances[city][left[0]] + self.distances[left[0]][0]
@@ -70,7 +71,8 @@ class Tours:
 
     def observe(self, tour: Tour) -> Floats:
         """A row for each of its `points`, and then zeros: x, y, 1, and the length so far."""
-        rows, points = np.zeros((self.cities + 1, 4), np.float32), tour.points()
+        rows = np.zeros((self.cities + 1, 4), np.float32)
+        points = tour.points()
         rows[: len(points), :2] = points
         rows[: len(points), 2:] = 1, tour.length
         return rows
@@ -117,8 +119,10 @@ def farthest_insertion_length(start: Tour) -> float:
     order = [int(distances.max(1).argmax())]
     to_tour, length = distances[order[0]], 0.0
     while to_tour.any():  # Any others lie where a city of the tour does.
-        city, following = int(to_tour.argmax()), np.roll(order, -1)
+        city = int(to_tour.argmax())
+        following = np.roll(order, -1)
         added = distances[city, order] + distances[city, following] - distances[order, following]
         order.insert(int(added.argmin()) + 1, city)
-        to_tour, length = np.minimum(to_tour, distances[city]), length + added.min()
+        to_tour = np.minimum(to_tour, distances[city])
+        length = length + added.min()
     return float(length)

@@ -31,9 +31,12 @@ class Board(Match):
         If it is the `opponent` too, it plays both sides.
         """
         rules, settings = self.rules, self._settings
-        game, evaluator = Playthrough(rules, self._opening(rng), rng), Evaluator(rules, model)
+        game = Playthrough(rules, self._opening(rng), rng)
+        evaluator = Evaluator(rules, model)
         seat = game.player if game.outcome is None else 0  # Chance alone may have ended it.
-        targets, searched, subtree = Targets(rules, settings), 0, None
+        targets = Targets(rules, settings)
+        searched = 0
+        subtree = None
         while game.outcome is None:
             if opponent is not model and game.player != seat:
                 subtree = below(subtree, game.make(await greedy_move(rules, opponent, game.state)))
@@ -68,7 +71,8 @@ class Board(Match):
     async def evaluation_game(
         self, model: asyncrl.ModelHandle, rng: np.random.Generator, number: int
     ) -> dict[str, float]:
-        game, seat = Playthrough(self.rules, self.rules.start(rng), rng), number % 2
+        game = Playthrough(self.rules, self.rules.start(rng), rng)
+        seat = number % 2
         while game.outcome is None:
             if game.player == seat:
                 game.make(await self.choose(model, game.state))
@@ -83,7 +87,8 @@ class Board(Match):
         Gumbel search gives better targets from few simulations, but trusts the network more.
         """
         evaluator = Evaluator(self.rules, model, _SOFTENING)
-        root, simulations = await evaluator.node(state), self._settings.eval_simulations
+        root = await evaluator.node(state)
+        simulations = self._settings.eval_simulations
         return (await search.puct(root, evaluator.expand, simulations)).action
 
     def _opening(self, rng: np.random.Generator) -> Any:

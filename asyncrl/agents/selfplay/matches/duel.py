@@ -69,7 +69,9 @@ class Against:
         """`move` is the searcher's move, an outcome of chance, or the opponent's sampled reply."""
         if turn.awaits_reply:
             return await self.node(Turn(turn.own, turn.rival.after(move), turn.moves))
-        own, rival, moves = self._rules.play(turn.own, move), turn.rival, (*turn.moves, move)
+        own = self._rules.play(turn.own, move)
+        rival = turn.rival
+        moves = (*turn.moves, move)
         if (score := self._rules.outcome(own)) is not None:
             if score > self.best.score:
                 self.best = Solution(moves, score)
@@ -97,7 +99,8 @@ class Duel(Problem):
         self, model: asyncrl.ModelHandle, opponent: asyncrl.ModelHandle, rng: np.random.Generator
     ) -> Played:
         rules, settings = self.rules, self._settings
-        start, is_first = rules.start(rng), rng.random() < 0.5
+        start = rules.start(rng)
+        is_first = rng.random() < 0.5
         against = Against(rules, model, is_first, settings.replies == "sampled")
         targets = Targets(rules, settings)
 
@@ -157,7 +160,8 @@ class Duel(Problem):
             self.rules.legal_moves(game.state)  # It raises if there is none, and says why.
             turn = Turn(game.state, rival, moves)
             found = await search_from(turn, subtree or await against.node(turn))
-            moves, way = (*moves, found.action), game.make(found.action)
+            moves = (*moves, found.action)
+            way = game.make(found.action)
             # With chance, the tree stands on luck that the opponent will not have.
             if self._settings.reuse_tree and game.outcome is None and not self.rules.has_chance:
                 subtree = below(found, way + await against.way_through_reply(rival))

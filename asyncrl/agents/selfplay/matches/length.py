@@ -46,7 +46,8 @@ class LengthToBeat(Problem):
             inputs.append(inputs_of(tour, to_beat))
             policies.append(found.policy)
             tour = tour.visit(found.action)
-        result, moves = _result(tour, to_beat), len(inputs)
+        result = _result(tour, to_beat)
+        moves = len(inputs)
         return Played(positions(collate(inputs), pad(policies), [result] * moves), moves, result)
 
     async def choose(self, model: asyncrl.ModelHandle, state: Tour) -> int:

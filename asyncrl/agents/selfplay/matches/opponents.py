@@ -74,7 +74,8 @@ class _Solver:
 
     def best_moves(self, state: Any) -> list[int]:
         rules = self._rules
-        moves, sign = rules.legal_moves(state), 1 - 2 * rules.player(state)
+        moves = rules.legal_moves(state)
+        sign = 1 - 2 * rules.player(state)
         try:
             values = [sign * self._value(rules.play(state, move)) for move in moves]
         except RecursionError:

@@ -37,7 +37,8 @@ class Problem(Match):
     async def greedy(
         self, model: asyncrl.ModelHandle, start: Any, rng: np.random.Generator
     ) -> Solution:
-        game, moves = Playthrough(self.rules, start, rng), []
+        game = Playthrough(self.rules, start, rng)
+        moves = []
         while game.outcome is None:
             moves.append(await self.choose(model, game.state))
             game.make(moves[-1])

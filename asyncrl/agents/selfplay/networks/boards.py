@@ -93,6 +93,7 @@ class Plain(nn.Module):
         )
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        board, player = inputs[:, :-1].unflatten(1, self.shape), inputs[:, -1:]
+        board = inputs[:, :-1].unflatten(1, self.shape)
+        player = inputs[:, -1:]
         outputs = self.dense(torch.cat([self.planes(board), 2 * player - 1], 1))
         return outputs[:, 1:], outputs[:, 0].tanh()

@@ -32,7 +32,8 @@ class ShopFeatures(nn.Module):
 def _read(observations: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each operation's inputs, whether it is left and whether next, and a bound on the makespan."""
     time, before, placed, job_free, machine_free, contends = observations.unbind(3)
-    is_left, is_next = before >= placed, before == placed
+    is_left = before >= placed
+    is_next = before == placed
     # The earliest that an operation can start, and the work that its job has after it.
     head = torch.maximum(job_free + before - placed, machine_free) / LONGEST_OPERATION
     tail = (time.sum(2, keepdim=True) - before - time) / LONGEST_OPERATION

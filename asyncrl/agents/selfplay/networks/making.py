@@ -28,13 +28,16 @@ class Made(NamedTuple):
 
     def collate(self, calls: Sequence[Inputs]) -> Inputs:
         """A call has one observation. In a duel it also has the opponent's, and who is first."""
-        columns, batch = list(zip(*calls, strict=True)), self.users_collate or np.stack
+        columns = list(zip(*calls, strict=True))
+        batch = self.users_collate or np.stack
         return *(batch(list(column)) for column in columns[:2]), *map(np.array, columns[2:])
 
 
 def network_for(settings: Settings) -> Made:
     """Make the network. This also checks a user's game, whose rules depend on the network."""
-    rules, width, layers = rules_of(settings), settings.width, settings.layers
+    rules = rules_of(settings)
+    width = settings.width
+    layers = settings.layers
     if settings.has_length_to_beat:
         return Made(TourValue(width, layers))
     if settings.has_plain_network:
@@ -69,7 +72,8 @@ def _try_out(made: Made, rules: Rules) -> int:
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         logits, second = (_shape_of(part) for part in (result if is_pair else (None, None)))
         if rules.players == 2:
-            fits, wanted = second in ((rows,), (rows, 1)), f"values ({rows},)"
+            fits = second in ((rows,), (rows, 1))
+            wanted = f"values ({rows},)"
         else:
             features = features or (second[1] if len(second) == 2 else 0)
             fits = features > 0 and second == (rows, features)
@@ -90,7 +94,8 @@ def _run(made: Made, calls: list[Inputs]) -> Any:
 
 
 def _random_scores(rules: Rules) -> Tensor:
-    rng, scores = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    scores = []
     for _ in range(_RANDOM_GAMES):
         game = Playthrough(rules, rules.start(rng), rng)
         while game.outcome is None:

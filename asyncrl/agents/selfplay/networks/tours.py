@@ -37,7 +37,8 @@ class TourFeatures(nn.Module):
         self.heads = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        points, present = observations[:, :, :2], observations[:, :, 2] > 0
+        points = observations[:, :, :2]
+        present = observations[:, :, 2] > 0
         distances = distances_between(points)
         itself = torch.eye(points.shape[1], dtype=torch.bool, device=points.device)
         to_others = distances.masked_fill(itself | ~present[:, None], _FAR)
