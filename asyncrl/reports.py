@@ -18,6 +18,9 @@ Totals = dict[str, tuple[float, int] | str]
 """For each metric: the sum and the count of its numbers, or its last text."""
 Gauges = dict[str, int | float | str]
 
+REPLACED = "another learner has joined this run, and only one may publish"
+"""Why the server refuses a learner's reports, publishes and commits."""
+
 
 class WorkerSeconds(msgspec.Struct, frozen=True, kw_only=True):
     """Where a worker's time went."""

@@ -146,7 +146,7 @@ class _TreeReader:
 def _merged(items: list[bytes | None], large: list[Any]) -> Iterator[bytes]:
     """Yield the items in order.
 
-    It empties `large` as it goes, so that no more than one is copied.
+    It empties `large` as it goes, so that only one item at a time is in memory twice.
     """
     large.reverse()
     for item in items:

@@ -22,7 +22,7 @@ from asyncrl.process import explain_unawaited_calls, tune_process
 from asyncrl.run.logs import log_to_stderr, logs_are_json
 
 _RUNNING = "train", "serve", "rollout", "learn"
-"""The commands whose output never blocks. The others exist for their output, and wait for it."""
+"""The commands whose output never blocks. The others wait for it, and fail without it."""
 
 app = typer.Typer(
     help="Reinforcement learning with thousands of async episodes on batched models.",

@@ -29,7 +29,7 @@ class Requirements:
     single_env: bool = False
     """Refuse `env.vector`."""
     strict_observations: bool = False
-    """Whether an infinite or misshapen observation fails the environment."""
+    """Whether an infinite or misshapen observation fails the environment. If not, it warns."""
     torch: bool = True
     """Import and seed torch before `setup` and `learn`, if it is installed. That takes seconds."""
     learner_imports: tuple[str, ...] = ()

@@ -21,7 +21,7 @@ _Rules: TypeAlias = Iterator[tuple[str, str]]
 def warn_of_ineffective(
     config: Config, command: Command, only: Iterable[str] | None = None
 ) -> None:
-    """`only` limits the check to some keys or tables, for a command that uses only those."""
+    """`only` limits the check to some keys, when another command has checked the rest."""
     reasons: dict[str, str] = {}
     for rule, reason in [*_of_command(command), *_of_agent(config), *_of_tables(config)]:
         for key in changed_keys(config, rule):

@@ -31,7 +31,7 @@ _AGENTS_PARTS = (
 class Given(str):
     """An object's name, with the object.
 
-    A child unpickles it on first use, if it needs it at all.
+    A child unpickles the object on first use, so a worker never loads a network.
     """
 
     _load: Callable[[], Any]

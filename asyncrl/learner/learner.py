@@ -22,11 +22,11 @@ from asyncrl.client.client import Client
 from asyncrl.concurrency import clocks
 from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import Config
-from asyncrl.errors import ConfigError, SessionLost
+from asyncrl.errors import ConfigError, Error, RunError, SessionLost
 from asyncrl.learner.kept import Kept
 from asyncrl.log import log
 from asyncrl.nests.nest import Nest
-from asyncrl.reports import Gauges, LearnerOrder, LearnerReport, Means, as_gauges
+from asyncrl.reports import REPLACED, Gauges, LearnerOrder, LearnerReport, Means, as_gauges
 
 _REPORT_SECONDS = 0.1
 _TICK_SECONDS = 0.1
@@ -205,3 +205,7 @@ async def keep_learning(client: LearnersClient, config: Config, learn: Learn) ->
             return await client.learner._run(learn, threads)
         except SessionLost as error:
             log.warning("the learner starts again", cause=str(error))
+        except Error as error:
+            if REPLACED in str(error):  # Any of its requests may be the first to be refused.
+                raise RunError(REPLACED) from None
+            raise

@@ -167,7 +167,7 @@ def refuse_divergence(weights: Weights, current: Mapping[str, Any]) -> None:
     """Refuse NaN and infinity.
 
     An array that had infinities already, such as a mask, may keep them. So may extra state, where
-    they often mean "none yet".
+    they often mean "none yet". Only the arrays of extra state are checked.
     """
     for name, value in weights.items():
         for array in filter(is_numeric_array, leaves(value)):

@@ -98,7 +98,7 @@ def _suits_local_inference(seen: Observed) -> bool:
 def _waits_for_the_server(part: str, share: float, seen: Observed) -> bool:
     """Whether quicker calls would help.
 
-    A part that is not the server gains only if it has idle time.
+    The server and the models always gain. Any other part gains only if it has idle time.
     """
     if part in ("server", "model"):
         return True

@@ -8,9 +8,10 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, MutableMapping
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from asyncrl.concurrency.clocks import ListeningClock
 from asyncrl.concurrency.threads import start_thread
@@ -18,6 +19,9 @@ from asyncrl.log import log
 
 _LOOKS = 15  # in each period of patience
 _WAITS_FOR_TASKS = "wait", "wait_for", "TaskGroup.__aexit__"
+
+_watched_ancestor: MutableMapping[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+"""For each task, the watched task that has started it, directly or through others."""
 
 
 class _Wait(NamedTuple):
@@ -34,17 +38,13 @@ class StuckTasks:
 
     A wait inside asyncrl does not count. Such a wait has a timeout, or is for another part of the
     run, which has its own watch. A task that waits for other tasks counts only once all the tasks
-    that the user's code has started stand still too.
+    that it has started stand still too.
     """
-
-    _all_watched: ClassVar[set[asyncio.Task[Any]]] = set()
 
     def __init__(self, seconds: float) -> None:
         self.description = ""
         """A description of the tasks that were stuck at the last look."""
         self._seconds = seconds
-        self._earlier = weakref.WeakSet(asyncio.all_tasks())
-        """The tasks that existed before, and so were not started by a watched task."""
         self._watched: set[asyncio.Task[Any]] = set()
         self._waits: dict[asyncio.Task[Any], _Wait] = {}
         """What each task on the loop was waiting for, at the last look."""
@@ -54,12 +54,13 @@ class StuckTasks:
         task = asyncio.current_task()
         assert task is not None
         self._watched.add(task)
-        self._all_watched.add(task)
+        _watched_ancestor[task] = weakref.ref(task)
+        if task.get_loop().get_task_factory() is None:
+            task.get_loop().set_task_factory(_task_with_ancestor)
         try:
             yield
         finally:
             self._watched.discard(task)
-            self._all_watched.discard(task)
 
     async def keep_looking(self) -> None:
         interval = self._seconds / _LOOKS
@@ -86,12 +87,24 @@ class StuckTasks:
         self.description = f"{waited} at {places[0]}{others}" if places else ""
 
     def _places_of(self, still: set[asyncio.Task[Any]]) -> list[str]:
+        started_by: defaultdict[object, set[asyncio.Task[Any]]] = defaultdict(set)
+        for task in filter(_runs_users_code, self._waits.keys() - self._watched):
+            if ancestor := _watched_ancestor.get(task):
+                started_by[ancestor()].add(task)
         suspects = still & self._watched
-        later = self._waits.keys() - self._earlier - self._all_watched
-        subtasks = set(filter(_runs_users_code, later))
-        if subtasks <= still and any(map(_waits_for_tasks, suspects)):
-            suspects |= subtasks
+        for task in list(filter(_waits_for_tasks, suspects)):
+            if started_by[task] <= still:
+                suspects |= started_by[task]
         return sorted(filter(None, map(_users_await, suspects)))
+
+
+def _task_with_ancestor(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+    """A task factory. Python 3.11 has no other public way to know who has started a task."""
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    parent = asyncio.current_task(loop)
+    if parent in _watched_ancestor:
+        _watched_ancestor[task] = _watched_ancestor[parent]
+    return task
 
 
 def _stack_of(task: asyncio.Task[Any]) -> tuple[list[FrameType], Any]:

@@ -116,7 +116,7 @@ class OpenRequests:
             done = pending.done
             pending.done = None
             pending.body = []
-            if done:  # For the rows of single calls, this is `Stacker._deliver`.
+            if done:  # `Stacker._deliver` for single calls. For others it resolves a future.
                 done(result, error)
             elif pending.lane[0] in _SETTLING:
                 self.unsettled -= 1

@@ -96,7 +96,6 @@ class CallMessage(Record):
             return [self.answered[first] for first in sorted(self.answered)]
         limit = self.session.limits.message_bytes
         if self.answered_bytes <= limit:
-            self.session.enforce_cap()
             return []
         error = RequestError(
             f"the answer to {self.rows:,} rows of {self.route.key!r} is over the limit "
@@ -183,10 +182,14 @@ class Session:
             if not record.over:
                 self.fail(record, error)
 
-    def enforce_cap(self) -> None:
+    def must_finish_an_answer(self) -> bool:
+        """Whether its unfinished answers are over the budget, so that no more should be begun."""
+        return self.unfinished_bytes > self._unread_budget
+
+    def _enforce_cap(self) -> None:
         """End the session if the client has left far more than its budget unread."""
         cap = self._unread_budget + self.limits.message_bytes
-        unread = self._unread_bytes + self.unfinished_bytes
+        unread = self._unread_bytes
         if unread <= cap:
             return
         # Weights may be larger than the cap. Credit bounds those replies by their number.
@@ -310,7 +313,7 @@ class Session:
         record.over = True
         record.stop = None
         if self.is_behind:  # Before this reply counts, so that one large reply ends no session.
-            self.enforce_cap()
+            self._enforce_cap()
         self._unread_bytes += size - record.reply_bytes
         record.reply_bytes = size
         if self._unread_bytes > self._unread_budget:

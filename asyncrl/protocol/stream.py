@@ -51,7 +51,7 @@ class Stream:
         defer: Callable[[Callable[[], None]], object],
         max_bytes: float,
     ) -> None:
-        """`transmit` is the socket's `send`.
+        """`transmit` sends frames: `Watched.send` in a client, `Frontend.send` in a server.
 
         `defer` runs a function once the sender has had the chance to send more.
         """

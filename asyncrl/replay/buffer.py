@@ -269,7 +269,7 @@ class Replay:
         return np.where(mask, near, positions[:, None]), mask
 
     def _forget_evicted(self, first: int) -> None:
-        """Clear the slots whose items have been evicted since `first` was the oldest position."""
+        """Clear the slots that were emptied since `first` was the oldest, and not filled again."""
         start = max(first, self.storage.stop - self.capacity)
         for slots, _ in runs(start, self.storage.first, self.capacity):
             self._tree.set_run(slots.start, slots.stop, 0.0)

@@ -65,7 +65,10 @@ class Environment:
         self._rng = rng
         self._host: Host | None = None
         self.player: Any = None
-        """The object whose `reset` and `step` are called. None until the environment is made."""
+        """The object whose `reset` and `step` are called. None until the environment is made.
+
+        Inline it is the user's environment, and otherwise the host (see `Host.player`).
+        """
         self._seed: int | None = None
         """The seed for the first `reset` of a new environment."""
         self._observation_check = checks.ObservationCheck(space=None)

@@ -162,6 +162,7 @@ class Server:
             bound: Key = ReplicaKey(self._primary, self._frontend.send_catalog, *settings)
         else:
             bound = Key(*settings)
+        bound.read_only_clients = self._services.read_only_clients
         if self._read_only:
             bound.read_only = "this server only answers calls"
         if self._loop:

@@ -65,8 +65,6 @@ class Services:
 
     def answer(self, request: Request, name: str) -> Any:
         """Run a request. Returns a nest that nothing will change, or an awaitable of one."""
-        if request.op == Op.PUBLISH:
-            self._check_may_write(request.session.client)
         return self._handler(request.op, name)(request)
 
     def _handler(self, op: str, name: str) -> Callable[[Request], Any]:
@@ -142,14 +140,11 @@ class Services:
         return await self._archive.take(self.keys.values(), self.replays, store, name)
 
     def _commit(self, client: str, changes: Mapping[str, Nest]) -> None:
-        self._check_may_write(client)
+        if reason := self.read_only_clients.get(client):
+            raise RequestError(reason)
         self.store.set_all(changes)
         for key in self.keys.values():
             key.commit(client)
-
-    def _check_may_write(self, client: str) -> None:
-        if client in self.read_only_clients:
-            raise RequestError(self.read_only_clients[client])
 
 
 _THREADS = 256  # blocked calls to one function before the next has to wait

@@ -21,6 +21,7 @@ def listen(
     receive: Callable[[Any, Frames], None],
     subscribed: Callable[[bytes], None],
 ) -> Listener:
+    """A server's sockets. Its `receive` is `Reception.receive`."""
     if address.in_process:
         return MemoryListener(address, receive, subscribed)
     return SocketListener(address, broadcast, keys, receive, subscribed)
@@ -32,6 +33,7 @@ def dial(
     receive: Callable[[Frames], None],
     linked: Callable[[bool], None],
 ) -> Dealer | MemorySocket:
+    """A client's socket. Its `receive` is `ClientSession.receive`."""
     if address.in_process:
         return MemorySocket(address, receive, linked)
     return Dealer(address, keys, receive, linked)

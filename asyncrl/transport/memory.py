@@ -110,7 +110,7 @@ class MemorySocket(_End):
 
 
 def _own(frames: Frames) -> Frames:
-    """Copy large frames.
+    """Copy the frames that are writable.
 
     The receiver may write to them, so they must not be the sender's memory.
     """

@@ -1,5 +1,8 @@
 """Which versions a checkpoint takes, and what its server's owner can add to it."""
 
+import asyncio
+import threading
+
 import pytest
 from fakes import Scale, factor
 
@@ -66,3 +69,23 @@ async def test_a_client_that_was_replaced_can_neither_publish_nor_commit(server)
                 await request
         assert await old.call("g", 1.0) == 2
         assert await new.store.get("n", None) is None
+
+
+async def test_a_publish_that_is_loading_when_its_client_is_replaced_is_refused(server):
+    loading, may_go_on = threading.Event(), threading.Event()
+
+    class Slow(Scale):
+        def clone(self):
+            loading.set()
+            may_go_on.wait(60)
+            return super().clone()
+
+    server.bind("g", Slow(0))
+    async with asyncrl.connect(server) as old:
+        publishing = asyncio.create_task(old.model("g").publish(factor(1)))
+        await asyncio.to_thread(loading.wait, 60)
+        server.session(old.id).refuse_publishes("it was replaced")
+        may_go_on.set()
+        with pytest.raises(asyncrl.RequestError, match="it was replaced"):
+            await publishing
+    assert server.versions()["g"] == 0

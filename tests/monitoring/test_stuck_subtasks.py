@@ -42,3 +42,24 @@ async def test_a_subtask_is_named_once_it_stands_still(way):
     watch = StuckTasks(0.05)
     async with running(watch.keep_looking()), running(actor()):
         await until(lambda: "in simulate" in watch.description)
+
+
+async def test_tasks_that_an_actor_has_not_started_neither_hide_its_hang_nor_get_the_blame():
+    async def tick():
+        while True:
+            await asyncio.sleep(0.001)
+
+    async def idle():
+        await asyncio.Future()
+
+    async def hang():
+        await asyncio.Future()
+
+    async def actor():
+        with watch.watching_this_task():
+            await asyncio.gather(hang())
+
+    watch = StuckTasks(0.05)
+    async with running(watch.keep_looking()), running(actor()), running(tick()), running(idle()):
+        await until(lambda: watch.description)
+        assert watch.description.endswith("in hang")

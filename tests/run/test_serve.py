@@ -76,6 +76,29 @@ def test_learner_replica_and_server_are_each_killed_and_the_rest_carry_on(tmp_pa
     assert asyncrl.load_checkpoint(tmp_path).store["run/kept/state"]["state"]["updates"] > 300
 
 
+def test_a_frozen_learner_that_was_replaced_says_so_and_leaves_its_successor_alone(tmp_path):
+    address = free_address()
+    options = sets(stop__env_steps="none", server__session_timeout=2)
+    serving = "serve", TOY, "--no-learner", "--bind", address, "--out", tmp_path, *options
+    with (
+        Command(*serving) as serve,
+        Command("rollout", TOY, "--connect", address),
+        Command("learn", TOY, "--connect", address) as first,
+    ):
+        grows(serve, tmp_path, "updates")
+        first.signal_all(signal.SIGSTOP)
+        serve.until(lambda: "a silent client's session ended" in serve.read())
+        with Command("learn", TOY, "--connect", address) as second:
+            serve.until(lambda: "a new learner replaces" in serve.read())
+            first.signal_all(signal.SIGCONT)
+            first.ends_with(1)
+            grows(serve, tmp_path, "updates")
+            serve.process.terminate()
+            second.ends_with(0)
+    assert "another learner has joined" in first.err
+    assert "Traceback" not in first.err
+
+
 def test_rollout_gives_up_on_an_absent_server():
     done = run("rollout", "--connect", free_address(), "--timeout", 0.5, status=1)
     assert "is a server running there?" in done.err

@@ -75,13 +75,18 @@ async def test_model_outputs_are_not_made_for_a_client_that_does_not_read(three)
     assert_all_came(await calls)
 
 
-async def test_unfinished_answers_count_towards_the_cap(three):
+async def test_large_answers_are_finished_in_turn_and_do_not_all_grow_at_once(three):
+    def watched(numbers, name):
+        unfinished.append(session.unfinished_bytes)
+        return render(numbers)
+
     server, client, _ = three
-    server.bind("f", lambda numbers, name: render(numbers), max_batch=2)
+    session, unfinished = server._frontend.reception.clients[client.id]["calls"], []
+    server.bind("f", watched, max_batch=2)
     calls = [client.model("f").options(name=n).many(np.full(12, n)) for n in range(30)]
-    outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    assert all(isinstance(outcome, asyncrl.SessionLost) for outcome in outcomes)
-    assert server.stats()["keys"]["f"]["rows"] < 2 * CAPPED
+    answers = await asyncio.gather(*calls)
+    assert [answer[:, -1].tolist() for answer in answers] == [[n] * 12 for n in range(30)]
+    assert max(unfinished) < CAPPED * LARGE
 
 
 async def test_one_many_cannot_ask_for_an_answer_of_any_size():

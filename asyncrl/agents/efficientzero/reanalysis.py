@@ -30,7 +30,7 @@ async def make_batch(
 ) -> dict[str, Array]:
     """Targets for a sample.
 
-    Steps past a game's end have no reward, and steps past a cut no target.
+    Steps past a game's end have no reward and no policy. Steps past a cut have no target.
     """
     assert sample.mask is not None
     before = settings.frames - 1

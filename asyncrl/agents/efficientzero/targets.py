@@ -13,13 +13,16 @@ _STALE_SHARE = 0.3  # of the run, for each step by which the horizon shrinks
 
 
 def horizons_for(ages: Array, settings: Settings) -> Array:
-    """How many rewards each target sums. Older games, whose age is in updates, get fewer."""
+    """How many rewards each target sums.
+
+    Old rewards came from an old policy, so fewer of them count. Ages are in updates.
+    """
     stale = np.floor(np.maximum(ages, 0) / (_STALE_SHARE * settings.total_updates))
     return np.clip(settings.td_steps - stale, 1, settings.td_steps).astype(np.int64)
 
 
 def bootstrap_steps(present: Array, horizons: Array, count: int) -> Array:
-    """For each of the first `count` steps, the step whose value it bootstraps from."""
+    """For each of the first `count` steps, the step that it bootstraps from: at most the last."""
     return np.minimum(np.arange(count) + horizons[:, None], present.sum(1, keepdims=True) - 1)
 
 

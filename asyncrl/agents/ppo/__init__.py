@@ -8,7 +8,7 @@ from asyncrl.agents.spaces.teams import evaluate
 
 __all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
 
-setup, learn = setup_and_learn(__name__, "serving")
+setup, learn = setup_and_learn(__name__, "serving")  # `serving.setup` and `learning.learn`
 exportable = function_of(f"{__name__}.serving", "exportable")
 requirements = asyncrl.Requirements(
     env=True,

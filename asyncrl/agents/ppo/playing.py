@@ -26,7 +26,7 @@ async def play_together(
     client: asyncrl.Client, config: asyncrl.Config, actors: list[asyncrl.Actor]
 ) -> None:
     conventions = await servers_conventions(client)
-    agents = await client.call("agents_per_game")
+    agents = await client.call("agents_per_game")  # `serving.py` exposes the functions.
     waiting = iter(actors)
     async with asyncio.TaskGroup() as groups:
         for size in group_sizes(config, len(actors), config.env.vector or agents):
@@ -134,7 +134,7 @@ class Player:
         self.recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
         self.versions: list[int] = []
         """The version of each model call since the last item."""
-        self._policy = policy.method("play").stamped
+        self._policy = policy.method("play").stamped  # `Network.play`, on the server
         self._settings = settings
         self._actions = Actions(spaces.action_space, conventions.scale_wide_actions)
         self._states = np.zeros((0, conventions.state_size), np.float32)

@@ -130,7 +130,10 @@ def _check_row_axis(output: Nest, rows: int) -> None:
 
 
 def _check_rows_are_apart(eager: Function, call: Nest, answer: Nest, rows: int) -> None:
-    """Check that padding changes no answer. Only floats count, since rounding may tip an argmax."""
+    """Check that padding changes no answer.
+
+    Other sizes run other kernels, whose rounding may tip an argmax. So only floats count.
+    """
     padded = eager(_padded(call, rows, padded_size(rows + 1)))
     for got, wanted in zip(tensors_of(padded), tensors_of(answer), strict=True):
         if wanted.is_floating_point() and not _is_close(got[:rows], wanted):

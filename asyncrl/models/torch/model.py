@@ -152,7 +152,7 @@ class TorchModel:
         return output
 
     def _in_modes(self, method: str, call: Nest) -> tuple[Nest, str, str]:
-        """Run inside inference mode and autocast.
+        """Run inside autocast and the seeded generators, where the model has them.
 
         Modes belong to a thread, so each batch enters them.
         """

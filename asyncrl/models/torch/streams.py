@@ -79,7 +79,10 @@ class Streams:
         return tensor.to(self._device, non_blocking=True)
 
     def _wait_after(self, error: Exception, *streams: torch.cuda.Stream) -> None:
-        """Find out whether an error has broken CUDA, as a failed assertion in a kernel does."""
+        """Wait for the streams after an error, and raise `DeviceError` if it has broken CUDA.
+
+        A failed assertion in a kernel breaks every later CUDA call of the process.
+        """
         with contextlib.suppress(RuntimeError):
             for stream in streams:
                 _marker(stream).synchronize()

@@ -30,6 +30,7 @@ class Call(asyncio.Future[Any]):
     """A call to another thread or process. Await it, or set `listener`, which is called sooner."""
 
     listener: Done | None = None
+    """Under `Seats`, it is `Driver._on_done`."""
 
     def finish(self, result: Any, error: Exception | None) -> None:
         if self.listener:

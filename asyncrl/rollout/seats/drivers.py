@@ -29,6 +29,7 @@ class Driver:
         self._index = index
         self._seating = seating
         self._send: Callable[[Any], Any]
+        """The `send` of the generator that `script_for` has made."""
         self.pending: Any = None
         """The call that is under way, if it could not answer at once."""
         self._since = 0.0

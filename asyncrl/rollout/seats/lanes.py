@@ -42,7 +42,7 @@ class Lane:
         """Whether each step must be followed by a call of `action_masks`."""
 
 
-def step_lanes(team: Team, lanes: Sequence[Any], actions: Sequence[Any]) -> None:
+def step_lanes(team: Team, lanes: Sequence[Lane], actions: Sequence[Any]) -> None:
     """Step each environment with its action. The loop is written for speed."""
     tally = lanes[0].env.tally
     if len(lanes) < _FEWEST:

@@ -23,7 +23,7 @@ from asyncrl.rollout.environment import TEAM_RETURN, Environment
 from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
-from asyncrl.rollout.seats.lanes import Lane, Stepped, step_lanes
+from asyncrl.rollout.seats.lanes import Lane, Stepped
 from asyncrl.rollout.seats.teams import Receiver, Seating, Team
 from asyncrl.rollout.survey import Seat
 from asyncrl.rollout.vector import VectorEnvironment
@@ -54,7 +54,8 @@ def _play_single(env: Environment, seat: int, seating: Seating, resume: Receiver
     lane = Lane(env, seat, resume)
     receiver: Any = resume
     if env.config.env.mode == "inline" and team.has_plain_rows:
-        receiver, team.step_together = lane, step_lanes
+        receiver = lane
+        team.has_lanes = True
     while True:
         observation, info = env.finish_reset((yield env.start_reset()))
         is_first = True

@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from asyncrl.concurrency.tasks import running
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.seats.drivers import Driver
-from asyncrl.rollout.seats.teams import Ready, Seating, Team, Wanted
+from asyncrl.rollout.seats.lanes import step_lanes
+from asyncrl.rollout.seats.teams import Ready, Seating, Team, Waiting, Wanted
 from asyncrl.rollout.survey import Seat
-
-
-class _OpenTurn(NamedTuple):
-    seats: int
-    hand_out: Callable[[Any], None]
 
 
 class Seats:
@@ -49,7 +45,7 @@ class Seats:
         self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
         self._stacks = stack
         self._playing = 0
-        self._open_turns: list[_OpenTurn] = []
+        self._open_turns: list[Waiting] = []
         self._exit = contextlib.AsyncExitStack()
 
     @property
@@ -86,11 +82,18 @@ class Seats:
 
     def act(self, actions: Any) -> None:
         """One action for each seat of the oldest open turn, as its environment takes it."""
-        waiting = self._open_turns[0].seats if self._open_turns else 0
-        if len(actions) != waiting:
-            raise ValueError(f"{waiting} seats are ready, and got {len(actions)} actions")
-        if waiting:
-            self._open_turns.pop(0).hand_out(actions)
+        count = self._open_turns[0].seats if self._open_turns else 0
+        if len(actions) != count:
+            raise ValueError(f"{count} seats are ready, and got {len(actions)} actions")
+        if not count:
+            return
+        waiting = self._open_turns.pop(0)
+        shares = waiting.team.shares_of(actions, waiting)
+        if waiting.team.has_lanes:
+            step_lanes(waiting.team, waiting.receivers, shares)
+        else:
+            for resume, share in zip(waiting.receivers, shares, strict=True):
+                resume(share)  # `Driver.resume`
 
     async def _await_a_team(self) -> Team:
         if self._open_turns:
@@ -110,9 +113,9 @@ class Seats:
     def _turn_of(self, team: Team) -> Ready:
         teams = self._seating.teams
         teams[team.name] = teams.pop(team.name)  # The others come first next time.
-        ready, hand_out = team.take()
-        if len(ready.seats):
-            self._open_turns.append(_OpenTurn(len(ready.seats), hand_out))
+        ready, waiting = team.take()
+        if waiting.seats:
+            self._open_turns.append(waiting)
         return ready
 
     def _ready_teams(self) -> list[Team]:

@@ -19,7 +19,11 @@ from asyncrl.rollout.survey import Seat
 ONE_TEAM = "policy"
 
 Receiver = Callable[[Any], object]
-"""A function that takes one seat's action, or the actions of a vector's block of seats."""
+"""A function that takes one seat's action, or the actions of a vector's block of seats.
+
+It is the environment's `Driver.resume`. In a game of several agents it is `_Game._receive`, which
+calls that.
+"""
 
 
 class Transitions(NamedTuple):
@@ -46,6 +50,17 @@ class Ready(NamedTuple):
     """Whether the seat's episode begins here."""
     info: dict[str, NDArray[np.float64]]
     completed: Transitions
+
+
+class Waiting(NamedTuple):
+    """Who waits for the actions of one turn."""
+
+    team: "Team"
+    seats: int
+    receivers: list[Any]
+    """Each is a `Receiver`, or a `Lane` if the team `has_lanes`."""
+    block_sizes: list[int]
+    """For vectors: how many seats each receiver has."""
 
 
 class Wanted(NamedTuple):
@@ -102,8 +117,8 @@ class Team:
         is_array = isinstance(spaces.observation_space, FIXED)
         self.has_plain_rows = is_array and wanted.stack and not wanted.info
         self.cast = casts_of(spaces.observation_space)
-        self.step_together: Callable[[Team, list[Any], Any], None] | None = None
-        """If set, one call of this steps all the receivers, in place of a call of each."""
+        self.has_lanes = False
+        """Whether its environments are stepped together, by `step_lanes`."""
         self._keys = wanted.info
         self._offered = Column(np.intp)
         self._first = Column(bool)
@@ -199,8 +214,8 @@ class Team:
     def has_rows(self) -> bool:
         return bool(self.receivers or len(self._completed))
 
-    def take(self) -> tuple[Ready, Callable[[Any], None]]:
-        """Remove the rows. Returns them, and the function that hands out their actions."""
+    def take(self) -> tuple[Ready, Waiting]:
+        """Remove the rows. Returns them, and who waits for their actions."""
         transitions = Transitions(
             self._completed.take(),
             self._rewards.take(),
@@ -217,18 +232,16 @@ class Team:
             self._take_info(self._offered_info),
             transitions,
         )
-        receivers, self.receivers = self.receivers, []
-        sizes, self._block_sizes = self._block_sizes, []
+        waiting = Waiting(self, len(ready.seats), self.receivers, self._block_sizes)
+        self.receivers = []
+        self._block_sizes = []
+        return ready, waiting
 
-        def hand_out(actions: Any) -> None:
-            shares = _blocks_of(actions, sizes) if sizes else self._rows_of(actions)
-            if self.step_together:
-                self.step_together(self, receivers, shares)
-                return
-            for receiver, share in zip(receivers, shares, strict=True):
-                receiver(share)
-
-        return ready, hand_out
+    def shares_of(self, actions: Any, waiting: Waiting) -> Any:
+        """Split a turn's actions into a share for each receiver."""
+        if waiting.block_sizes:
+            return _blocks_of(actions, waiting.block_sizes)
+        return self._rows_of(actions)
 
     def _add_info(self, columns: list[Column], info: Any) -> None:
         for column, value in zip(columns, self._read(info), strict=True):

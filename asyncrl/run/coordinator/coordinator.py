@@ -182,9 +182,10 @@ class Coordinator:
 
     async def _on_learner_join(self, session: str) -> int:
         """A learner starts from the last commit, so later updates no longer count."""
+        token = self._learners.join(session)
         store = self._client.store
         self._progress.updates = await store.get(names.COMMITTED, self._progress.updates)
-        return self._learners.join(session)
+        return token
 
     async def _on_learner_report(self, *fields: Nest) -> Nest:
         report = msgspec.convert(fields, LearnerReport)

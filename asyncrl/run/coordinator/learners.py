@@ -11,11 +11,11 @@ from asyncrl import names
 from asyncrl.concurrency import clocks
 from asyncrl.concurrency.tasks import running
 from asyncrl.log import log
+from asyncrl.reports import REPLACED
 from asyncrl.run.coordinator.stopping import Stopping
 from asyncrl.server.server import Server
 from asyncrl.server.session_handle import SessionHandle
 
-_REPLACED = "another learner has joined this run, and only one may publish"
 _COMMIT_EVERY_SECONDS = 1.0  # at most
 _COMMIT_SHARE = 0.01  # of the learner's time, since a commit copies all that it keeps
 
@@ -26,14 +26,19 @@ class Learners:
         self._stopping = stopping
         self._session: SessionHandle | None = None
         self._token = 0
+        self._replaced: set[str] = set()
         self._asked_at = -math.inf
         self._changed = asyncio.Event()
         """Set, and replaced, when a learner joins or leaves."""
 
     def join(self, session: str) -> int:
+        """Returns the learner's token. One that was replaced while it was frozen stays out."""
+        if session in self._replaced:
+            raise RuntimeError(REPLACED)
         if self._session and self._session.id != session:
             log.warning("a new learner replaces the last one")
-            self._session.refuse_publishes(_REPLACED)
+            self._replaced.add(self._session.id)
+            self._session.refuse_publishes(REPLACED)
             if not self._session.is_connected():  # Free its reserved items without the usual wait.
                 self._session.end()
         self._token += 1
@@ -56,7 +61,7 @@ class Learners:
 
     def check(self, token: int) -> None:
         if token != self._token:
-            raise RuntimeError(_REPLACED)
+            raise RuntimeError(REPLACED)
 
     def asks_for_commit(self, last_commit_seconds: float) -> bool:
         """Whether to ask for a commit now. It asks often enough that a crash costs few updates."""

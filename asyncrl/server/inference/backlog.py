@@ -10,7 +10,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -115,7 +115,7 @@ class Backlog:
         self._wake(rules, now)
         while self._turns:
             client, buckets = next(iter(self._turns.items()))
-            bucket = next(iter(buckets))
+            bucket = _next_bucket(client, buckets)
             if (due := bucket.due(rules)) <= now:
                 return self._fill(bucket, client, rules.max_batch)
             self._end_turns(bucket, client)
@@ -212,3 +212,10 @@ class Backlog:
             buckets.pop(bucket, None)
             if not buckets:
                 del self._turns[client]
+
+
+def _next_bucket(client: Session, buckets: Iterable[_Bucket]) -> _Bucket:
+    """The bucket whose turn it is. Large answers must not all grow at once, so they go first."""
+    if client.must_finish_an_answer():
+        return max(buckets, key=lambda bucket: next(iter(bucket.lines[client])).answered_bytes)
+    return next(iter(buckets))

@@ -94,6 +94,7 @@ class Batch:
                     return None
             if self.route.options:
                 kwargs = dict(**kwargs, **decode([self.route.options]))
+            # `TorchModel.run`, or `FunctionModel.run` for a plain function.
             output = self.version.model.run(self.route.method, args, kwargs)
             return output if _is_awaitable(type(output)) else self.finish(output)
         finally:

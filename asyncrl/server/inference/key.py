@@ -64,6 +64,8 @@ class Key:
         self.version_counter = DurableCounter()
         self.read_only = ""
         """The reason why `publish` is refused. It is empty if publishing is allowed."""
+        self.read_only_clients: Mapping[str, str] = {}
+        """The clients whose publishes are refused, with the reason. `Services` has this dict."""
         methods = self.live.newest.traits.methods
         self._methods = None if methods is None else {"forward", *methods}
         self._announce = announce
@@ -152,6 +154,9 @@ class Key:
             raise RequestError(f"cannot publish to {self.name!r}: {self.read_only}")
         async with self._loading:
             model = await self._load_spare(request.body, check=refuse_divergence)
+            # Only now, since the client may have been replaced while its weights were loading.
+            if reason := self.read_only_clients.get(request.session.client):
+                raise RequestError(reason)
             number = self.version_counter.take(after=self.live.newest.number)
             self._committed = self._committed or self.live.hold(self.live.newest)
             self._publisher = request.session.client

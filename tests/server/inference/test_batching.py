@@ -117,6 +117,9 @@ async def test_cancelling_a_call_cancels_its_async_function(server, client):
 class Caller:
     name: str
 
+    def must_finish_an_answer(self):
+        return False
+
 
 def waiting(name, client, bucket, rows, arrived=0.0):
     call = CallMessage(Caller(client), name, ("", ""), 0)

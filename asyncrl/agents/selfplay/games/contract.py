@@ -117,5 +117,5 @@ class Playthrough:
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """Whether two nests have equal values."""
+    """Whether two nests have the same encoding: equal values, dtypes and order of keys."""
     return asyncrl.to_bytes(one) == asyncrl.to_bytes(other)

@@ -34,7 +34,7 @@ class Made(NamedTuple):
 
 
 def network_for(settings: Settings) -> Made:
-    """Make the network. This also checks a user's game, whose rules depend on the network."""
+    """Make the network, and check a user's game: what it may observe depends on the network."""
     rules = rules_of(settings)
     width = settings.width
     layers = settings.layers
