@@ -12,18 +12,12 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from asyncrl.errors import ConfigError
 from asyncrl.protocol.server_session import CallMessage, Session
 
-
-class Span(NamedTuple):
-    """The rows `start:stop` of one message."""
-
-    message: CallMessage
-    start: int
-    stop: int
+Span = tuple[CallMessage, int, int]
+"""`(message, start, stop)`: some of a message's rows. A named tuple would slow each call."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +133,7 @@ class Backlog:
         for message in self._new:
             if message.bucket != bucket:
                 return []
-            spans.append(Span(message, message.taken, message.rows))
+            spans.append((message, message.taken, message.rows))
         for message in self._new:
             message.taken = message.rows
         self._new = []
@@ -183,7 +177,7 @@ class Backlog:
             while room and line:
                 message = next(iter(line))
                 count = min(room, message.rows - message.taken)
-                spans.append(Span(message, message.taken, message.taken + count))
+                spans.append((message, message.taken, message.taken + count))
                 message.taken += count
                 room -= count
                 if message.taken == message.rows:

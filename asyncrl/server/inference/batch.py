@@ -58,7 +58,7 @@ class Batch:
     def __init__(self, spans: list[Span], version: Version[Model], hooks: Hooks) -> None:
         self.spans = spans
         self.version = version
-        self.route = spans[0].message.route
+        self.route = spans[0][0].route
         self.counts: list[int] = []
         self._chunks: list[list[Chunk]] = []
         """Each span's rows. They are taken now, because a finished call drops its own."""
@@ -132,9 +132,9 @@ class Batch:
         found: list[Span] = []
         for message, start, stop in self.spans:
             if message.flags & WHOLE:
-                found.append(Span(message, start, stop))
+                found.append((message, start, stop))
             else:
-                found += [Span(message, row, row + 1) for row in range(start, stop)]
+                found += [(message, row, row + 1) for row in range(start, stop)]
         return found
 
     def halves(self) -> list[list[Span]]:
@@ -144,7 +144,7 @@ class Batch:
             return [self.spans[:middle], self.spans[middle:]]
         ((message, start, stop),) = self.spans
         middle = (start + stop) // 2
-        return [[Span(message, start, middle)], [Span(message, middle, stop)]]
+        return [[(message, start, middle)], [(message, middle, stop)]]
 
     def has_lost_a_caller(self) -> bool:
         """Whether one of its callers has stopped waiting."""
@@ -196,7 +196,7 @@ def still_wanted(spans: list[Span]) -> list[Span]:
             wanted.append(span)
         else:
             rows = [row for row in range(start, stop) if row not in message.withdrawn]
-            wanted += [Span(message, row, row + 1) for row in rows]
+            wanted += [(message, row, row + 1) for row in rows]
     return wanted
 
 

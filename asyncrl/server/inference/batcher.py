@@ -119,7 +119,7 @@ class Batcher:
             if not spans:
                 self._set_timer("max_wait", self._backlog.deadline() - now, self.start_batches)
                 return
-            version = self._versions.hold(spans[0].message.version or self._versions.newest)
+            version = self._versions.hold(spans[0][0].version or self._versions.newest)
             any_withdrawn = False
             for message, start, stop in spans:
                 self._totals.wait_seconds += (now - message.arrived) * (stop - start)
