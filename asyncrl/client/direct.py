@@ -18,7 +18,7 @@ from asyncrl.protocol.client_session import ClientSession, State
 from asyncrl.protocol.frames import Part
 from asyncrl.protocol.messages import Channel
 from asyncrl.protocol.pending import PendingRows
-from asyncrl.transport.sockets import BlockingDealer
+from asyncrl.transport import BlockingSocket, dial_blocking
 
 
 class DirectLine:
@@ -37,7 +37,7 @@ class DirectLine:
         self.sharing = Sharing([self._session])
         self._tick_seconds = min(0.5, connection.timeout / 8)
         self._now = 0.0
-        self._socket: BlockingDealer
+        self._socket: BlockingSocket
         self._must_greet = False
         self._generation = 0
         """The generation of the ordinary connection's session, when this line last dialled."""
@@ -76,7 +76,9 @@ class DirectLine:
 
     def dial(self) -> Callable[[Frames], object]:
         connection = self._connection
-        self._socket = BlockingDealer(connection.address, connection.keys, self._tick_seconds)
+        self._socket = dial_blocking(
+            connection.address, connection.keys, self._tick_seconds, connection.timeout / 2
+        )
         self._must_greet = True
         return self._socket.send
 
@@ -127,6 +129,8 @@ class DirectLine:
         elif frames:
             session.receive(frames)
         else:
+            if self._socket.broken:
+                session.redial()
             self._now += self._tick_seconds
             session.tick(self._now)
 

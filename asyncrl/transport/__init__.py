@@ -7,10 +7,13 @@ from asyncrl.nests.codec import Frames
 from asyncrl.transport.addresses import Address
 from asyncrl.transport.listener import SocketListener
 from asyncrl.transport.memory import MemoryListener, MemorySocket
+from asyncrl.transport.plain_dealer import PlainDealer
 from asyncrl.transport.secret import Keys
+from asyncrl.transport.sockets import BlockingDealer
 from asyncrl.transport.watched import Dealer, Subscriber
 
 Listener: TypeAlias = SocketListener | MemoryListener
+BlockingSocket: TypeAlias = BlockingDealer | PlainDealer
 Subscription: TypeAlias = Subscriber | MemorySocket
 
 
@@ -37,6 +40,15 @@ def dial(
     if address.in_process:
         return MemorySocket(address, receive, linked)
     return Dealer(address, keys, receive, linked)
+
+
+def dial_blocking(
+    address: Address, keys: Keys | None, receive_seconds: float, send_seconds: float
+) -> BlockingSocket:
+    """For a thread without a loop. The seconds are the longest that each may block."""
+    if keys:
+        return BlockingDealer(address, keys, receive_seconds)
+    return PlainDealer(address, receive_seconds, send_seconds)
 
 
 def subscribe(

@@ -85,6 +85,9 @@ def receive_frames(opened: Socket, flags: int = 0) -> Frames:
 class BlockingDealer:
     """A client's socket for a thread without a loop. It queues what is sent until it connects."""
 
+    broken = False
+    """Always False, since libzmq connects again by itself."""
+
     def __init__(self, address: Address, keys: Keys | None, seconds: float) -> None:
         """`receive` waits for `seconds` at most."""
         self._socket = open_client(zmq.DEALER, keys, sndhwm=0, rcvhwm=0)
