@@ -233,8 +233,8 @@ async def ask_and_freeze(pipe, address, kind):
         await client.stats()
         asks = {
             "model outputs": lambda: client.call("render", 0),
-            "a function's results": lambda: client.call("render_one"),
-            "tasks' results": lambda: client.jobs("jobs").map([0]),
+            "results of a function": lambda: client.call("render_one"),
+            "results of tasks": lambda: client.jobs("jobs").map([0]),
             "store values": lambda: client.store.get("frame"),
             "store waits": lambda: client.store.wait("later"),
             "samples": lambda: client.replay("replay").sample(1),
@@ -297,10 +297,19 @@ def rows():
     yield "credit_bytes", "Puts of 1 MiB to a full queue", credit, puts, {}
     puts = functools.partial(waiting_puts, 0, 40_000)
     yield "credit_bytes", "Puts of one number to a full queue", credit, puts, {}
-    kinds = "model outputs", "a function's results", "tasks' results", "store values", "store waits"
-    for kind in (*kinds, "samples", "weights"):
+    budget = 4 * credit
+    cap = budget + message  # Work that has already started may go on to this.
+    for kind, allowed in [
+        ("model outputs", budget),
+        ("results of a function", cap),
+        ("results of tasks", cap),
+        ("store values", budget),
+        ("store waits", cap),
+        ("samples", cap),
+        ("weights", budget),
+    ]:
         asks = functools.partial(unread, kind)
-        yield "credit_bytes", f"Unread {kind}", 4 * credit, asks, {"model_bytes": 64 * MIB}
+        yield "credit_bytes", f"Unread {kind}", allowed, asks, {"model_bytes": 64 * MIB}
 
 
 async def weigh(limit, load, allowed, run, setting):
