@@ -141,10 +141,10 @@ async def large_call(trial):
 
 
 async def small_objects(trial):
-    count = (trial.limits.message_bytes - HEADER_ROOM) // 28  # bytes of each, encoded
+    count = trial.limits.objects // 6  # An array of one axis counts as six values.
     put = trial.client.queue("queue").put
     await put([np.zeros(4, np.float32)] * count)
-    await refused(put([np.zeros(4, np.float32)] * (count + HEADER_ROOM)), "message_bytes")
+    await refused(put([np.zeros(4, np.float32)] * (count + 1)), "objects")
 
 
 async def large_answer(trial):
@@ -273,8 +273,7 @@ def rows():
     yield "message_bytes", "One `many`", message, large_call, {}
     yield "message_bytes", "The answer to one `many`", message, large_answer, {}
     yield "message_bytes", "One sample of Atari frames", message, large_sample, {}
-    scaled = {"message_bytes": 16 * MIB}
-    yield "message_bytes", "A list of arrays of 16 bytes", 16 * MIB, small_objects, scaled
+    yield "objects", "A list of arrays of 16 bytes", None, small_objects, {}
     scaled = {"weights_bytes": 1024 * MIB, "model_bytes": 1024 * MIB - HEADER_ROOM}
     yield "weights_bytes", "One `publish`", 1024 * MIB, large_weights, scaled
     yield "rows", "Rows of one byte", DEFAULT.rows, many_rows, {}

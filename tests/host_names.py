@@ -54,9 +54,8 @@ async def calls_arrive_and_a_wrong_secret_is_named(bind, name):
 
 async def heartbeats_and_subscriptions_arrive(bind, name):
     beaten, subscribed = asyncio.Event(), asyncio.Event()
-    listener = listen(
-        parse_address(f"{bind}:0"), None, None, lambda *_: beaten.set(), lambda _: subscribed.set()
-    )
+    address = parse_address(f"{bind}:0")
+    listener = listen(address, address, None, lambda *_: beaten.set(), lambda _: subscribed.set())
     heartbeat = Heartbeat(parse_address(f"{name}:{listener.address.port}"), None, b"alive", 0.01)
     subscriber = subscribe(parse_address(f"{name}:{listener.broadcast.port}"), None, print)
     subscriber.subscribe(b"news")

@@ -35,6 +35,8 @@ from asyncrl.nests.nest import (
 Frame: TypeAlias = bytes | memoryview
 Frames: TypeAlias = list[Frame]
 
+ANY_COUNT = sys.maxsize
+
 _OWN_FRAME_BYTES = 16 << 10  # below this, a frame costs more than a copy
 _TRUSTED_BYTES = 1024
 _EMPTY_TEXT_ROWS = 4096  # They take no bytes to send, and rows of text are handled one by one.
@@ -111,17 +113,22 @@ def _lower_array(array: Array, arrays: Frames | None, copy: bool) -> list[Any]:
     return [_ARRAY, array.dtype.str, array.shape, None]
 
 
-def decode(frames: Sequence[Frame], depth: int = MAX_DEPTH, writable: bool = True) -> Nest:
+def decode(
+    frames: Sequence[Frame], depth: int = MAX_DEPTH, writable: bool = True, objects: int = ANY_COUNT
+) -> Nest:
     """Decode frames into a nest. A large array uses its frame's memory, if that is writable."""
     try:
-        tree = unpack(frames[0])
+        tree = unpack(frames[0], objects)
         return _lift(tree, iter(frames[1:]), depth, writable)
     except (ValueError, TypeError, LookupError, OverflowError, StopIteration) as error:
         raise RequestError(f"the message is malformed: {type(error).__name__}: {error}") from None
 
 
-def unpack(frame: Frame) -> Any:
-    """Raises ValueError, TypeError or LookupError unless the frame is one msgpack value."""
+def unpack(frame: Frame, objects: int = ANY_COUNT) -> Any:
+    """Raises ValueError, TypeError or LookupError unless the frame is one msgpack value.
+
+    It is refused if its lists and maps have more than `objects` items in all.
+    """
     if len(frame) > _TRUSTED_BYTES:
         # msgpack allocates a list as soon as it reads its length, before it has seen any item.
         walker = msgpack.Unpacker(read_size=len(frame), max_buffer_size=len(frame))
@@ -130,7 +137,31 @@ def unpack(frame: Frame) -> Any:
             walker.skip()
         except msgpack.OutOfData:
             raise ValueError("it is shorter than it claims") from None
+    if len(frame) > objects:  # Each takes a byte at least.
+        return _unpack_counting(frame, objects)
     return msgpack.unpackb(frame, strict_map_key=False, ext_hook=_tag)
+
+
+def _unpack_counting(frame: Frame, objects: int) -> Any:
+    too_many = RequestError(
+        f"a request has more values than the limit objects allows ({objects:,}); "
+        "stack small arrays and numbers into large arrays, or raise that limit"
+    )
+    left = objects
+
+    def counted(container: Any) -> Any:
+        nonlocal left
+        left -= len(container)
+        if left < 0:
+            raise too_many
+        return container
+
+    bounds: dict[str, Any] = {"max_array_len": objects, "max_map_len": objects}
+    hooks: dict[str, Any] = {"ext_hook": _tag, "list_hook": counted, "object_hook": counted}
+    try:
+        return msgpack.unpackb(frame, strict_map_key=False, **bounds, **hooks)
+    except ValueError as error:
+        raise too_many if "exceeds max_" in str(error) else error from None
 
 
 def _tag(code: int, data: bytes) -> Any:

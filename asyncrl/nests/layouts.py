@@ -89,6 +89,14 @@ def shared_layout(one: Layout, other: Layout) -> Layout:
     return Container(kind, tuple(children), one.keys)
 
 
+def with_any_numbers(layout: Layout) -> Layout:
+    """The layout, with one dtype for all of its single numbers, so that 0 and 0.5 are alike."""
+    if isinstance(layout, Container):
+        return Container(layout.kind, tuple(map(with_any_numbers, layout.children)), layout.keys)
+    is_number = isinstance(layout, Leaf) and not layout.shape and layout.dtype.kind in "biuf"
+    return Leaf((), np.dtype(float)) if is_number else layout
+
+
 def leaves_of(layout: Layout) -> list[Any]:
     """Each `Leaf`, or each `RaggedLeaf`, in order. None is no leaf."""
     if isinstance(layout, Container):

@@ -63,12 +63,19 @@ def _convert(value: object) -> Any:
     for base, convert in _BASES:
         if isinstance(value, base):
             return convert(value)
+    if is_array_like(value):
+        return _plain_array(np.asarray(value))
     if isinstance(value, Coroutine):
         raise RequestError(FORGOTTEN_AWAIT)
     raise RequestError(
         f"a value of type {type(value).__qualname__} cannot travel; use tuples, lists and dicts "
         "of arrays, tensors, numbers, strings, bytes and None"
     )
+
+
+def is_array_like(value: object) -> bool:
+    """Whether NumPy can read it as an array, as it can those of JAX and Pillow."""
+    return hasattr(type(value), "__array__") or hasattr(value, "__array_interface__")
 
 
 def _plain_array(array: Array) -> Array:
@@ -108,8 +115,9 @@ def _plain_key(key: object) -> str | int:
 
 def _from_tensor(tensor: Any) -> Array:
     try:
-        if tensor.dtype is sys.modules["torch"].bfloat16:
-            tensor = tensor.float()
+        is_narrow_float = tensor.is_floating_point() and tensor.element_size() < 4
+        if is_narrow_float and tensor.dtype is not sys.modules["torch"].float16:
+            tensor = tensor.float()  # NumPy has no bfloat16, and no floats of 8 bits.
         return tensor.numpy(force=True)
     except (TypeError, NotImplementedError) as error:
         raise RequestError(f"this {tensor.dtype} tensor cannot travel: {error}") from None

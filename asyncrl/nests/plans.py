@@ -23,7 +23,7 @@ import numpy as np
 from msgspec.msgpack import encode as to_msgpack  # For a short list, a fifth of `packb`'s time.
 
 from asyncrl.errors import RequestError
-from asyncrl.nests.codec import decode, pack, unpack
+from asyncrl.nests.codec import ANY_COUNT, decode, pack, unpack
 from asyncrl.nests.layouts import (
     NO_KEYWORDS,
     TEXT,
@@ -38,7 +38,7 @@ from asyncrl.nests.layouts import (
     rebuild_rows,
 )
 from asyncrl.nests.nest import MAX_DEPTH, RAW_KINDS, Array, Nest, leaves, too_deep
-from asyncrl.nests.rows import assemble, capture, own_rows, unstack
+from asyncrl.nests.rows import assemble, own_rows, unstack
 
 Chunk = Any
 """Some rows: bytes for a `Packed` plan, or else a list with an item for each."""
@@ -68,8 +68,8 @@ class Plan:
         self.description: bytes = msgpack.packb([self.stacks, describe_layout(layout)])
         """What `read_plan` takes."""
 
-    def open(self, payload: Any, count: int) -> Chunk:
-        """Check that a message's bytes are `count` of these rows."""
+    def open(self, payload: Any, count: int, objects: int = ANY_COUNT) -> Chunk:
+        """Check that a message's bytes are `count` of these rows, within the limit `objects`."""
         raise NotImplementedError
 
     def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
@@ -112,7 +112,7 @@ class Packed(Stacked):
 
     row = b"".join  # type: ignore[assignment]
 
-    def open(self, payload: Any, count: int) -> Chunk:
+    def open(self, payload: Any, count: int, objects: int = ANY_COUNT) -> Chunk:
         if len(payload) != count * self.row_bytes:
             raise RequestError(
                 f"{len(payload):,} bytes are not {count:,} rows of {self.row_bytes:,}"
@@ -195,8 +195,8 @@ class WithText(Stacked):
     def row(self, cells: list[Any]) -> bytes:
         return to_msgpack([cell.tobytes() if type(cell) is np.ndarray else cell for cell in cells])
 
-    def open(self, payload: Any, count: int) -> Chunk:
-        rows = _unpack_rows(payload, count, len(self.leaves))
+    def open(self, payload: Any, count: int, objects: int = ANY_COUNT) -> Chunk:
+        rows = _unpack_rows(payload, count, len(self.leaves), objects)
         for cells, leaf in zip(zip(*rows, strict=True), self.leaves, strict=False):
             if leaf.dtype == TEXT:
                 _require(cells, {list}, math.prod(leaf.shape))
@@ -210,10 +210,10 @@ class WithText(Stacked):
 
     def write_columns(self, columns: list[Array], counts: Sequence[int]) -> list[Any]:
         rows = []
-        for row in rebuild_rows(self.layout, map(own_rows, columns), sum(counts)):
-            cells: list[Any] = []
-            capture(row, cells)
-            rows.append(self.row(cells))
+        for index in range(sum(counts)):
+            # Slices, since one item of an array would lose its dtype's width and byte order.
+            slices = [column[index : index + 1] for column in columns]
+            rows.append(self.row([list(one.flat) if one.dtype == TEXT else one for one in slices]))
         remaining = iter(rows)
         return [b"".join([next(remaining) for _ in range(count)]) for count in counts]
 
@@ -228,15 +228,22 @@ class Ragged(Plan):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._cell_types: list[Any] = []
+        self._nests: list[int] = []
+        """The places of the cells that hold an encoded nest."""
         for leaf in self.leaves:
             if leaf.kind == "array":
                 self._cell_types.append({list})  # its shape
+            elif leaf.kind == "nest":
+                self._nests.append(len(self._cell_types))
             self._cell_types.append(_PLAIN_TYPES if leaf.kind == "plain" else {bytes})
 
-    def open(self, payload: Any, count: int) -> Chunk:
-        rows = _unpack_rows(payload, count, len(self._cell_types))
+    def open(self, payload: Any, count: int, objects: int = ANY_COUNT) -> Chunk:
+        rows = _unpack_rows(payload, count, len(self._cell_types), objects)
         for cells, types in zip(zip(*rows, strict=True), self._cell_types, strict=False):
             _require(cells, types)
+        if len(payload) > objects and self._nests:
+            nests = [row[index] for row in rows for index in self._nests]
+            _unpack_list(b"".join(nests), len(nests), objects)
         return rows
 
     def rows(self, chunk: Chunk, count: int) -> Iterable[Nest]:
@@ -319,23 +326,27 @@ def write_ragged(rows: Sequence[Nest]) -> tuple[Plan, bytes]:
     return ragged_plan(layouts.pop()), b"".join(written)
 
 
-def read_plan(description: Any, depth: int = MAX_DEPTH) -> Plan:
+def read_plan(description: Any, depth: int = MAX_DEPTH, objects: int = ANY_COUNT) -> Plan:
     """The plan of a peer's `description`. It is not cached, since that may be of any size."""
     try:
-        stacks, described = unpack(description)
+        stacks, described = unpack(description, objects)
         layout = read_layout(described, stacks is True, depth)
         return (stacked_plan.__wrapped__ if stacks is True else Ragged)(layout)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise RequestError(f"the layout of the rows is malformed: {error!r:.200}") from None
 
 
-def _unpack_rows(payload: Any, count: int, cells: int) -> list[list[Any]]:
-    try:
-        rows = unpack(struct.pack(">BI", 0xDD, count) + payload)  # as the items of a msgpack list
-    except (ValueError, TypeError, LookupError) as error:
-        raise RequestError(f"the rows are malformed: {error!r:.200}") from None
+def _unpack_rows(payload: Any, count: int, cells: int, objects: int) -> list[list[Any]]:
+    rows = _unpack_list(payload, count, objects)
     _require(rows, {list}, cells)
     return rows
+
+
+def _unpack_list(items: Any, count: int, objects: int) -> list[Any]:
+    try:
+        return unpack(struct.pack(">BI", 0xDD, count) + items, objects)  # a msgpack list's header
+    except (ValueError, TypeError, LookupError) as error:
+        raise RequestError(f"the rows are malformed: {error!r:.200}") from None
 
 
 def _require(items: Sequence[Any], types: Any, length: int | None = None) -> None:

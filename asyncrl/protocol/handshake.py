@@ -40,6 +40,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the key's weights come from another server."""
     ready: bool
     """False until a replica has its first weights."""
+    origin: str = ""
+    """On a replica: the epoch of the server that numbered its versions."""
 
 
 Catalog: TypeAlias = dict[str, Entry | None]
@@ -96,6 +98,11 @@ class Terms:
     shared: bool = False
     """Whether the server has that memory."""
     identity: str = ""
+
+    def origin_of(self, key: str) -> str | None:
+        """The epoch that the key's versions belong to. Another may give its numbers again."""
+        entry = self.catalog.get(key)
+        return (entry and entry.origin) or self.epoch
 
 
 def read_hello(nest: Nest) -> Hello:

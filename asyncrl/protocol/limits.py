@@ -4,6 +4,9 @@ from dataclasses import dataclass, fields
 
 from asyncrl.errors import ConfigError
 
+MOST_OBJECTS = 1 << 19
+"""Decoding this many holds a loop for about a quarter of a second."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -17,6 +20,8 @@ class Limits:
     """The size of one client's unanswered requests of one kind to one name."""
     nest_depth: int = 64
     """How deep containers may lie inside containers."""
+    objects: int = MOST_OBJECTS
+    """The values in one request. A `commit` or a `checkpoint` may have 16 times as many."""
     rows: int = 1 << 24
     """The rows of one `many`."""
     store_bytes: int = 8 << 30

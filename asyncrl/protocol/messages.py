@@ -10,7 +10,7 @@ from asyncrl.errors import RequestError
 from asyncrl.nests.codec import Frame, Frames, encode, unpack
 from asyncrl.nests.nest import Nest
 from asyncrl.nests.pieces import Encoded
-from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.limits import MOST_OBJECTS, Limits
 
 PROTOCOL_VERSION = 3
 EVERY_METHOD = "*"
@@ -140,7 +140,7 @@ class Header(NamedTuple):
     @classmethod
     def unpack(cls, frame: Frame) -> "Header":
         try:
-            kind, number, name, received = unpack(frame)
+            kind, number, name, received = unpack(frame, MOST_OBJECTS)
             texts = type(kind) is type(name) is str and len(kind) + len(name) <= 2 * LONGEST_NAME
             if texts and {type(number), *map(type, received)} == {int} and number >= 0:
                 return cls(kind, number, name, received)
@@ -160,6 +160,11 @@ def check_size(op: str, size: int, limits: Limits) -> None:
     name = "weights_bytes" if op in _CARRY_WEIGHTS else "message_bytes"
     if size > (limit := getattr(limits, name)):
         raise RequestError(f"a request of {size:,} bytes is over the limit {name} ({limit:,})")
+
+
+def most_objects(op: str, limits: Limits) -> int:
+    """A learner's state cannot be sent in parts, so the requests that carry it get more room."""
+    return limits.objects * (16 if op in (Op.COMMIT, Op.CHECKPOINT) else 1)
 
 
 def share_label(client: str, channel: str) -> bytes:

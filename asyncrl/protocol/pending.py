@@ -47,6 +47,8 @@ class PendingRows(Pending):
     floor = 0
     """The newest version that the client has seen. A replica catches up with it first."""
     done: Done | None = None
+    pin_generation: int | None = None
+    """With several servers: the generation of the session that holds its pin."""
 
     def __init__(
         self, route: Route, pin: int | None, count: int, flags: int, rows: bytes | Place

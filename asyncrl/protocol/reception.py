@@ -16,7 +16,7 @@ from asyncrl.nests.codec import Frame, Frames, decode, frame_bytes
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, SHARED
 from asyncrl.protocol.handshake import Hello, Introduction, Welcome, read_hello
-from asyncrl.protocol.limits import Limits
+from asyncrl.protocol.limits import MOST_OBJECTS, Limits
 from asyncrl.protocol.messages import (
     ENVELOPE_DEPTH,
     Header,
@@ -24,6 +24,7 @@ from asyncrl.protocol.messages import (
     Op,
     check_size,
     encode_notice,
+    most_objects,
 )
 from asyncrl.protocol.routes import Slots, Table, read_route
 from asyncrl.protocol.server_session import CallMessage, Peer, Record, Request, Session
@@ -42,6 +43,9 @@ class Owner(Protocol):
 
     def defer(self, function: Callable[[], None]) -> object:
         """Call `function` later, once the caller has had the chance to send more messages."""
+
+    def admits(self, link: Any, hello: Frames) -> bool:
+        """Whether the sender of this hello may have a session."""
 
     def introduce(self, link: Any) -> Introduction:
         """The fields of a welcome that only the owner knows."""
@@ -176,7 +180,7 @@ class Reception:
             if flags & SHARED:
                 message.chunks = _shared_chunks(session, payload, size, plan.row_bytes)
             else:
-                message.chunks = [plan.open(payload, rows)]
+                message.chunks = [plan.open(payload, rows, self._limits.objects)]
         except RequestError as error:
             self._refuse(peer, number, error)
             return
@@ -244,7 +248,8 @@ class Reception:
     def _run(self, session: Session, body: Frames, record: Record) -> None:
         op, _ = record.lane
         check_size(op, record.size, self._limits)
-        nest = decode(body, self._limits.nest_depth + ENVELOPE_DEPTH)
+        depth = self._limits.nest_depth + ENVELOPE_DEPTH
+        nest = decode(body, depth, objects=most_objects(op, self._limits))
         session.check_unheld(record.id)
         request = Request(session, record.id, op, nest, record.size)
         if op == Op.CANCEL or op == Op.CONFIRM:
@@ -261,7 +266,12 @@ class Reception:
             return
         header = Header(Op.INFER) if frames[0][:1] == _CALL else Header.unpack(frames[0])
         if header.kind == Notice.HELLO:
-            self._welcome(link, header.name, read_hello(decode(frames[1:])))
+            if not self._owner.admits(link, frames):
+                raise RequestError(
+                    "without a secret it admits only the user that runs it; give both sides a "
+                    "secret, or start the server with insecure=True (--insecure)"
+                )
+            self._welcome(link, header.name, read_hello(decode(frames[1:], objects=MOST_OBJECTS)))
         elif header.kind == Notice.ALIVE:
             for session in self.clients.get(header.name, {}).values():
                 session.heard = self.now
@@ -310,7 +320,7 @@ class Reception:
         limits = self._limits
         largest = max(limits.message_bytes, limits.weights_bytes) + (1 << 20)
         stream = Stream(transmit, defer, largest)
-        routes = Table(functools.partial(read_route, depth=limits.nest_depth))
+        routes = Table(functools.partial(read_route, limits=limits))
         peer = Peer(link, session, stream, routes, Slots())
         session.peer = self._peers[link] = peer
         return peer

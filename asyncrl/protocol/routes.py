@@ -14,6 +14,7 @@ from asyncrl.errors import RequestError
 from asyncrl.nests.codec import unpack
 from asyncrl.nests.layouts import Container, Layout
 from asyncrl.nests.plans import Plan, read_plan
+from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.messages import LONGEST_NAME, Op
 
 T = TypeVar("T")
@@ -48,16 +49,17 @@ def _keywords_of(layout: Layout) -> Layout:
 route_for = functools.lru_cache(maxsize=1024)(Route)
 
 
-def read_route(definition: Any, depth: int) -> Route:
-    """Parse a route's definition. `depth` limits how deep the arguments may nest."""
+def read_route(definition: Any, limits: Limits) -> Route:
     try:
-        fields = unpack(definition)
+        match unpack(definition, limits.objects):
+            case [str(key), str(method), bytes(options), bytes(description)]:
+                if len(options) > limits.objects:  # Each batch decodes them.
+                    unpack(options, limits.objects)
+                if len(key) <= LONGEST_NAME:
+                    plan = read_plan(description, limits.nest_depth + 2, limits.objects)
+                    return Route(key, method, options, plan)
     except (ValueError, TypeError, LookupError):
-        fields = None
-    match fields:
-        case [str(key), str(method), bytes(options), bytes(description)]:
-            if len(key) <= LONGEST_NAME:
-                return Route(key, method, options, read_plan(description, depth + 2))
+        pass
     raise RequestError("the definition of the route is malformed")
 
 

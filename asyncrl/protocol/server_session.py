@@ -164,7 +164,7 @@ class Session:
         """Whether its unread replies are over their budget."""
         self.unfinished_bytes = 0
         """The bytes of the answers that still lack some parts."""
-        self._evict = evict
+        self.evict = evict
         self._unread_bytes = 0
         """The bytes of the replies that the client has not acknowledged."""
         self._unread_budget = _UNREAD_BUDGETS * limits.credit_bytes
@@ -195,7 +195,7 @@ class Session:
         # Weights may be larger than the cap. Credit bounds those replies by their number.
         unread -= sum(one.reply_bytes for one in self.records.values() if one.lane[0] == Op.WEIGHTS)
         if unread > cap:
-            self._evict(
+            self.evict(
                 f"this client has left {unread:,} bytes of replies unread; ask for less at once, "
                 f"or raise the limit message_bytes ({self.limits.message_bytes:,})"
             )
@@ -209,7 +209,7 @@ class Session:
 
     def on_no_memory(self) -> None:
         """Fail all requests. Memory ran out mid-message, so any of them may have been lost."""
-        self._evict(no_memory("the server", "a message"))
+        self.evict(no_memory("the server", "a message"))
 
     def forget(self, numbers: Iterable[int]) -> None:
         """Drop these records. The client has their replies, or no longer waits for them."""

@@ -20,6 +20,7 @@ import numpy as np
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import Frame, Frames, decode, encode, frame_bytes, unpack
+from asyncrl.protocol.limits import MOST_OBJECTS
 from asyncrl.protocol.messages import Header
 
 PIECE_BYTES = 4 << 20
@@ -133,7 +134,7 @@ class Stream:
             self._send_queued()
             return []
         if header == _START:
-            self._start(decode(frames[1:]))
+            self._start(decode(frames[1:], objects=MOST_OBJECTS))
         elif header == _PIECE and self._dropping:
             self._drop(self._dropping, frames[1:])
         elif header == _PIECE:
@@ -199,7 +200,7 @@ class Stream:
 
 def _unbundle(frame: Frame) -> list[Frames]:
     try:
-        messages = unpack(frame)
+        messages = unpack(frame, MOST_OBJECTS)
         if all(type(m) is list and m and all(type(f) is bytes for f in m) for m in messages):
             return list(messages)
     except (ValueError, TypeError, LookupError):

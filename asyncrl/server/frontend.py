@@ -18,6 +18,7 @@ from asyncrl.server.services import Services
 from asyncrl.transport import Listener, listen
 from asyncrl.transport.addresses import Address
 from asyncrl.transport.fd_passing import MemoryReceiver, open_receiver
+from asyncrl.transport.listener import SocketListener
 from asyncrl.transport.secret import Keys
 
 _Link = tuple[Listener, bytes]
@@ -41,12 +42,17 @@ class Frontend(Owner):
         self._ticker = Ticker(min(1.0, self._session_timeout / 8), self._tick)
 
     def listen(
-        self, address: Address, broadcast: Address | None = None, keys: Keys | None = None
+        self,
+        address: Address,
+        broadcast: Address | None = None,
+        keys: Keys | None = None,
+        insecure: bool = False,
     ) -> Address:
         def on_subscription(frame: bytes) -> None:
             self.services.on_subscription(*read_topic(frame))
 
-        listener = listen(address, broadcast, keys, self.reception.receive, on_subscription)
+        receive = self.reception.receive
+        listener = listen(address, broadcast, keys, receive, on_subscription, insecure)
         self._listeners.append(listener)
         if not address.in_process:
             self._memory_receiver = open_receiver(self.reception.share)
@@ -90,6 +96,10 @@ class Frontend(Owner):
     def send(self, link: _Link, frames: Frames) -> bool:
         listener, identity = link
         return listener.send(identity, frames)
+
+    def admits(self, link: _Link, hello: Frames) -> bool:
+        listener, _ = link
+        return not isinstance(listener, SocketListener) or listener.admits(hello)
 
     def always_admitted(self, name: str) -> int:
         keys = self.services.keys

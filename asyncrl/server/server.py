@@ -46,9 +46,10 @@ class Server:
     """Serves models, functions, queues, replays, jobs and a store, as an async context manager.
 
     Without an `address`, only clients in this process can reach it. An address beyond loopback
-    needs a `secret`, which by default comes from the environment. `broadcast` fixes the address of
-    the second socket, for firewalls. A client that is silent for `session_timeout` seconds loses
-    its pins and reserved items.
+    needs a `secret`, which by default comes from the environment. Without one, only this
+    process's user may connect. `insecure` lifts both rules. `broadcast` fixes the address of the
+    second socket, for firewalls. A client that is silent for `session_timeout` seconds loses its
+    pins and reserved items.
 
     The weights may come from one of three places. With `directory`, the server starts from the last
     checkpoint there, and writes new ones there. With `follow`, it is a replica whose models take
@@ -86,6 +87,7 @@ class Server:
         if not isinstance(trained, Checkpoint | None):
             raise ConfigError(f"trained= takes the result of load_checkpoint, not {trained!r:.80}")
         self._keys = None if address is None else keys_for(secret)
+        self._insecure = insecure
         self._public = _listenable(address, insecure or self._keys is not None)
         self._broadcast = _listenable(broadcast, insecure or self._keys is not None)
         self._private = Address("inproc", f"asyncrl-{uuid.uuid4().hex[:12]}")
@@ -267,7 +269,7 @@ class Server:
             self._exits.push_async_callback(self._stop_listening)
             frontend.listen(self._private)
             if self._public:
-                bound = frontend.listen(self._public, self._broadcast, self._keys)
+                bound = frontend.listen(self._public, self._broadcast, self._keys, self._insecure)
                 self._services.address = str(bound)
         except BaseException:
             await asyncio.shield(self._close())

@@ -23,11 +23,12 @@ def listen(
     keys: Keys | None,
     receive: Callable[[Any, Frames], None],
     subscribed: Callable[[bytes], None],
+    insecure: bool = False,
 ) -> Listener:
     """A server's sockets. Its `receive` is `Reception.receive`."""
     if address.in_process:
         return MemoryListener(address, receive, subscribed)
-    return SocketListener(address, broadcast, keys, receive, subscribed)
+    return SocketListener(address, broadcast, keys, receive, subscribed, insecure)
 
 
 def dial(

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from asyncrl.errors import ConfigError
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7750"
+ABSTRACT = "@asyncrl-"
+"""The start of an ipc name that has no file. Only Linux has those."""
 _TCP = re.compile(
     r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+|\*)):(?P<port>\d{1,5})", re.ASCII
 )
@@ -71,7 +73,7 @@ def parse_address(text: str) -> Address:
         host = (match["v6"] or match["host"]).lower()
         return Address("tcp", "0.0.0.0" if host == "*" else host, int(match["port"]))
     if scheme == "ipc" and rest:
-        path = os.path.abspath(os.path.expanduser(rest))
+        path = rest if rest.startswith(ABSTRACT) else os.path.abspath(os.path.expanduser(rest))
         if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
             raise ConfigError(
                 f"the socket path {path!r} is over {_MAX_SOCKET_PATH} bytes; use a shorter one"

@@ -12,12 +12,12 @@ import fcntl
 import mmap
 import os
 import socket
-import struct
 import uuid
 from collections.abc import Callable
 
+from asyncrl.transport.peers import is_our_user
+
 SUPPORTED = hasattr(os, "memfd_create") and hasattr(socket, "SO_PEERCRED")
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _LONGEST_LABEL = 4096
 _MOST_BYTES = 1 << 30
 
@@ -44,7 +44,7 @@ class MemoryReceiver:
     def _accept(self, listening: socket.socket) -> None:
         with contextlib.suppress(OSError):
             connection, _ = listening.accept()
-            if _is_our_user(connection):
+            if is_our_user(connection):
                 self._watch(connection, self._take)
             else:
                 connection.close()
@@ -86,7 +86,7 @@ def hand_over(door: str, label: bytes, descriptor: int) -> None:
     """
     with contextlib.suppress(OSError), _new_socket() as connection:
         connection.connect(_address(door))
-        if _is_our_user(connection):
+        if is_our_user(connection):
             socket.send_fds(connection, [label], [descriptor])
 
 
@@ -96,9 +96,3 @@ def _new_socket() -> socket.socket:
 
 def _address(name: str) -> str:
     return f"\0asyncrl-{name}"
-
-
-def _is_our_user(connected: socket.socket) -> bool:
-    found = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, user, _ = _CREDENTIALS.unpack(found)
-    return user == os.geteuid()

@@ -6,6 +6,7 @@ import hmac
 import os
 import socket
 import stat
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,8 @@ from asyncrl.concurrency.threads import in_thread
 from asyncrl.errors import ConfigError
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.stream import PIECE_BYTES
-from asyncrl.transport.addresses import Address, host_to_bind, parse_address
+from asyncrl.transport import peers
+from asyncrl.transport.addresses import ABSTRACT, Address, host_to_bind, parse_address
 from asyncrl.transport.secret import Keys
 from asyncrl.transport.sockets import Socket, open_socket, public_key
 from asyncrl.transport.watched import RouterSocket, Watched
@@ -28,6 +30,7 @@ class SocketListener:
     """A server's two sockets at one address: ROUTER for requests, XPUB for announcements.
 
     `receive` gets each message with its link: this listener, and the peer's identity for `send`.
+    Without `keys` it is for this process's user alone, unless it is `insecure`.
     """
 
     def __init__(
@@ -37,7 +40,9 @@ class SocketListener:
         keys: Keys | None,
         receive: Callable[[Any, Frames], None],
         subscribed: Callable[[bytes], None],
+        insecure: bool = False,
     ) -> None:
+        self._is_for_our_user = not (keys or insecure) and peers.CAN_TELL
         # A context of its own, because only ending a context waits for the port to be free.
         self._context = zmq.Context()
         self._keys = keys
@@ -56,9 +61,10 @@ class SocketListener:
             )
             publisher, self.broadcast = self._bind(
                 zmq.XPUB,
-                broadcast or _default_broadcast(address),
+                broadcast or self._default_broadcast(address),
                 xpub_verbose=1,
                 maxmsgsize=1 << 16,
+                **({"ipc_filter_uid": os.geteuid()} if self._is_for_our_user else {}),
             )
         except BaseException:
             if self._authenticator:
@@ -73,6 +79,18 @@ class SocketListener:
         self.send = self._router.send_to
         self.announce = self._publisher.send
 
+    def admits(self, frames: Frames) -> bool:
+        """Whether the sender of these frames may start a session."""
+        if not self._is_for_our_user:
+            return True
+        with contextlib.suppress(OSError), _connection_of(frames) as connection:
+            is_ours = peers.is_our_user(connection)
+            # If the sender has left, its descriptor may be another's by now. ZeroMQ then learns
+            # of the leaving here, so that the welcome fails, and no session starts.
+            self._router.take_news()
+            return is_ours
+        return False
+
     async def close(self) -> None:
         self._router.close(_FLUSH_MILLISECONDS)
         self._publisher.close()
@@ -80,6 +98,13 @@ class SocketListener:
         if self._authenticator:
             self._authenticator.close()
         await in_thread("closing", self._context.term)
+
+    def _default_broadcast(self, address: Address) -> Address:
+        if address.scheme != "tcp":
+            return parse_address(f"{address}.pub")
+        if self._is_for_our_user:  # A subscriber sends no hello, so only ipc can tell its user.
+            return Address("ipc", ABSTRACT + uuid.uuid4().hex)
+        return dataclasses.replace(address, port=0)
 
     def _bind(self, kind: int, address: Address, **options: int) -> tuple[Socket, Address]:
         opened = open_socket(kind, self._context, **options)
@@ -111,6 +136,12 @@ class SocketListener:
             self._subscribed(bytes(frames[0][1:]))
 
 
+def _connection_of(frames: Frames) -> socket.socket:
+    """A second descriptor of the connection on which these frames have come."""
+    frame: Any = memoryview(frames[0]).obj
+    return socket.socket(fileno=os.dup(frame.get(zmq.SRCFD)))
+
+
 class _Authenticator(Watched):
     """Answers ZeroMQ's question whether a client may come in. Without it, CURVE admits any key."""
 
@@ -125,12 +156,6 @@ class _Authenticator(Watched):
         version, request, _domain, _address, _identity, mechanism, *credentials = map(bytes, frames)
         known = mechanism == b"CURVE" and hmac.compare_digest(credentials[-1], self._admitted)
         self.send([version, request, b"200" if known else b"400", b"", b"", b""])
-
-
-def _default_broadcast(address: Address) -> Address:
-    if address.scheme == "tcp":
-        return dataclasses.replace(address, port=0)
-    return parse_address(f"{address}.pub")
 
 
 def _bindable(address: Address) -> Address:

@@ -99,6 +99,11 @@ class RouterSocket(Watched):
             self._drain_soon()
         return not self._closed and send_frames(self._socket, [identity, *frames])
 
+    def take_news(self) -> None:
+        """Have the socket note the connections that have ended, so that a send to one fails."""
+        self._readable()
+        self._drain_soon()
+
     def _take_one(self) -> int:
         identity = self._socket.recv(_NOW)
         frames = receive_frames(self._socket, _NOW)

@@ -92,6 +92,9 @@ class World:
     def send(self, wire, frames):
         return wire.carry("down", frames)
 
+    def admits(self, wire, hello):
+        return True
+
     def introduce(self, wire):
         return {"broadcast": "", "catalog": {}, "door": None, "identity": ""}
 

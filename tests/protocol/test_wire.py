@@ -279,7 +279,7 @@ async def test_no_mutation_of_a_valid_message_stops_the_server_or_wedges_a_key(
 
     def fuzz():
         dice = random.Random(2)
-        for _ in range(3000 if request.config.option.long else 200):
+        for _ in range(3000 if request.config.option.long else 300):
             with WireClient(server.address) as wire:
                 for number in range(1, 16):
                     wire.socket.send_multipart(mutated_message(dice, number))
