@@ -32,6 +32,7 @@ from asyncrl.learner.episodes import run_episodes as run_episodes
 from asyncrl.learner.episodes import work_episodes as work_episodes
 from asyncrl.learner.learner import Learner as Learner
 from asyncrl.models.model import Model as Model
+from asyncrl.models.torch.copying import copy_module as copy_module
 from asyncrl.models.torch.model import TorchModel as TorchModel
 from asyncrl.models.torch.sampling import sample_top_p as sample_top_p
 from asyncrl.models.torch.tensors import to_torch as to_torch

@@ -25,7 +25,7 @@ from asyncrl.concurrency.blocking import LoopThread
 from asyncrl.concurrency.threads import in_thread
 from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.nest import Nest, snapshot
-from asyncrl.protocol.frames import APART
+from asyncrl.protocol.frames import APART, Part
 from asyncrl.protocol.pending import PendingRows
 from asyncrl.transport.secret import Secret
 
@@ -106,15 +106,10 @@ class BlockingModel(Blocking):
     def __call__(self, /, *args: Nest, **kwargs: Nest) -> Nest:
         """Run one row, without a batch axis."""
         handle = self._target
-        line = self._line
-        if line is None or handle._stacker.entry is None or not line.lock.acquire(blocking=False):
+        parts = self._exchange(self._one_row, args, kwargs)
+        if parts is None:
             return super().__call__(*args, **kwargs)
-        try:
-            route, row = handle._write_row(self._writer, args, kwargs)
-            message = PendingRows(route, handle._target.pin, 1, self._flags, row)
-            (part,) = line.exchange(message)
-        finally:
-            line.lock.release()
+        (part,) = parts
         if part.plan is None:
             self._flags = APART
             raise error_of(part)
@@ -124,17 +119,11 @@ class BlockingModel(Blocking):
 
     def many(self, /, *args: Nest, **kwargs: Nest) -> Nest:
         """Run any number of rows, given along a leading axis, on one version."""
-        handle = self._target
-        line = self._line
-        if line is None or handle._stacker.entry is None or not line.lock.acquire(blocking=False):
+        parts = self._exchange(self._many_rows, args, kwargs)
+        if parts is None:
             return self.__getattr__("many")(*args, **kwargs)
-        try:
-            handle._check_pin()
-            parts = line.exchange(self._writer.whole(args, kwargs, handle._stacker.depth))
-        finally:
-            line.lock.release()
         output = whole_output(parts)
-        return (output, parts[0].version) if handle._target.stamped else output
+        return (output, parts[0].version) if self._target._target.stamped else output
 
     def submit(self, /, *args: Nest, **kwargs: Nest) -> concurrent.futures.Future[Nest]:
         """Start a call of one row, and return at once. Cancelling the future cancels the call."""
@@ -145,6 +134,29 @@ class BlockingModel(Blocking):
             failed.set_exception(error)
             return failed
         return self._bridge.thread.submit(lambda: self._target(*args, **kwargs))
+
+    def _exchange(
+        self, write: Callable[[Nest, Nest], PendingRows], args: Nest, kwargs: Nest
+    ) -> list[Part] | None:
+        """Make the call in this thread. Returns None if the direct line cannot take it now."""
+        line = self._line
+        if line is None or self._target._stacker.entry is None:
+            return None
+        token = object()
+        try:
+            line.users[token] = None
+            return line.exchange(write(args, kwargs)) if len(line.users) == 1 else None
+        finally:
+            del line.users[token]
+
+    def _one_row(self, args: Nest, kwargs: Nest) -> PendingRows:
+        handle = self._target
+        route, row = handle._write_row(self._writer, args, kwargs)
+        return PendingRows(route, handle._target.pin, 1, self._flags, row)
+
+    def _many_rows(self, args: Nest, kwargs: Nest) -> PendingRows:
+        self._target._check_pin()
+        return self._writer.whole(args, kwargs, self._target._stacker.depth)
 
 
 def _off_loop(handler: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -6,12 +6,13 @@ client's ordinary connection still does the rest: it sends the heartbeats, has t
 notices when the server restarts.
 """
 
-import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from asyncrl.client.router import Router
 from asyncrl.client.rows import Sharing
+from asyncrl.concurrency.forks import watch_for_forks
 from asyncrl.errors import Disconnected, Error
 from asyncrl.nests.codec import Frames
 from asyncrl.protocol.client_session import ClientSession, State
@@ -20,15 +21,23 @@ from asyncrl.protocol.messages import Channel
 from asyncrl.protocol.pending import PendingRows
 from asyncrl.transport import BlockingSocket, dial_blocking
 
+_CLOSING_SECONDS = 0.005  # between two looks at whether the line is free
+
 
 class DirectLine:
-    """A third channel to the router's only server, for the thread that holds `lock`.
+    """A third channel to the router's only server, for one thread at a time.
 
     It is the `Link` of its own session. The session's clock advances only while that thread waits.
     """
 
     def __init__(self, router: Router) -> None:
-        self.lock = threading.Lock()
+        self.users: dict[object, None] = {}
+        """A thread adds a token of its own, and may use the line if that is the only one.
+
+        Ctrl-C can fall between acquiring a lock and the `try` that releases it. A token is added
+        inside the `try`, and removed by one instruction, so none is ever left behind.
+        """
+        self._is_inherited = False
         self._router = router
         connection = self._connection = router.first
         self._session = ClientSession(
@@ -42,6 +51,11 @@ class DirectLine:
         self._generation = 0
         """The generation of the ordinary connection's session, when this line last dialled."""
         self._outcome: tuple[Any, Error | None] | None = None
+        watch_for_forks(self)
+
+    def on_fork(self) -> None:
+        self.users[self] = None  # Calls then go to the client's thread, which refuses them.
+        self._is_inherited = True
 
     def exchange(self, message: PendingRows) -> list[Part]:
         """Send the rows, and wait for their answer."""
@@ -70,9 +84,13 @@ class DirectLine:
 
     def close(self) -> None:
         """Call it after the connection has closed. A waiting thread notices within a tick."""
-        with self.lock:
-            self.sharing.close()
-            self._session.end(Disconnected("the client was closed"))
+        if self._is_inherited:
+            return
+        self.users[self] = None
+        while len(self.users) > 1:
+            time.sleep(_CLOSING_SECONDS)
+        self.sharing.close()
+        self._session.end(Disconnected("the client was closed"))
 
     def dial(self) -> Callable[[Frames], object]:
         connection = self._connection
@@ -104,6 +122,7 @@ class DirectLine:
         generation = self._connection.terms.generation
         if lost := self._connection.lost:
             raise type(lost)(*lost.args)
+        session.requests.forget_all()  # An interrupted call may have left its credit taken.
         if session.lost:
             session.open()
         else:

@@ -131,12 +131,12 @@ class ModelHandle:
         home = await self._home()
         router = self._stacker.router
         with router.announcements(home).watch("model", self.key) as watch:
-            epoch = None
+            origin = None
             last = -1
             while True:
                 number, *_older = await request(home, Op.VERSIONS, self.key)
-                if home.terms.epoch != epoch or number > last:
-                    epoch = home.terms.epoch
+                if home.terms.origin_of(self.key) != origin or number > last:
+                    origin = home.terms.origin_of(self.key)
                     last = number
                     router.saw(self.key, number)
                     yield number

@@ -6,6 +6,7 @@ on its *home*, which is the first server that binds the key and is not a replica
 A model call may go to any server that binds its key. It goes to the server with the fewest
 unanswered rows from this client. If that server falls silent, the call is cancelled there and sent
 to another. If a replica cannot answer because it has lost its primary, the call goes to the home.
+So does a pinned call that a replica has answered with the versions of another start of the home.
 """
 
 import asyncio
@@ -18,7 +19,15 @@ from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
 from asyncrl.client.requests import request
 from asyncrl.client.rows import Sharing
-from asyncrl.errors import ConfigError, Disconnected, Error, unknown_name
+from asyncrl.concurrency.forks import inherited, watch_for_forks
+from asyncrl.errors import (
+    ConfigError,
+    Disconnected,
+    Error,
+    RequestError,
+    SessionLost,
+    unknown_name,
+)
 from asyncrl.nests.codec import encode
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.bodies import ModelWithdraw
@@ -61,6 +70,8 @@ class Router:
         self.seen: dict[str, int] = {}
         """The newest version of each key that this client has published or seen."""
         self.on_change: list[Callable[[], None]] = []
+        self.on_new_keys: list[Callable[[], None]] = []
+        """Called when `entries` may have changed, before `on_change`. These do no I/O."""
         self._epoch: str | None = None
         self._attempts: dict[PendingRows, tuple[Connection, PendingRows]] = {}
         """With several servers: the server that has each message, and the copy sent there."""
@@ -68,12 +79,28 @@ class Router:
         self._turn = 0
         self._preferred = None if prefer is None else self._connection_to(prefer)
         self._announcements: dict[Connection, Announcements] = {}
+        self._is_inherited = False
+        watch_for_forks(self)
+
+    def on_fork(self) -> None:
+        """Fail every request of the child at once. With no keys known, model calls ask first."""
+        self._is_inherited = True
+        self.sharing.close()
+        for connection in self.connections:
+            connection.terms.catalog = {}
+            for session in connection.calls, connection.bulk:
+                session.requests.lost = Disconnected(inherited("client"))
+        self.entries = {}
+        for forget_key in self.on_new_keys:
+            forget_key()
 
     def open(self) -> None:
         for connection in self.connections:
             connection.open()
 
     async def close(self) -> None:
+        if self._is_inherited:
+            return
         self.sharing.close()
         await asyncio.gather(*(connection.close() for connection in self.connections))
 
@@ -159,14 +186,18 @@ class Router:
 
     def _attempt(self, message: PendingRows, connection: Connection) -> None:
         key = message.route.key
+        home = self.home(key)
+        if message.pin is not None and message.pin_generation is None:
+            message.pin_generation = home.terms.generation
 
         def done(result: Nest, error: Error | None) -> None:
             self._end_attempt(message)
-            if isinstance(error, Disconnected) and connection.calls.responsive:
-                home = self.home(key)
-                if home is not connection and home.calls.responsive:
-                    self._attempt(message, home)
-                    return
+            if message.pin_generation not in (None, home.terms.generation):
+                result = None
+                error = SessionLost(f"the pin on version {message.pin} of {key!r} was lost")
+            elif connection is not home and _must_ask_home(message, error, connection, home):
+                self._attempt(message, home)
+                return
             deliver = message.done
             message.done = None
             message.body = []
@@ -176,7 +207,7 @@ class Router:
         # A copy, since a server that is passed over keeps its own until it has answered.
         attempt = message.copy()
         attempt.done = done
-        attempt.tied = message.tied and connection is self.home(key)
+        attempt.tied = message.tied and connection is home
         self._attempts[message] = connection, attempt
         self._rows_in_flight[connection] += message.rows
         connection.submit(attempt)
@@ -218,8 +249,18 @@ class Router:
                 self._end_attempt(message)
                 connection.cancel(attempt)
                 self.launch(message)
-        for callback in self.on_change:
+        for callback in [*self.on_new_keys, *self.on_change]:
             callback()
+
+
+def _must_ask_home(
+    message: PendingRows, error: Error | None, replica: Connection, home: Connection
+) -> bool:
+    if isinstance(error, Disconnected):  # If the replica itself is there, it lacks its primary.
+        return replica.calls.responsive and home.calls.responsive
+    key = message.route.key
+    is_foreign = replica.terms.origin_of(key) != home.terms.origin_of(key)
+    return message.pin is not None and (is_foreign or isinstance(error, RequestError))
 
 
 def _address_of(endpoint: Any) -> Address:

@@ -157,12 +157,14 @@ class RowWriter:
     def _use(self, layout: tuple[Layout, Layout], ragged: bool) -> None:
         plan = (ragged_plan if ragged else stacked_plan)(Container(tuple, layout))
         target = self._target
-        self._route = route_for(target.key, target.method, target.options, plan)
+        route = route_for(target.key, target.method, target.options, plan)
+        leaf = plan.leaves[0] if isinstance(plan, OneArray) else None
+        # There is no call below, so Ctrl-C cannot leave some of these changed and others not.
+        self._route = route
         self._layout = layout
         self._ragged = ragged
-        leaf = plan.leaves[0] if isinstance(plan, OneArray) else None
         self._lone_array = leaf and (leaf.shape, leaf.dtype)
-        self._is_small = isinstance(plan, OneArray) and plan.row_bytes < LARGE_ROW_BYTES
+        self._is_small = leaf is not None and plan.row_bytes < LARGE_ROW_BYTES
 
 
 def error_of(part: Part) -> Exception:

@@ -72,7 +72,7 @@ class Stacker:
         self._failed_tasks: weakref.WeakSet[asyncio.Task[Any]] | None = None
         """Tasks whose last row failed. Their next row runs alone, so that it spoils no batch."""
         self.refresh()
-        router.on_change.append(self.refresh)
+        router.on_new_keys.append(self.refresh)
 
     def refresh(self) -> None:
         limits = self.router.first.terms.limits

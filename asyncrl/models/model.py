@@ -68,6 +68,8 @@ class Traits:
     """Called when a batch has hung in `run`, before the next starts on a new thread."""
     passes: Mapping[Pass, int] = dataclasses.field(default_factory=dict)
     """How many batches ran in each way, for the log and the stats. Its clones share it."""
+    read_only: str = ""
+    """If it is not empty, `publish` is refused with this reason."""
 
     @classmethod
     def of(cls, model: object) -> Self:

@@ -100,6 +100,10 @@ class Versions(Generic[M]):
         self.newest = self.add(number, model)
         self.release(former)
 
+    def forget_numbers(self) -> None:
+        """Let no version be found by its number. Those that are in use go on as they are."""
+        self._live.clear()
+
     def take_spare(self) -> M | None:
         """A freed model to load into, which saves a clone on most publishes."""
         return self._spares.pop() if self._spares else None

@@ -46,7 +46,7 @@ async def test_two_keys_compile_beside_each_other_and_a_third_that_samples(serve
     await calling
     assert len(set(draws)) == len(draws)  # A compilation winds torch's generators back.
     keys = (await client.stats())["keys"]
-    assert keys["a"]["paths"] == keys["b"]["paths"] == {"compiled": 4}
+    assert keys["a"]["paths"] == keys["b"]["paths"] == {"compiled": 5}  # One is the first's trial.
 
 
 def test_new_versions_and_sizes_reuse_the_compiled_code(device):

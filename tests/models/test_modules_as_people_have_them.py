@@ -171,7 +171,7 @@ async def test_a_hook_keeps_its_own_list(server, client):
     net, seen = nn.Linear(4, 2), []
     net.register_forward_hook(lambda *_: seen.append(net.out_features))
     server.bind("f", asyncrl.TorchModel(net, device="cpu"))
-    await client.model("f").many(ROWS)
+    await client.model("f")(ROWS[0])
     assert seen == [2]
 
 
@@ -179,7 +179,7 @@ async def test_a_hook_keeps_its_own_trainer(server, client):
     trainer = types.SimpleNamespace(net=nn.Linear(4, 2), seen=[])
     trainer.net.register_forward_hook(lambda *_: trainer.seen.append(1))
     server.bind("f", asyncrl.TorchModel(trainer.net, device="cpu"))
-    await client.model("f").many(ROWS)
+    await client.model("f")(ROWS[0])
     assert trainer.seen == [1]
 
 

@@ -79,7 +79,7 @@ async def test_numbers_strings_and_nests_are_stacked_and_come_back(server, clien
     rows = [(i, i / 2, f"s{i}\0", b"\0", {7: [None, bool(i)]}) for i in range(3)]
     results = await asyncio.gather(*(client.call("echo", *row, name=row[0]) for row in rows))
     assert results == [(row, {"name": row[0]}) for row in rows]
-    ((args, kwargs),) = batches
+    (args, kwargs), _trial = batches
     assert_same(args[:2], (np.arange(3), np.arange(3) / 2))
     assert list(args[2]) == ["s0\0", "s1\0", "s2\0"]
     assert_same(kwargs, {"name": np.arange(3)})

@@ -16,31 +16,37 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from asyncrl.errors import ConfigError
+from asyncrl.models.torch.attributes import address_of
 from asyncrl.models.torch.references import (
     CACHED_FUNCTION,
     global_names,
     held_by,
-    methods_in_use,
+    in_use,
     reachable,
     used_by,
     used_through,
 )
+
+M = TypeVar("M", bound=nn.Module)
 
 _REFERENCES = MethodType, BuiltinMethodType, CACHED_FUNCTION, weakref.ref
 """What deepcopy shares with the original, in whole or in part, besides functions."""
 
 
 @torch.no_grad()  # Or a scripted module's parameters would be copied as results of autograd.
-def copy_module(module: nn.Module, methods: Iterable[str] = ()) -> nn.Module:
-    """`methods` are those that will be called, besides `forward`."""
-    return _Copier(module).copy(methods)
+def copy_module(module: M, methods: Iterable[str] = ()) -> M:
+    """A deep copy whose lambdas, hooks and views use its own weights.
+
+    `methods` are those that will be called, besides `forward`.
+    """
+    return cast(M, _Copier(module).copy(methods))
 
 
 class _Copier:
@@ -48,7 +54,7 @@ class _Copier:
         self._module = module
         self._weights = [*module.parameters(), *module.buffers()]
         self._parts = {id(part): part for part in [*module.modules(), *self._weights]}
-        self._storages = set(map(_storage_of, self._weights)) - {0}
+        self._storages = set(map(address_of, self._weights)) - {0}
         self._memo: dict[int, Any] = {}
 
     def copy(self, methods: Iterable[str]) -> nn.Module:
@@ -69,15 +75,21 @@ class _Copier:
             self._fill(self._memo[id(function)], function)
         for old, new in zip(self._module.modules(), duplicate.modules(), strict=True):
             for name, value in vars(old).items():
-                is_kept = isinstance(value, _REFERENCES) and name in vars(new)
-                if is_kept and self._uses_module([value]):
-                    vars(new)[name] = self._copied(value)
+                if name in vars(new):
+                    vars(new)[name] = self._relinked(value, vars(new)[name])
 
         self._refuse_links(duplicate, methods)
         return duplicate
 
+    def _relinked(self, old: Any, new: Any) -> Any:
+        """deepcopy's `new` for `old`, unless it is a reference that still leads to the original."""
+        if type(old) is list is type(new) and len(old) == len(new):  # such as an LSTM's weak ones
+            new[:] = map(self._relinked, old, new)
+        is_shared = isinstance(old, _REFERENCES) and self._uses_module([old])
+        return self._copied(old) if is_shared else new
+
     def _is_part(self, value: Any) -> bool:
-        return id(value) in self._parts or _storage_of(value) in self._storages
+        return id(value) in self._parts or address_of(value) in self._storages
 
     def _uses_module(self, values: Iterable[Any]) -> bool:
         return any(map(self._is_part, reachable(values, used_by)))
@@ -103,9 +115,9 @@ class _Copier:
         views = [value for value in found if id(value) not in self._parts and self._is_part(value)]
         for view in views:
             self._memo[id(view)] = copy.deepcopy(view.detach(), self._memo)
-        viewed = set(map(_storage_of, views))
+        viewed = set(map(address_of, views))
         for weight in self._weights:
-            if _storage_of(weight) in viewed:
+            if address_of(weight) in viewed:
                 copy.deepcopy(weight, self._memo).data = copy.deepcopy(weight.detach(), self._memo)
 
     def _with_empty_cells(self, function: FunctionType) -> FunctionType:
@@ -144,9 +156,7 @@ class _Copier:
         return copy.deepcopy(value, self._memo)
 
     def _refuse_links(self, duplicate: nn.Module, methods: Iterable[str]) -> None:
-        held = list(reachable([duplicate], held_by))
-        in_use = methods_in_use(set(map(type, held)), ["__call__", "forward", *methods])
-        found = list(reachable([*held, *in_use], used_by))
+        found = in_use(duplicate, methods)
         for function in [value for value in found if isinstance(value, FunctionType)]:
             for name in global_names(function):
                 if self._is_part(function.__globals__.get(name)):
@@ -169,9 +179,3 @@ def _bases_of(array: Any) -> Iterator[Any]:
     while isinstance(array, np.ndarray):
         array = array.base
         yield array
-
-
-def _storage_of(value: Any) -> int:
-    """The address of a plain tensor's memory, or else 0."""
-    is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
-    return value.untyped_storage().data_ptr() if is_plain else 0

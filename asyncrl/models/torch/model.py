@@ -19,12 +19,14 @@ import torch
 from asyncrl.errors import ConfigError
 from asyncrl.models.model import Pass, Weights
 from asyncrl.models.torch import devices
+from asyncrl.models.torch.attributes import AsBound
 from asyncrl.models.torch.capture import Capturer
 from asyncrl.models.torch.compiling import Compiler
 from asyncrl.models.torch.copying import copy_module
+from asyncrl.models.torch.derived import Derived
 from asyncrl.models.torch.gate import GATE, Declined
 from asyncrl.models.torch.graphs import Graphs
-from asyncrl.models.torch.seeding import Seeded, seeds_from
+from asyncrl.models.torch.seeding import Seeded, Seeds
 from asyncrl.models.torch.state import load_weights, weights_of
 from asyncrl.models.torch.streams import Streams
 from asyncrl.models.torch.tensors import as_tensors, map_tensors, to_torch
@@ -33,6 +35,11 @@ from asyncrl.nests.nest import Nest
 _PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
 _pass = functools.lru_cache(maxsize=1024)(Pass)  # Making one shows in the benchmarks.
 _inference_mode = torch._C._InferenceMode  # So does the Python of `torch.inference_mode`.
+
+_FROZEN = (
+    "the module has no weights, so a publish would change nothing; if it comes from "
+    "torch.jit.freeze, bind and publish the module as it was before"
+)
 
 
 class TorchModel:
@@ -63,6 +70,11 @@ class TorchModel:
         for name in self.methods:
             if not callable(getattr(module, name, None)):
                 raise ConfigError(f"{type(module).__name__} has no method {name!r}")
+        if any(map(torch.nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+            raise ConfigError(
+                f"{type(module).__name__} is lazy, and has no weights yet; "
+                "call it once on an example batch, and then bind it"
+            )
         self.device = devices.pick_device(device)
         self._device_name = str(self.device)
         self._autocast = _PRECISIONS[precision]
@@ -74,7 +86,7 @@ class TorchModel:
         self._compiler = Compiler() if compile else None
         self._wants_graphs = graphs
         self._is_plain = not (graphs or compile or self._autocast or seed is not None)
-        self._graph_seeds = seeds_from(seed)
+        self._graph_seeds = Seeds(seed)
         self._uncapturable: dict[str, str] = {}
 
         # What the server reads; see `Traits`.
@@ -82,8 +94,11 @@ class TorchModel:
         self.computes_only = True
         self.allocate = self._streams.pinned if self._streams else np.empty
         self.passes: Counter[Pass] = Counter()
+        self.read_only = _FROZEN if _is_frozen(module) else ""
 
         self._copy_module(module)
+        self._as_bound = AsBound(self._module, self.methods)
+        self._derived = Derived(module, self._as_bound)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -106,7 +121,10 @@ class TorchModel:
 
     def load(self, weights: Weights) -> None:
         with devices.made_current(self.device):
+            if self._as_bound.restore(self._module):
+                self._start_graphs_afresh()  # They would read the tensors that were dropped.
             load_weights(self._module, weights)
+            self._derived.check(self._module)
             if self._streams:
                 self._streams.wait_for_weights()
 
@@ -137,6 +155,9 @@ class TorchModel:
                 self._streams.wait_for_weights()
         self._seen: set[str] = set()
         """The signatures that this copy has run compiled."""
+        self._start_graphs_afresh()
+
+    def _start_graphs_afresh(self) -> None:
         self._graphs = None
         if self._wants_graphs and self.device.type == "cuda":
             self._graphs = Graphs(Capturer(self.device), self._graph_seeds, self._uncapturable)
@@ -204,3 +225,8 @@ class TorchModel:
 
     def _function(self, method: str) -> Any:
         return self._module if method == "forward" else getattr(self._module, method)
+
+
+def _is_frozen(module: torch.nn.Module) -> bool:
+    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    return is_scripted and not module.state_dict()

@@ -3,6 +3,7 @@
 import collections
 import dis
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -41,21 +42,54 @@ def held_by(value: Any) -> Iterable[Any]:
     return [*_items_of(value), *_attributes_of(value).values()]
 
 
-def methods_in_use(kinds: Iterable[type], called: Iterable[str]) -> list[FunctionType]:
-    """The methods of the user's classes that calls of these names may lead to."""
+def users_methods(kinds: Iterable[type]) -> dict[str, list[FunctionType]]:
+    """The methods that these classes have from the user, and not from torch or Python, by name."""
     by_name = collections.defaultdict(list)
     for base in {base for kind in kinds for base in kind.__mro__}:
         if base.__module__.partition(".")[0] not in ("torch", *sys.stdlib_module_names):
             for name, member in vars(base).items():
-                inner = member.__func__ if type(member) in _DECORATORS else member
-                function = inner.fget if isinstance(inner, property) else inner
-                if isinstance(function, FunctionType):
+                if function := _function_of(member):
                     by_name[name].append(function)
+    return by_name
+
+
+def _function_of(member: Any) -> FunctionType | None:
+    inner = member.__func__ if type(member) in _DECORATORS else member
+    function = inner.fget if isinstance(inner, property) else inner
+    return function if isinstance(function, FunctionType) else None
+
+
+def in_use(module: nn.Module, methods: Iterable[str]) -> list[Any]:
+    """All that a call of the module, or of one of these methods, may use."""
+    held = list(reachable([module], held_by))
+    by_name = users_methods(set(map(type, held)))
 
     def names_in(name: str) -> list[str]:
-        return [found for function in by_name[name] for found in _names(function.__code__)]
+        return [found for one in by_name[name] for found in _names_in_method(one)]
 
-    return [function for name in reachable(called, names_in) for function in by_name[name]]
+    names = reachable(["__call__", "forward", *methods], names_in)
+    called = [function for name in names for function in by_name[name]]
+    return list(reachable([*held, *called], used_by))
+
+
+class Usage(NamedTuple):
+    """The names of the attributes that a module's passes may use."""
+
+    named: frozenset[str]
+    assigned: frozenset[str]
+
+
+def usage_of(module: nn.Module, methods: Iterable[str]) -> Usage:
+    functions = [one for one in in_use(module, methods) if isinstance(one, FunctionType)]
+    named: set[str] = set()
+    assigned: set[str] = set()
+    for code in (code for function in functions for code in _codes(function.__code__)):
+        texts = [text for text in code.co_consts if isinstance(text, str) and text.isidentifier()]
+        named.update(code.co_names, texts)
+        assigned.update(_operands_of(code, "STORE_ATTR"))
+        if "register_buffer" in code.co_names or "setattr" in code.co_names:
+            assigned.update(texts)
+    return Usage(frozenset(named), frozenset(assigned))
 
 
 def used_by(value: Any) -> Iterable[Any]:
@@ -85,13 +119,13 @@ def used_through(value: Any, function: FunctionType) -> Iterator[Any]:
 
 
 def global_names(function: FunctionType) -> tuple[str, ...]:
-    return _globals_loaded_by(function.__code__)
+    return _operands_of(function.__code__, "LOAD_GLOBAL")
 
 
 @functools.lru_cache(maxsize=4096)  # Disassembling would be a third of each clone's time.
-def _globals_loaded_by(outermost: CodeType) -> tuple[str, ...]:
+def _operands_of(outermost: CodeType, opname: str) -> tuple[str, ...]:
     steps = (step for code in _codes(outermost) for step in dis.get_instructions(code))
-    return tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    return tuple(step.argval for step in steps if step.opname == opname)
 
 
 def _helpers_of(function: FunctionType) -> list[FunctionType]:
@@ -110,6 +144,12 @@ def _with_names_in_methods(kind: type, names: set[str]) -> Iterator[str]:
         return _names(method.__code__) if isinstance(method, FunctionType) else ()
 
     return reachable([*names, "__call__"], names_in_method)
+
+
+def _names_in_method(method: FunctionType) -> list[str]:
+    """The names that it uses, under decorators such as `torch.no_grad()` too."""
+    layers = [one for one in (method, inspect.unwrap(method)) if isinstance(one, FunctionType)]
+    return [name for one in layers for name in _names(one.__code__)]
 
 
 def _names(code: CodeType) -> Iterator[str]:

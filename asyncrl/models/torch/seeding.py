@@ -55,17 +55,20 @@ def _device_type(args: Any, kwargs: dict[str, Any]) -> str:
     return "cpu"
 
 
-def seeds_from(seed: int | None) -> Iterator[int]:
+class Seeds(Iterator[int]):
     """A stream of seeds.
 
     Without `seed` it follows `torch.manual_seed`, but leaves that generator be.
     """
-    model = next(_models)
 
-    def seeds() -> Iterator[int]:
-        """Torch's seed is read at the first draw, since a replica gets its own after `setup`."""
-        rng = random.Random(f"{torch.initial_seed()} {model}" if seed is None else seed)
-        while True:
-            yield rng.getrandbits(63)
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._model = next(_models)
+        self._rng: random.Random | None = None
 
-    return seeds()
+    def __next__(self) -> int:
+        # Torch's seed is read at the first draw, since a replica gets its own after `setup`.
+        if self._rng is None:
+            unseeded = f"{torch.initial_seed()} {self._model}"
+            self._rng = random.Random(unseeded if self._seed is None else self._seed)
+        return self._rng.getrandbits(63)

@@ -59,7 +59,6 @@ def load_weights(module: torch.nn.Module, weights: Weights) -> None:
                 tensor.copy_(state[name])
         else:
             module.load_state_dict(state, strict=False)
-    _forget_cached_properties(module)
 
 
 def _plain_state(module: torch.nn.Module) -> dict[str, torch.Tensor] | None:
@@ -108,20 +107,6 @@ def _overrides_state_methods(kind: type) -> bool:
 def _device_of(module: torch.nn.Module, own: Weights) -> torch.device:
     tensors = [*module.parameters(), *module.buffers(), *tensors_of(own)]
     return tensors[0].device if tensors else torch.device("cpu")
-
-
-def _forget_cached_properties(module: torch.nn.Module) -> None:
-    """Clear cached properties, which may have been computed from the old weights."""
-    for _, part in _parts(module):
-        kind: type = type(part)
-        for name in _cached_properties(kind):
-            vars(part).pop(name, None)
-
-
-@functools.lru_cache(maxsize=256)
-def _cached_properties(kind: type) -> set[str]:
-    members = (pair for base in kind.__mro__ for pair in vars(base).items())
-    return {name for name, member in members if isinstance(member, functools.cached_property)}
 
 
 def _like(value: Any, own: Any, device: torch.device | None) -> Any:

@@ -1,25 +1,31 @@
 """One batch: from the rows of several messages, through the model, to each message's answer.
 
 `run` copies the rows into arrays with a leading row axis, or passes them to `collate`, and runs the
-model. `finish` then cuts the output into one `Part` for each span, which is already the bytes that
-will travel. Both run on the key's thread, so the server's loop touches no row unless the key is
+model. It then cuts the output into one `Part` for each span, which is already the bytes that
+will travel. All that is on the key's thread, so the server's loop touches no row unless the key is
 inline.
+
+An output's first axis must be the rows. Another axis, such as the layers of an LSTM's state, may be
+as long as the batch by chance. So a new form of output is trusted only once it has been seen at a
+second size, if need be in a trial run of one or two of the batch's rows.
 """
 
+import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from asyncrl.concurrency.tasks import awaited
 from asyncrl.errors import RemoteError, RequestError
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version
 from asyncrl.nests.codec import decode
 from asyncrl.nests.nest import Array, Nest, leaves
-from asyncrl.nests.plans import Chunk, Stacked, stacked_plan, write_ragged
-from asyncrl.nests.rows import capture_columns, stack
+from asyncrl.nests.plans import Chunk, Plan, Stacked, stacked_plan, write_ragged
+from asyncrl.nests.rows import as_batch, capture_columns, stack
 from asyncrl.protocol.frames import SHARED, WHOLE, Part
 from asyncrl.protocol.messages import EVERY_METHOD
 from asyncrl.server.inference.backlog import Span
@@ -27,6 +33,11 @@ from asyncrl.server.inference.backlog import Span
 Calls: TypeAlias = list[tuple[Any, ...]]
 Collate: TypeAlias = Callable[[Calls], Any]
 Split: TypeAlias = Callable[[Any, Calls], Any]
+Sizes: TypeAlias = dict[Hashable, int]
+"""For each form of a key's output: the one batch size that it was seen at, or `_TRUSTED`."""
+
+_TRUSTED = 0
+_MOST_FORMS = 4096
 
 
 class BadOutput(RemoteError):
@@ -48,14 +59,17 @@ class Hooks:
 
 
 class Batch:
-    """Rows of one bucket, on one version. `run` and `finish` give a `Part` for each span."""
+    """Rows of one bucket, on one version. `run` gives a `Part` for each span."""
 
     started: float | None = None
     """When a thread began to run it, by `perf_counter`."""
     seconds = 0.0
     given_up = False
+    _form_in_doubt: Hashable | None = None
 
-    def __init__(self, spans: list[Span], version: Version[Model], hooks: Hooks) -> None:
+    def __init__(
+        self, spans: list[Span], version: Version[Model], hooks: Hooks, sizes: Sizes
+    ) -> None:
         self.spans = spans
         self.version = version
         self.route = spans[0][0].route
@@ -69,6 +83,7 @@ class Batch:
             )
         self.rows = sum(self.counts)
         self._hooks = hooks
+        self._sizes = sizes
 
     @property
     def label(self) -> str:
@@ -76,12 +91,11 @@ class Batch:
         method = self.route.method
         return repr(key if method == "forward" else f"{key}.{method}")
 
-    def run(self) -> list[Part] | Awaitable[Nest] | None:
+    def run(self) -> list[Part] | Awaitable[list[Part]] | None:
         """Run the model on the rows. This blocks.
 
-        An async model's awaitable is returned as it is, for the caller to await and pass to
-        `finish`. None means that the batch did not run, and must be made again from the calls that
-        still wait.
+        For an async model, the result must be awaited. None means that the batch did not run, and
+        must be made again from the calls that still wait.
         """
         if self.given_up:
             return None
@@ -96,11 +110,25 @@ class Batch:
                 kwargs = dict(**kwargs, **decode([self.route.options]))
             # `TorchModel.run`, or `FunctionModel.run` for a plain function.
             output = self.version.model.run(self.route.method, args, kwargs)
-            return output if _is_awaitable(type(output)) else self.finish(output)
+            if _is_awaitable(type(output)):
+                return self._finish_later(output)
+            parts = self._finish(output)
+            if self._form_in_doubt:
+                self._compare_with(self._trial())
+            return parts
         finally:
             self.seconds = time.perf_counter() - started
 
-    def finish(self, output: Nest) -> list[Part]:
+    async def _finish_later(self, output: Awaitable[Nest]) -> list[Part]:
+        parts = self._finish(await awaited(output))
+        if self._form_in_doubt:
+            trial_output = None
+            with contextlib.suppress(Exception):
+                trial_output = await awaited(self._trial())
+            self._compare_with(trial_output)
+        return parts
+
+    def _finish(self, output: Nest) -> list[Part]:
         """Cut the output into a part for each span. Parts are copies: a model may reuse buffers."""
         split = self._hooks.split_for(self.route.method) if self._hooks.split else None
         if split:
@@ -120,12 +148,52 @@ class Batch:
             else:
                 columns: list[Array] = []
                 plan = stacked_plan(capture_columns(output, columns, self.rows))
+                form = self.route.method, self.route.plan.description, plan.description
+                seen_at = self._sizes.get(form)
+                if seen_at != _TRUSTED and not seen_at == self.rows == 1:
+                    self._note_size(form, plan)
                 payloads = plan.write_columns(columns, self.counts)
                 for index, count in enumerate(self.counts):
                     parts.append(Part(count, number, plan, payloads[index]))
         except RequestError as error:
             raise BadOutput(f"{self.label} returned a bad output: {error}") from None
         return parts
+
+    def _note_size(self, form: Hashable, output: Plan) -> None:
+        if len(self._sizes) >= _MOST_FORMS:
+            self._sizes.clear()
+        if self._sizes.setdefault(form, self.rows) != self.rows:
+            self._sizes[form] = _TRUSTED
+        elif self.rows > 1 and self._needs_trial(output):
+            self._form_in_doubt = form
+
+    def _needs_trial(self, output: Plan) -> bool:
+        """Other models may be costly to run again, as one that calls a remote service is.
+
+        So they are spared if their output is one array, and no axis could pass for the rows.
+        """
+        inputs = self.route.plan
+        if self.version.traits.computes_only or len(output.leaves) != 1 or not inputs.stacks:
+            return True
+        return any(self.rows in leaf.shape for leaf in [*inputs.leaves, *output.leaves])
+
+    def _trial(self) -> Nest:
+        """The model's output for fewer rows, or None if it takes only batches of one size."""
+        with contextlib.suppress(Exception):
+            args, kwargs = self._joined(self._calls()[: 2 if self.rows > 2 else 1])
+            options = decode([self.route.options]) if self.route.options else {}
+            return self.version.model.run(self.route.method, args, dict(**kwargs, **options))
+        return None
+
+    def _compare_with(self, trial_output: Nest) -> None:
+        with contextlib.suppress(RequestError):
+            for array in leaves(as_batch(trial_output)):
+                if array is not None and len(array) == self.rows:
+                    raise BadOutput(
+                        f"{self.label} returned a bad output: every leaf needs the rows as its "
+                        f"leading axis, but one keeps its length of {self.rows} for fewer rows"
+                    )
+        self._sizes[self._form_in_doubt] = _TRUSTED
 
     def callers(self) -> list[Span]:
         """A span for each caller."""
@@ -166,7 +234,10 @@ class Batch:
         if collate is None and isinstance(plan, Stacked):
             chunks = [*itertools.chain.from_iterable(self._chunks)]
             return plan.gather(chunks, self.rows, self.version.traits.allocate)
-        calls = self._calls()
+        return self._joined(self._calls())
+
+    def _joined(self, calls: list[Nest]) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
+        collate = self._hooks.collate_for(self.route.method)
         if collate is None:
             return stack(calls)
         batched = collate([args for args, _ in calls])

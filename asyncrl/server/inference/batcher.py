@@ -17,18 +17,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asyncrl.concurrency.clocks import this_clock
-from asyncrl.concurrency.tasks import awaited
 from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.errors import DeviceError, RequestError
 from asyncrl.log import log
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version, Versions
-from asyncrl.nests.nest import Nest
 from asyncrl.protocol.frames import APART, WHOLE, Part
 from asyncrl.protocol.server_session import CallMessage
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
-from asyncrl.server.inference.batch import Batch, Hooks, still_wanted
+from asyncrl.server.inference.batch import Batch, Hooks, Sizes, still_wanted
 from asyncrl.server.inference.recovery import Recovery
 
 _LARGE_ROWS = 32
@@ -64,6 +62,7 @@ class Batcher:
         self._start_is_due = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._passes = traits.passes
+        self._sizes: Sizes = {}
         self._totals = _Totals()
 
     def open(self) -> None:
@@ -161,7 +160,7 @@ class Batcher:
         if not spans or self._fault.done():
             self._versions.release(version)
             return
-        batch = Batch(spans, version, self.hooks)
+        batch = Batch(spans, version, self.hooks, self._sizes)
         self._running[batch] = None
         if self.rules.inline:
             self._on_done(batch, *outcome_of(batch.run))
@@ -220,13 +219,13 @@ class Batcher:
         self._backlog.add(message)
         self._start_soon()
 
-    def _await(self, batch: Batch, output: Awaitable[Nest]) -> None:
+    def _await(self, batch: Batch, answer: Awaitable[list[Part]]) -> None:
         async def wait() -> None:
             parts = None
             failure = None
             started = time.perf_counter()
             try:
-                parts = batch.finish(await awaited(output))
+                parts = await answer
             except Exception as error:
                 failure = error
             except asyncio.CancelledError:

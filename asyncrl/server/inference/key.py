@@ -14,6 +14,7 @@ are quick then a load is too.
 import asyncio
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -36,7 +37,7 @@ from asyncrl.nests.nest import Nest, snapshot
 from asyncrl.protocol.bodies import ModelWithdraw, VersionedWeights
 from asyncrl.protocol.handshake import Entry
 from asyncrl.protocol.limits import Limits
-from asyncrl.protocol.server_session import CallMessage, Request
+from asyncrl.protocol.server_session import CallMessage, Request, Session
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Hooks
 from asyncrl.server.inference.batcher import Batcher
@@ -62,7 +63,8 @@ class Key:
         self.has_weights = not isinstance(model, FunctionModel)
         self.largest_min_batch = rules.min_batch
         self.version_counter = DurableCounter()
-        self.read_only = ""
+        self.pins_by_session: Counter[Session] = Counter()
+        self.read_only = self.live.newest.traits.read_only
         """The reason why `publish` is refused. It is empty if publishing is allowed."""
         self.read_only_clients: Mapping[str, str] = {}
         """The clients whose publishes are refused, with the reason. `Services` has this dict."""
@@ -146,7 +148,14 @@ class Key:
 
     def pin(self, request: Request) -> int | Awaitable[int]:
         version = self.live.pin(request.read(int | None))
-        request.hold(lambda _: self.live.unpin(version))
+        session = request.session
+
+        def unpin(_confirmed: bool) -> None:
+            self.live.unpin(version)
+            self.pins_by_session -= Counter([session])
+
+        self.pins_by_session[session] += 1
+        request.hold(unpin)
         return version.number
 
     async def publish(self, request: Request) -> int:

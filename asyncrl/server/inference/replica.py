@@ -7,6 +7,9 @@ primary has freed.
 
 Without its primary, a replica still answers the calls whose version it has. Once the primary has
 been away for a few seconds, all other requests fail, until it is back.
+
+A primary that starts again may give the same numbers to other weights. So the replica then drops
+its old versions, and ends the sessions of the clients that have pinned one here.
 """
 
 import asyncio
@@ -40,14 +43,14 @@ _LOST_SECONDS = 5.0  # without the primary, after which no request waits for it
 class ReplicaKey(Key):
     """It holds the primary's newest version, and any pinned versions that calls have asked for."""
 
-    def __init__(self, primary: Router, on_ready: Callable[[], None], *key: Any) -> None:
+    def __init__(self, primary: Router, send_catalog: Callable[[], None], *key: Any) -> None:
         super().__init__(*key)
         self.read_only = f"this server is a replica; publish to {primary.first.address}"
         self._primary = primary
         self._upstream = primary.first
-        self._on_ready = on_ready
-        self._epoch: str | None = None
-        """The epoch of the primary that the versions came from. None before the first sync."""
+        self._send_catalog = send_catalog
+        self._origin: str | None = None
+        """The epoch that the versions belong to. None before the first sync."""
         self._fetched: dict[int, Version[Model]] = {}
         self._waiting: set[asyncio.Task[None]] = set()
         self._is_lost = False
@@ -55,7 +58,10 @@ class ReplicaKey(Key):
         """The timeouts of the requests that wait for the primary."""
 
     def entry(self) -> Entry:
-        return msgspec.structs.replace(super().entry(), replica=True, ready=self._epoch is not None)
+        origin = self._origin or ""
+        return msgspec.structs.replace(
+            super().entry(), replica=True, ready=bool(origin), origin=origin
+        )
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -87,7 +93,7 @@ class ReplicaKey(Key):
 
     def _has(self, pinned: int | None, floor: int | None) -> bool:
         """Whether the needed version is here. Without a pin or a floor, only the primary knows."""
-        if self._epoch is None or self._epoch != self._upstream.terms.epoch:
+        if self._origin is None or self._origin != self._upstream.terms.origin_of(self.name):
             return False
         if pinned is not None:
             return pinned in self.live.numbers()
@@ -169,16 +175,22 @@ class ReplicaKey(Key):
         fetched = await self._fetch(None)
         if self._has(None, fetched.version):  # `newest` was of a primary that has since restarted.
             return
-        epoch = self._upstream.terms.epoch
+        origin = self._upstream.terms.origin_of(self.name)
         model = await self._load_spare(fetched.weights)
-        if epoch != self._epoch:
-            self._free_all_but([])
+        is_new_origin = origin != self._origin
+        if is_new_origin:
+            self._drop_old_versions()
         self.live.advance(fetched.version, model)
-        is_first_sync = self._epoch is None
-        self._epoch = epoch
+        self._origin = origin
+        if is_new_origin:
+            self._send_catalog()
         self.announce()
-        if is_first_sync:
-            self._on_ready()
+
+    def _drop_old_versions(self) -> None:
+        for session in list(self.pins_by_session):
+            session.evict(f"its pin on {self.name!r} was lost when the primary started again")
+        self._free_all_but([])
+        self.live.forget_numbers()
 
     async def _follow(self) -> None:
         on_primary = ModelHandle(Stacker(self.name, self._primary), CallTarget(self.name))

@@ -7,7 +7,7 @@ import torch
 from fakes import running
 
 import asyncrl
-from asyncrl.models.torch.seeding import seeds_from
+from asyncrl.models.torch.seeding import Seeds
 from asyncrl.run.roles.records import Listening, ReplicaRole
 from asyncrl.run.roles.replica import run_replica
 
@@ -50,7 +50,7 @@ def test_graphs_follow_a_seed_that_is_set_after_the_model_is_made(monkeypatch):
     def first_seed(later):
         monkeypatch.setattr("asyncrl.models.torch.seeding._models", iter([0]))
         torch.manual_seed(0)
-        seeds = seeds_from(None)
+        seeds = Seeds(None)
         torch.manual_seed(later)
         return next(seeds)
 

@@ -170,3 +170,53 @@ async def test_a_call_that_a_cut_off_replica_cannot_answer_goes_to_the_primary(s
             proxy.cut()
             await client.model("f").publish(factor(3))
             assert await asyncio.wait_for(client.model("f").stamped(1.0), 20) == (3, 1)
+
+
+@contextlib.asynccontextmanager
+async def primary_with(address, value):
+    """A server without a directory, whose version 1 has this factor."""
+    primary = asyncrl.Server(address)
+    primary.bind("f", Scale(0))
+    async with primary, asyncrl.connect(primary) as learner:
+        await learner.model("f").publish(factor(value))
+        yield
+
+
+async def test_a_pin_on_a_replica_is_lost_when_its_primary_starts_again():
+    address = free_address()
+    async with replica_of(address) as (_, direct), contextlib.AsyncExitStack() as pins:
+        async with primary_with(address, 111):
+            frozen = await pins.enter_async_context(direct.model("f").pinned())
+            assert await frozen.stamped(1.0) == (111, 1)
+        async with primary_with(address, 222), asyncrl.connect(address) as other:
+            await other.model("f").publish(factor(333))
+            await until(lambda: answers(direct, 333))
+            with pytest.raises(asyncrl.SessionLost):
+                await frozen(1.0)
+            async with direct.model("f").pinned() as again:
+                assert await again.stamped(1.0) == (333, 2)
+
+
+async def answers(client, value):
+    return await client.call("f", 1.0) == value
+
+
+async def test_a_replica_gives_no_new_weights_for_a_pin_whose_loss_the_client_has_not_seen():
+    address = free_address()
+    async with replica_of(address) as (replica, direct), contextlib.AsyncExitStack() as later:
+        async with primary_with(address, 111):
+            proxy = await later.enter_async_context(Proxy(address))
+            servers = [proxy.address, replica.address]
+            client = await later.enter_async_context(asyncrl.connect(servers, prefer=replica))
+            await until(lambda: answers(direct, 111))
+            frozen = await later.enter_async_context(client.model("f").pinned())
+            assert await frozen(1.0) == 111
+            proxy.swallow()
+        async with primary_with(address, 222):
+            await until(lambda: answers(direct, 222))
+            rows = await rows_of(direct)
+            call = asyncio.create_task(frozen(1.0))
+            await stat_is(direct, "keys.f.rows", rows + 1)
+            proxy.cut()
+            with pytest.raises(asyncrl.SessionLost):
+                await call
