@@ -40,7 +40,10 @@ def load_checkpoint(path: str | os.PathLike[str], *, name: str | None = None) ->
     found = newest_checkpoint(path.parent if path.name == "checkpoints" else path, name)
     if found is None:
         named = "" if name is None else f" named {name!r}"
-        raise CheckpointError(f"there is no checkpoint{named} in {path}")
+        fix = "; a run has one once it has a score, and until then only its last weights"
+        raise CheckpointError(
+            f"there is no checkpoint{named} in {path}{fix if name == BEST else ''}"
+        )
     return found
 
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from asyncrl.checkpoints.migrations import FORMAT, is_readable, migrate_store, r
 from asyncrl.checkpoints.state_file import read_state, write_state
 from asyncrl.errors import CheckpointError, RequestError
 from asyncrl.files import sync
-from asyncrl.models.model import Weights, as_weights, is_extra_state, is_numeric_array
+from asyncrl.models.model import Weights, as_weights, is_numeric_array
 from asyncrl.nests.codec import decode, pack
 from asyncrl.nests.nest import Nest, plain, snapshot
 
@@ -70,8 +69,6 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         keys[key] = SavedKey(file=f"{stem}.safetensors", version=checkpoint.versions[key])
         write_weights(weights, folder / keys[key].file)
     _write_frames(checkpoint, folder / _STATE)
-    for saved in keys.values():  # safetensors makes its files private, whatever the umask.
-        shutil.copymode(folder / _STATE, folder / saved.file)
     files = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
     _write_manifest(Manifest(format=FORMAT, name=checkpoint.name, keys=keys, files=files), folder)
     for path in [*folder.iterdir(), folder]:
@@ -159,7 +156,11 @@ def _manifest_checksum(fields: dict[str, Any]) -> str:
 # A key's weights, as a safetensors file
 
 _ENCODED = ".msgpack"
-"""safetensors holds only numeric arrays. Other extra state is encoded, and gets this suffix."""
+"""What safetensors cannot hold, such as a module's extra state, is encoded and gets this suffix."""
+_STORED_DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64", "complex64"}
+    | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+)
 
 
 def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
@@ -179,30 +180,36 @@ def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
 
 
 def load_weights(path: str | os.PathLike[str]) -> Weights:
-    """Read what `save_weights` wrote."""
+    """Read a safetensors file. Floats that NumPy lacks, such as bfloat16, become float32."""
     try:
         return read_weights(Path(path))
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, ImportError, RequestError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"cannot read the weights {path}: {error}") from None
 
 
 def write_weights(weights: Weights, path: Path) -> None:
     arrays = {}
     for name, value in weights.items():
-        if is_extra_state(name) and not is_numeric_array(value):
-            arrays[name + _ENCODED] = np.frombuffer(pack(value), np.uint8)
-        else:
+        if is_numeric_array(value) and value.dtype.name in _STORED_DTYPES:
             # The NumPy writer reads an array's memory as if it were contiguous.
-            arrays[name] = np.asarray(value, order="C")
+            arrays[name] = np.asarray(value, value.dtype.newbyteorder("="), order="C")
+        else:
+            arrays[name + _ENCODED] = np.frombuffer(pack(value), np.uint8)
+    path.touch()
+    usual_mode = path.stat().st_mode
     safetensors.numpy.save_file(arrays, path)
+    path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask.
 
 
 def read_weights(path: Path) -> Weights:
+    with safetensors.safe_open(path, "numpy") as file:
+        dtypes = [file.get_slice(name).get_dtype() for name in file.keys()]  # noqa: SIM118
+    needs_torch = any(dtype.startswith(("BF16", "F8")) for dtype in dtypes)  # NumPy lacks those.
     weights: Weights = {}
-    for stored, array in safetensors.numpy.load_file(path).items():
-        name = stored.removesuffix(_ENCODED)
-        if name != stored and is_extra_state(name):
-            weights[name] = decode([array.data])
-        else:
-            weights[stored] = array
+    with safetensors.safe_open(path, "torch" if needs_torch else "numpy") as file:
+        for stored in file.keys():  # noqa: SIM118
+            array = plain(file.get_tensor(stored))
+            is_encoded = stored.endswith(_ENCODED) and array.dtype == np.uint8
+            name = stored.removesuffix(_ENCODED) if is_encoded else stored
+            weights[name] = decode([array.data]) if is_encoded else array
     return weights

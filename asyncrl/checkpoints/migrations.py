@@ -27,15 +27,15 @@ class Migration(NamedTuple):
 
 # From format 1 to 2. The first runs of format 1 lack some keys that the later ones have.
 
-_ABSENT_ENV_KEYS = {"channel_axis": "shorter", "scale_wide_actions": False}
+_ABSENT_ENV_KEYS = {"channel_axis": "shorter", "pad_images": False, "scale_wide_actions": False}
 _ABSENT_SETTINGS: dict[str, Table] = {
     "ppo": {"masks": False},
     "dqn": {"masks": False, "epsilon_over": "worker"},
     "selfplay": {"against": "length"},
     "pathplan": {"view": "whole"},
-    "efficientzero": {"temperature_by": "episode", "first_priority": "error"},
+    "efficientzero": {"temperature_by": "episode", "first_priority": "error", "masks": False},
 }
-"""How the first runs behaved, by agent. Any other absent key means its default."""
+"""How runs without these keys behaved, by agent. Any other absent key means its default."""
 
 KEYS_WITH_EARLIER_DEFAULTS = [("env", key) for key in _ABSENT_ENV_KEYS] + [
     ("settings", key) for settings in _ABSENT_SETTINGS.values() for key in settings

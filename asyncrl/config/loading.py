@@ -12,7 +12,9 @@ from typing import Any
 import tomli_w
 
 from asyncrl.checkpoints.migrations import is_readable, migrate_config, refusal
+from asyncrl.config import arguments
 from asyncrl.config.agents import built_in_agents, load_agent
+from asyncrl.config.moved import follow_moved_code
 from asyncrl.config.objects import Given, named, named_agent, names_code
 from asyncrl.config.schema import Config
 from asyncrl.config.tables import from_table, plain_value, suggest, to_table
@@ -62,7 +64,7 @@ def config_with(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """A TOML file's contents. A run's own config is migrated to the present format."""
+    """A TOML file's contents. A run's own config is migrated to the present format and place."""
     try:
         text = decode_text(path.read_bytes())
         stored_format = _format_of(path, text)
@@ -75,6 +77,7 @@ def read_table(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     if stored_format is not None:
         migrate_config(table, stored_format)
+        follow_moved_code(table, imports_of(table), path.resolve().parent)
     return table
 
 
@@ -182,10 +185,15 @@ def _path_of(source: str | os.PathLike[str]) -> Path:
 
 
 def _copy_of(table: Mapping[Any, Any]) -> dict[str, Any]:
-    return {
-        str(key): _copy_of(value) if isinstance(value, Mapping) else plain_value(value)
-        for key, value in table.items()
-    }
+    copied = {}
+    for key, value in table.items():
+        if not isinstance(value, Mapping):
+            copied[str(key)] = plain_value(value)
+        elif arguments.are_arguments(str(key)):
+            copied[key] = {str(name): arguments.written(one) for name, one in value.items()}
+        else:
+            copied[str(key)] = _copy_of(value)
+    return copied
 
 
 def _name_objects(table: dict[str, Any]) -> None:
@@ -211,18 +219,30 @@ def _format_of(path: Path, text: str) -> int | None:
 
 def _override(table: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
-        *parents, last = (part.strip() for part in key.split("."))
-        target = table
-        for parent in [*parents, last] if isinstance(value, Mapping) else parents:
-            target = target.setdefault(parent, {})
-            if not isinstance(target, dict):
-                raise ConfigError(f"cannot set {key}: {parent} is not a table")
-        if isinstance(value, Mapping):
-            _override(target, value)
-            continue
-        if target is table.get("env") and last in ("id", "factory") and value not in (None, "none"):
-            target.pop("factory" if last == "id" else "id", None)  # One replaces the other.
-        target[last] = plain_value(value)
+        _set(table, [part.strip() for part in str(key).split(".")], value)
+
+
+def _set(table: dict[str, Any], path: list[str], value: Any) -> None:
+    """Set one key. A dict is merged into the table that is there."""
+    *parents, last = path
+    is_argument = any(map(arguments.are_arguments, parents))
+    if is_argument:
+        value = arguments.written(value)
+    is_table = isinstance(value, Mapping) and not arguments.is_typed(value)
+    target = table
+    for parent in path if is_table else parents:
+        target = target.setdefault(parent, {})
+        if not isinstance(target, dict) or arguments.is_typed(target):
+            raise ConfigError(f"cannot set {'.'.join(path)}: {parent} is not a table")
+    if is_table:
+        for key, inner in value.items():
+            # In an argument, a dot is a part of the key.
+            names = [key] if is_argument else [part.strip() for part in str(key).split(".")]
+            _set(table, [*path, *names], inner)
+        return
+    if path in (["env", "id"], ["env", "factory"]) and value not in (None, "none"):
+        target.pop("factory" if last == "id" else "id", None)  # One replaces the other.
+    target[last] = value if is_argument else plain_value(value)
 
 
 def _resolve_imports(table: dict[str, Any], folders: list[Path]) -> None:

@@ -74,6 +74,10 @@ def named(value: Any) -> Any:
     return Given(_name_of(value), lambda: value) if callable(value) else value
 
 
+def nameless(value: Any) -> Given:
+    return Given(_NAMELESS + getattr(value, "__name__", type(value).__name__), lambda: value)
+
+
 def named_agent(agent: Any) -> Any:
     """An agent may be a module, or any other object that has a module's attributes."""
     plays = hasattr(agent, "play") or hasattr(agent, "play_together")
@@ -87,13 +91,13 @@ def named_agent(agent: Any) -> Any:
     return Given(_NAMELESS + name, lambda: SimpleNamespace(**found))
 
 
-def givens_of(table: Mapping[str, Any]) -> Iterator[tuple[str, Given]]:
-    """Each `Given` in a table, with its dotted key."""
+def givens_of(table: Mapping[str, Any]) -> Iterator[tuple[list[str], Given]]:
+    """Each `Given` in a table, with the keys that lead to it."""
     for key, value in table.items():
         if isinstance(value, Given):
-            yield key, value
+            yield [key], value
         elif isinstance(value, dict):
-            yield from ((f"{key}.{inner}", given) for inner, given in givens_of(value))
+            yield from (([key, *inner], given) for inner, given in givens_of(value))
 
 
 def names_code(value: str) -> bool:

@@ -26,6 +26,7 @@ class EnvTable:
     close_timeout: Seconds = 20.0
     vector: Size | None = None
     channel_axis: Literal["auto", "first", "last", "shorter"] = "auto"
+    pad_images: bool = True
     scale_wide_actions: bool = True
 
     def start_seconds(self, failures: int) -> float:

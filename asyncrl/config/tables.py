@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from asyncrl.config import arguments
 from asyncrl.config.objects import Given
 from asyncrl.errors import ConfigError
 
@@ -41,7 +42,11 @@ def from_table(kind: type[T], table: Any, path: str = "") -> T:
     for name, value in table.items():
         if name not in fields:
             raise ConfigError(f"unknown key {prefix + name!r}; {suggest(name, fields)}")
-        values[name] = _from_value(plain_value(value), hints[name], prefix + name)
+        if arguments.are_arguments(name) and isinstance(value, Mapping):
+            key = prefix + name
+            values[name] = {one: arguments.read(v, f"{key}.{one}") for one, v in value.items()}
+        else:
+            values[name] = _from_value(plain_value(value), hints[name], prefix + name)
     for name, field in fields.items():
         is_required = field.default is MISSING and field.default_factory is MISSING
         if is_required and name not in values:
@@ -58,7 +63,7 @@ def to_table(instance: Any) -> dict[str, Any]:
         value = getattr(instance, name)
         is_unset_by_default = value is None and field.default is None
         if not is_unset_by_default:
-            table[name] = _to_value(value)
+            table[name] = _to_entry(name, value)
     return table
 
 
@@ -94,7 +99,7 @@ def changed_keys(instance: Any, key: str) -> Iterator[str]:
             yield from changed_keys(instance, f"{key}.{inner}")
         return
     default = field.default if field.default_factory is MISSING else field.default_factory()
-    if default is MISSING or _to_value(value) != _to_value(default):
+    if default is MISSING or _to_entry(name, value) != _to_entry(name, default):
         yield key
 
 
@@ -140,6 +145,12 @@ def _cause(error: msgspec.ValidationError, value: Any, hint: Any) -> str:
     if typing.get_origin(hint) is typing.Literal:
         return suggest(str(value), map(str, typing.get_args(hint)))
     return str(error).replace("`", "").replace(" | null", "").replace("Expected", "expected")
+
+
+def _to_entry(name: str, value: Any) -> Any:
+    if arguments.are_arguments(name) and isinstance(value, Mapping):
+        return {str(key): arguments.written(item) for key, item in value.items()}
+    return _to_value(value)
 
 
 def _to_value(value: Any) -> Any:

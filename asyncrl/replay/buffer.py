@@ -8,11 +8,11 @@ of the total into slots. Users never see positions, only ids; `spans.Ids` says h
 
 import math
 import operator
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncrl.container import usable_memory
 from asyncrl.errors import ConfigError, RequestError
 from asyncrl.nests.nest import Array, Nest
 from asyncrl.nests.rows import as_batch, count_rows
@@ -38,8 +38,8 @@ class Sample(NamedTuple):
 class Replay:
     """Draws item i with probability priorityᵢ^alpha / Σ, and evicts the oldest first.
 
-    The first add is refused if `capacity` items of its size would be over `max_bytes`, which is the
-    machine's memory by default.
+    The first add is refused if `capacity` items of its size would be over `max_bytes`, which by
+    default is the memory that this process may use: the machine's, or its container's.
 
     On a server, `samples_per_insert` makes whichever side is ahead wait. A local replay has no one
     to wait for. So the ratio does not apply, and `sample` raises while there are too few items.
@@ -62,7 +62,7 @@ class Replay:
                 raise ConfigError(f"{name} must be positive, not {value!r}")
         self.capacity = int(capacity)
         self.alpha = float(alpha)
-        self.max_bytes = max_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.max_bytes = max_bytes or usable_memory()
         self.samples_per_insert = samples_per_insert
         self._power = self.alpha or 1.0  # A uniform buffer keeps priorities only to pass them on.
         self._priority_limit = _MOST_MASS ** (1 / max(self._power, 1))

@@ -1,15 +1,17 @@
 """Items that are alike, as one array for each leaf. An item's row is its slot."""
 
 import ctypes
+import functools
 import math
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from asyncrl.nests.layouts import Container, Layout
+from asyncrl.nests.layouts import Container, Layout, with_any_numbers
 from asyncrl.nests.nest import Array, Nest, leaves, map_leaves, plain
-from asyncrl.nests.rows import cut, layout_of
+from asyncrl.nests.rows import UnlikeRows, cut, layout_of
 
 BLOCK_BYTES = 4 << 20
 """Memory is given back in blocks of this size."""
@@ -64,6 +66,22 @@ def in_order_of(layout: Layout, nest: Nest) -> Nest:
     return {key: in_order_of(child, nest[key]) for key, child in zip(keys, children, strict=True)}
 
 
+def _fits(numbers: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether the dtype holds each of the numbers exactly."""
+    if numbers.dtype == dtype:
+        return True
+    with np.errstate(all="ignore"):
+        back = numbers.astype(dtype).astype(numbers.dtype)
+    return np.array_equal(back, numbers, equal_nan=True)
+
+
+def exactly_as(numbers: Array, dtype: np.dtype[Any]) -> Array:
+    """Raises `UnlikeRows` if a number would change, as an integer beyond 2**53 may in a float."""
+    if not _fits(numbers, dtype):
+        raise UnlikeRows
+    return numbers.astype(dtype, copy=False)
+
+
 def blank(items: Nest, where: Array) -> None:
     """Zero these rows of every array."""
     for array in leaves(items):
@@ -78,20 +96,42 @@ class Columns:
     """
 
     def __init__(self, batch: Nest, capacity: int) -> None:
-        self.layout: Layout = layout_of(batch)
-        self.row_bytes = row_bytes(batch) or 0
         self._capacity = capacity
-        self._nest = map_leaves(lambda a: np.empty((capacity, *a.shape[1:]), a.dtype), batch)
-        self._arrays = [leaf for leaf in leaves(self._nest) if leaf is not None]
+        self._use(map_leaves(lambda a: np.empty((capacity, *a.shape[1:]), a.dtype), batch))
+
+    def _use(self, nest: Nest) -> None:
+        self._nest = nest
+        self.layout: Layout = layout_of(nest)
+        self.row_bytes = row_bytes(nest) or 0
+        self._arrays = [leaf for leaf in leaves(nest) if leaf is not None]
         self.count = len(self._arrays)
         self._memory = [(a.reshape(-1).view(np.uint8).data, a[:1].nbytes) for a in self._arrays]
 
-    def fit(self, batch: Nest) -> Nest:
-        """The batch with its keys in the columns' order, or None if its rows are unlike theirs."""
+    def fit(self, batch: Nest, filled: tuple[int, int]) -> Nest:
+        """The batch as the columns have their rows, or None if its rows are unlike theirs.
+
+        A column of single numbers is widened if the batch's need that, such as from int to float.
+        `filled` is the range of the positions that are in use.
+        """
         if layout_of(batch) == self.layout:
             return batch
         batch = in_order_of(self.layout, batch)
-        return batch if layout_of(batch) == self.layout else None
+        if with_any_numbers(layout_of(batch)) != with_any_numbers(self.layout):
+            return None
+        try:
+            self._use(map_leaves(functools.partial(self._widened, filled), self._nest, batch))
+        except UnlikeRows:
+            return None
+        return batch
+
+    def _widened(self, filled: tuple[int, int], column: Array, given: Array) -> Array:
+        if np.can_cast(given.dtype, column.dtype, "same_kind") and _fits(given, column.dtype):
+            return column
+        wider = np.empty(column.shape, np.result_type(column, given))
+        for slots, _ in runs(*filled, self._capacity):
+            wider[slots] = exactly_as(column[slots], wider.dtype)
+        exactly_as(given, wider.dtype)
+        return wider
 
     def put_cells(self, slot: int, cells: list[bytes]) -> None:
         for (memory, size), cell in zip(self._memory, cells, strict=True):

@@ -7,9 +7,10 @@ import numpy as np
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import pack
-from asyncrl.nests.nest import Array, Nest
+from asyncrl.nests.layouts import with_any_numbers
+from asyncrl.nests.nest import Array, Nest, map_leaves
 from asyncrl.nests.rows import UnlikeRows, capture, cut, stack, unstack
-from asyncrl.replay.columns import BLOCK_BYTES, blank, in_order_of, row_bytes
+from asyncrl.replay.columns import BLOCK_BYTES, blank, exactly_as, in_order_of, row_bytes
 
 _ROWS_AT_ONCE = 256
 
@@ -62,10 +63,20 @@ def _stack_in_any_order(rows: Sequence[Nest]) -> Nest:
     """It stops at the first row that is unlike the others, as most rows of a ragged replay are."""
     layout = capture(rows[0], [], lend=0)
     alike = []
+    has_other_numbers = False
     for row in rows:
         if capture(row, [], lend=0) != layout:
             row = in_order_of(layout, row)
-            if capture(row, [], lend=0) != layout:
-                raise UnlikeRows
+            if (own := capture(row, [], lend=0)) != layout:
+                if with_any_numbers(own) != with_any_numbers(layout):
+                    raise UnlikeRows
+                has_other_numbers = True
         alike.append(row)
-    return stack(alike)
+    return (
+        map_leaves(_joined, *(stack([row]) for row in alike)) if has_other_numbers else stack(alike)
+    )
+
+
+def _joined(*parts: Array) -> Array:
+    dtype = np.result_type(*{part.dtype for part in parts})
+    return np.concatenate([exactly_as(part, dtype) for part in parts])

@@ -15,9 +15,10 @@ from typing import Any
 
 from asyncrl.errors import RequestError
 from asyncrl.nests.codec import decode, pack
-from asyncrl.nests.nest import Array, Nest, map_leaves
+from asyncrl.nests.layouts import leaves_of
+from asyncrl.nests.nest import Array, Nest, leaves, map_leaves
 from asyncrl.nests.rows import assemble, capture
-from asyncrl.replay.columns import BLOCK_BYTES, Columns, in_order_of, release, row_bytes
+from asyncrl.replay.columns import BLOCK_BYTES, Columns, release, row_bytes
 from asyncrl.replay.ragged import decoded_bytes, pack_rows, stack_alike, stack_window
 
 _MOST_GROWTH = 80  # the memory of a decoded item, for each of its packed bytes: an empty dict's
@@ -110,11 +111,12 @@ class Storage:
         columns = self._columns
         if columns is None and batches and not self.is_ragged:
             columns = self._new_columns(batches[0][0], must_fit=not packed)
+        filled = self.first, self._split
         fitted = []
         items: list[bytes] = []
         for batch, count in batches:
             is_open = not (items or self.is_ragged)
-            if columns and is_open and (rows := columns.fit(batch)) is not None:
+            if columns and is_open and (rows := columns.fit(batch, filled)) is not None:
                 fitted.append((rows, count))
             else:
                 items += pack_rows(batch, count)
@@ -169,9 +171,14 @@ class Storage:
         if self._columns is None:
             return None
         if layout != self._columns.layout:
-            cells = []
-            layout = capture(in_order_of(self._columns.layout, item), cells)
-        return cells if layout == self._columns.layout else None
+            row = self._columns.fit(assemble(layout, [cells]), (self.first, self._split))
+            if row is None:
+                return None
+            self._use(self._columns)
+            arrays = [leaf for leaf in leaves(row) if leaf is not None]
+            pairs = zip(leaves_of(self._columns.layout), arrays, strict=True)
+            cells = [array.astype(leaf.dtype).tobytes() for leaf, array in pairs]
+        return cells
 
     def _new_columns(self, batch: Nest, must_fit: bool) -> Columns | None:
         if (size := row_bytes(batch)) is None:

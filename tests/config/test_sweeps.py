@@ -20,7 +20,7 @@ SWEPT = {
     "stop.seconds": (np.array(2), 2.0),
     "stop.mean_return": (np.longdouble(2), 2.0),
     "env.mode": (np.str_("thread"), "thread"),
-    "env.kwargs": ({"g": np.float32(0.5), "maps": [Path("/a")]}, {"g": 0.5, "maps": ["/a"]}),
+    "import_paths": ([Path("/a")], ["/a"]),
     "rollout.devices": (np.array(["cpu"]), ["cpu"]),
     "settings.anneal": (np.True_, True),
     "settings.learning_rate": (np.float32(0.25), 0.25),

@@ -24,7 +24,12 @@ def everything(replay):
 
 @pytest.mark.parametrize(
     "odd",
-    [USUAL | {"reward": 0}, USUAL | {"obs": np.ones(9, np.float32)}, USUAL | {"x": 1 << 70}, "a"],
+    [
+        USUAL | {"reward": None},
+        USUAL | {"obs": np.ones(9, np.float32)},
+        USUAL | {"x": 1 << 70},
+        "a",
+    ],
 )
 def test_one_odd_item_does_not_repack_the_others(odd):
     count = 400_000  # A tenth of these is more than the 1 MB buffer that msgpack 1.0 takes to pack.
