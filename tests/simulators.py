@@ -54,7 +54,7 @@ def scaled():
 
 
 def normalised():
-    return wrappers.NormalizeObservation(Counting())
+    return wrappers.NormalizeReward(Counting())
 
 
 def _native(num_envs, resets, declares=True):

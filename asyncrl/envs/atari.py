@@ -42,7 +42,7 @@ def make_vector(num_envs: int, **options: Any) -> gymnasium.vector.VectorEnv[Any
     given = call.arguments
     if given["stack"] == 1:  # ALE's would have an axis more.
         return gymnasium.vector.SyncVectorEnv([lambda: make(**options)] * num_envs)
-    return ale_py.AtariVectorEnv(
+    vector = ale_py.AtariVectorEnv(
         gymnasium.spec(f"ALE/{given['game']}-v5").kwargs["game"],
         num_envs,
         num_threads=1,  # The cores are shared out among workers instead.
@@ -55,3 +55,31 @@ def make_vector(num_envs: int, **options: Any) -> gymnasium.vector.VectorEnv[Any
         reward_clipping=False,
         use_fire_reset=False,
     )
+    return _FullStacks(vector)
+
+
+class _FullStacks(gymnasium.vector.VectorWrapper):
+    """Starts a stack with copies of the episode's first frame, as `make` does. ALE uses zeros."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> None:
+        super().__init__(env)
+        self._ages = np.zeros(env.num_envs, int)
+        """The steps of each member's episode. It is -1 if the next step will reset the member."""
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        self._ages[(options or {}).get("reset_mask", slice(None))] = 0
+        stacks, info = self.env.reset(seed=seed, options=options)
+        return self._filled(stacks), info
+
+    def step(self, actions: Any) -> Any:
+        stacks, rewards, terminated, truncated, info = self.env.step(actions)
+        self._ages += 1
+        stacks = self._filled(stacks)
+        self._ages[terminated | truncated] = -1
+        return stacks, rewards, terminated, truncated, info
+
+    def _filled(self, stacks: Any) -> Any:
+        blank = stacks.shape[1] - 1 - self._ages
+        for member in np.flatnonzero((blank > 0) & (self._ages >= 0)):
+            stacks[member, : blank[member]] = stacks[member, blank[member]]
+        return stacks

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asyncrl.nests.nest import leaves
+from asyncrl.nests.nest import is_array_like, leaves, plain
 
 Shapes: TypeAlias = tuple[int, ...] | dict[Any, "Shapes"] | list["Shapes"] | None
 """An array's shape, the shapes of a Dict's or a Tuple's parts, or None if any will do."""
@@ -121,6 +121,8 @@ def _not_finite(observation: Any) -> str | None:
     found = None
     total: Any
     for leaf in leaves(observation):
+        if type(leaf) is not np.ndarray and type(leaf) not in NUMBERS and is_array_like(leaf):
+            leaf = plain(leaf)
         if type(leaf) is np.ndarray:
             # A sum of squares costs less than `isfinite(...).all()`, but it may overflow.
             total = np.vdot(leaf, leaf) if leaf.dtype.kind == "f" else 0
@@ -139,6 +141,8 @@ def one_reward(reward: Any) -> float:
     try:
         while isinstance(reward, list | tuple):
             (reward,) = reward
+        if is_array_like(reward) and not hasattr(reward, "item"):
+            reward = np.asarray(reward)
         return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError, RuntimeError):
         got = f"of shape {shape}" if shape else f"{reward!r:.80}"

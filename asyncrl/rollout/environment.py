@@ -33,7 +33,6 @@ from asyncrl.rollout.hosting.hosts import HOSTS, Host
 from asyncrl.rollout.hosting.interrupting import interruptible, interrupting, under_way
 from asyncrl.rollout.masks import mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import MultiAgent
-from asyncrl.rollout.normalisers import Statistics
 
 TRUE_RETURN = "true_return"
 """The metric for the return in `info["episode"]`, before outer wrappers scale the rewards."""
@@ -59,6 +58,7 @@ class Environment:
         self.may_have_mask_method = True
         self.is_strict = False
         """Whether an observation that does not fit its space is an error, for any agent."""
+        self.is_for_evaluation = False
         self.episode_return = 0.0
         self.steps = 0
         """The steps since the environment's last failure."""
@@ -72,8 +72,6 @@ class Environment:
         self._seed: int | None = None
         """The seed for the first `reset` of a new environment."""
         self._observation_check = checks.ObservationCheck(space=None)
-        self._borrowed: Statistics = []
-        self._normalises = False
         self._has_warned = False
         self._doing = "reset"
         self._failures = 0
@@ -288,7 +286,8 @@ class Environment:
                 await asyncio.sleep(pause_after(self._failed_makes))
             host = self._new_host()
             try:
-                self._adopt(host, await host.make(self._start_seconds()))
+                await host.make(self._start_seconds())
+                self._adopt(host)
             except Exception as error:
                 failure = self._failed_to_make(host, error)
                 if not isinstance(failure, EnvironmentFailed):
@@ -298,7 +297,8 @@ class Environment:
         """Try once to make the environment, for an attribute that is read before any `reset`."""
         host = self._new_host()
         try:
-            self._adopt(host, host.make_blocking(self._start_seconds()))
+            host.make_blocking(self._start_seconds())
+            self._adopt(host)
         except Exception as error:
             raise self._failed_to_make(host, error) from error
         return host
@@ -310,10 +310,10 @@ class Environment:
         if not self._failed_makes:  # A retry plays the episodes that the first try would have.
             self._seed = self._draw_seed()
         assert self._seed is not None
-        self._host = HOSTS[self.config.env.mode](self.config, self._borrowed, self._seed)
+        self._host = HOSTS[self.config.env.mode](self.config, self.is_for_evaluation, self._seed)
         return self._host
 
-    def _adopt(self, host: Host, fresh_normalisers: list[str]) -> None:
+    def _adopt(self, host: Host) -> None:
         space = self.declared("observation_space")
         if callable(space) and self.declared("has_several_agents"):
             self.multi_agent = MultiAgent(space)
@@ -322,9 +322,6 @@ class Environment:
             self._observation_check = checks.ObservationCheck(space, rows=rows)
             if seed := getattr(self.declared("action_space"), "seed", None):
                 seed(self._draw_seed())
-        self._normalises = bool(fresh_normalisers)
-        for name in fresh_normalisers:
-            warn_once("a wrapper's statistics are not saved with the weights", _afresh(name))
         self.player = host.player
         self._failed_makes = 0
 
@@ -408,21 +405,3 @@ async def close_all(
         await env._close(is_broken=False)
 
     await despite_cancellation(asyncio.gather(*(close(env) for env in envs if env._host)))
-
-
-async def lend_statistics(lenders: Iterable[Environment], borrower: Environment) -> None:
-    """Give an unmade environment the normalisers' statistics of the lender with most steps."""
-    candidates = [env for env in lenders if env._normalises and env.player is not None]
-    lender = max(candidates, key=lambda env: env.steps, default=None)
-    if lender and lender._host:
-        with contextlib.suppress(Exception):  # The lender's own actor reports that it has failed.
-            async with asyncio.timeout(lender.config.env.timeout):
-                found = lender._host.call("statistics")
-                borrower._borrowed = await found if inspect.isawaitable(found) else found
-
-
-def _afresh(wrapper: str) -> str:
-    return (
-        f"{wrapper} starts afresh in `asyncrl eval` and on a resume, and an exported policy lacks "
-        "it; remove it, and normalise in the model, as ppo does by itself"
-    )

@@ -5,8 +5,11 @@ from typing import Any
 
 import gymnasium
 
+from asyncrl.config.arguments import copy_of
 from asyncrl.config.objects import import_module, load_object
+from asyncrl.config.tables import plain_value
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.normalisers import refuse_normalised_observations
 from asyncrl.rollout.registered import is_called, register_carried
 
 _EXTRAS = {
@@ -20,8 +23,20 @@ _EXTRAS = {
 
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
     if factory:
-        return load_object(factory, "env.factory")(**kwargs)
-    env_id = _named(env_id)
+        env = load_object(factory, "env.factory")(**copy_of(kwargs))
+    else:
+        env = _make_registered(_named(env_id), _for_gymnasium(kwargs))
+    refuse_normalised_observations(env)
+    return env
+
+
+def _for_gymnasium(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gymnasium's own argument must be Python's `int`, and a sweep may give NumPy's."""
+    own = {name: plain_value(kwargs[name]) for name in kwargs.keys() & {"max_episode_steps"}}
+    return copy_of(kwargs) | own
+
+
+def _make_registered(env_id: str, kwargs: dict[str, Any]) -> Any:
     _check_id(env_id)
     try:
         return gymnasium.make(str(env_id), **kwargs)
@@ -44,7 +59,7 @@ def make_vector(
         spec = gymnasium.registry.get(env_id.rpartition(":")[2])
         # ALE's own is preprocessed where its single environments are not; asyncrl/Atari-v0 is both.
         if spec and spec.vector_entry_point and spec.namespace != "ALE":
-            return gymnasium.make_vec(spec, count, "vector_entry_point", **kwargs)
+            return gymnasium.make_vec(spec, count, "vector_entry_point", **_for_gymnasium(kwargs))
     return gymnasium.vector.SyncVectorEnv([make_one] * count)
 
 

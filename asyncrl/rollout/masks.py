@@ -29,9 +29,13 @@ def members_masks_in(observations: Any, info: Any, count: int) -> list[Any] | No
         return None
     is_from_info = mask_in(observations, None) is None
     given = info.get(f"_{MASK}", [True] * count) if is_from_info else [True] * count
-    if isinstance(masks, tuple):  # one batch for each part of a MultiDiscrete
-        masks = list(zip(*masks, strict=True))
-    return [mask if is_given else None for mask, is_given in zip(masks, given, strict=True)]
+    pairs = zip(_by_member(masks), given, strict=True)
+    return [mask if is_given else None for mask, is_given in pairs]
+
+
+def _by_member(masks: Any) -> Any:
+    """A tuple has one batch for each part of a MultiDiscrete."""
+    return list(zip(*map(_by_member, masks), strict=True)) if isinstance(masks, tuple) else masks
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
@@ -108,17 +112,25 @@ class Masks:
                 "an action mask has 1 for a legal action and 0 for others, not "
                 f"{values[wrong][0]!r:.200}; correct it, {OR_NO_MASKS}"
             )
-        has_a_choice = np.logical_or.reduceat(flags, self._firsts, axis=1).all(1)
+        has_a_value = np.logical_or.reduceat(flags, self._firsts, axis=1)
+        if has_a_value.all():
+            return flags
+        has_a_choice = has_a_value.any(1)
         if not (are_last or has_a_choice.all()):
             raise ConfigError(
                 "the action mask leaves no action legal, and the episode has not ended; "
                 f"end it there, add an action that passes, {OR_NO_MASKS}"
             )
+        flags[:, self._firsts] |= ~has_a_value  # as in Gymnasium, for a choice that is not in use
         flags[~has_a_choice] = True
         return flags
 
     def _flat(self, mask: Any) -> NDArray[Any]:
         values = as_array(mask)
+        is_by_bit = isinstance(self._space, spaces.MultiBinary) and values.size == len(self.choices)
+        # Gymnasium's form has an int8 for each bit: 0 or 1 if it is fixed, and 2 if it is free.
+        if is_by_bit and values.dtype == np.int8 and np.isin(values, (0, 1, 2)).all():
+            return np.stack([values.ravel() != 1, values.ravel() != 0], 1).ravel()
         if values.size != self.width or not self.width:
             raise ConfigError(
                 f"the action mask has shape {values.shape}, and {self._space} needs "
@@ -128,11 +140,11 @@ class Masks:
 
 
 def as_array(mask: Any) -> NDArray[Any]:
-    """A mask as one array. A tuple with an array for each choice is joined."""
+    """A mask as one array. Tuples, which have an array for each choice, are joined."""
     if type(mask) is np.ndarray:
         return mask
-    has_parts = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
-    return np.concatenate(mask, axis=None) if has_parts else np.asarray(mask)
+    has_parts = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
+    return np.concatenate(list(map(as_array, mask)), axis=None) if has_parts else np.asarray(mask)
 
 
 def _choices_of(space: spaces.Space[Any]) -> list[int]:

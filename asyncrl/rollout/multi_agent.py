@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from asyncrl.errors import ConfigError
 from asyncrl.rollout import checks
 from asyncrl.rollout.checks import one_reward
 
@@ -20,6 +21,8 @@ Outcomes = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
 
 T = TypeVar("T")
 REMEMBERED_AGENTS = 4096  # A game may make up new names for ever.
+
+_TURNS_AS_PARALLEL = "turn_based_aec_to_parallel_wrapper"
 
 
 class Leavers(OrderedDict[Any, T]):
@@ -48,6 +51,8 @@ def in_turns(env: Any) -> Any:
     has_spaces_by_agent = callable(getattr(env, "observation_space", None))
     if not (has_spaces_by_agent and (is_pettingzoo or hasattr(env, "possible_agents"))):
         return env
+    if type(env).__name__ == _TURNS_AS_PARALLEL:  # Its agents all seem to act, and only one does.
+        return TurnBased(env.aec_env)
     takes_turns = all(callable(getattr(env, name, None)) for name in ("last", "observe"))
     return TurnBased(env) if takes_turns else Parallel(env)
 
@@ -58,7 +63,7 @@ class Turns:
     has_several_agents = True
 
     def __init__(self, env: Any) -> None:
-        vars(self).update(env=env, _last_seen={}, _leavers=Leavers())
+        vars(self).update(env=env, _last_seen={}, _leavers=Leavers(), _owed=Counter())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)
@@ -71,6 +76,7 @@ class TurnBased(Turns):
     def reset(self, **options: Any) -> tuple[ByAgent, ByAgent]:
         self.env.reset(**options)
         self._last_seen.clear()
+        self._owed.clear()
         outcomes = self._until_a_turn()
         acting = {agent: one for agent, one in outcomes.items() if not _has_ended(one)}
         observations, _, _, _, infos = _by_field(acting)
@@ -83,30 +89,39 @@ class TurnBased(Turns):
     def _until_a_turn(self) -> dict[Any, _Outcome]:
         """Step past agents that have ended, until an agent must act.
 
-        PettingZoo gives an agent that has ended one more turn, whose action must be None.
+        PettingZoo gives an agent that has ended one more turn, whose action must be None. If that
+        starts another game, as in `MultiEpisodeEnv`, the agents that are back simply play on.
         """
         outcomes: dict[Any, _Outcome] = {}
         while self.env.agents:
             agent = self.env.agent_selection
+            outcome = self._outcome_of(agent)
+            if not _has_ended(outcome):
+                for back in outcomes.keys() & self.env.agents:
+                    self._owed[back] += outcomes.pop(back).reward
+                outcomes[agent] = outcome._replace(reward=outcome.reward + self._owed.pop(agent, 0))
+                self._last_seen[agent] = outcome.observation
+                break
             if agent in outcomes:
                 raise ValueError(f"{agent!r} has ended, and step(None) did not remove it")
-            observation, reward, terminated, truncated, info = self.env.last()
-            outcomes[agent] = _Outcome(
-                observation, one_reward(reward), bool(terminated), bool(truncated), info
-            )
-            if not _has_ended(outcomes[agent]):
-                self._last_seen[agent] = observation
-                break
-            self._last_seen.pop(agent, None)
-            outcomes[agent] = copy.deepcopy(outcomes[agent])  # The step may reuse its arrays.
+            outcome = outcome._replace(reward=outcome.reward + self._owed.pop(agent, 0))
+            outcomes[agent] = copy.deepcopy(outcome)  # The step may reuse its arrays.
             self.env.step(None)
+        for agent in [agent for agent, outcome in outcomes.items() if _has_ended(outcome)]:
+            self._last_seen.pop(agent, None)
         present = set(self.env.agents)
         gone = [agent for agent in self._last_seen if agent not in present]
         return {agent: self._without_a_last_turn(agent) for agent in gone} | outcomes
 
+    def _outcome_of(self, agent: Any) -> _Outcome:
+        observation, reward, terminated, truncated, info = self.env.last()
+        if observation is None:  # An agent that has ended need not observe.
+            observation = self._last_seen.get(agent)
+        return _Outcome(observation, one_reward(reward), bool(terminated), bool(truncated), info)
+
     def _without_a_last_turn(self, agent: Any) -> _Outcome:
         """The last outcome of an agent that the game has simply removed from `agents`."""
-        reward = one_reward(self.env._cumulative_rewards.get(agent, 0.0))
+        reward = one_reward(self.env._cumulative_rewards.get(agent, 0.0)) + self._owed.pop(agent, 0)
         truncated = bool(self.env.truncations.get(agent))
         return _Outcome(self._last_seen.pop(agent), reward, not truncated, truncated, {})
 
@@ -118,6 +133,11 @@ class Parallel(Turns):
         observations, infos = self.env.reset(**options)
         self._last_seen.clear()
         self._leavers.clear()
+        if type(_innermost_parallel(self.env)).__name__ == _TURNS_AS_PARALLEL:
+            raise ConfigError(
+                "the agents of this environment take turns; have env.factory give the turn-based "
+                "environment itself, without turn_based_aec_to_parallel"
+            )
         seen = {agent: self._seen_by(agent, observations, True) for agent in self.env.agents}
         return seen, {agent: infos.get(agent, {}) for agent in seen}
 
@@ -150,6 +170,12 @@ class Parallel(Turns):
         else:
             self._leavers.add(agent, seen)
         return seen
+
+
+def _innermost_parallel(env: Any) -> Any:
+    while (inner := getattr(env, "__dict__", {}).get("env")) is not None:
+        env = inner
+    return env
 
 
 def _has_ended(outcome: _Outcome) -> bool:

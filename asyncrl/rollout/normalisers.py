@@ -1,48 +1,41 @@
 """Wrappers that keep running statistics, as `NormalizeObservation` and `NormalizeReward` do.
 
-The statistics belong to one environment, and a new environment starts without any. A trained policy
-would see differently scaled numbers there. So an evaluation borrows the statistics of a training
-environment.
+The statistics belong to one environment, and no checkpoint has them. A policy that was trained on
+normalised observations would see other numbers in any new environment, so that wrapper is refused.
+A policy does not see rewards, so those may be normalised in training.
 """
 
-import copy
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-Statistics: TypeAlias = list[tuple[str, Any]]
-"""Each wrapper's attribute and its value, from the outermost wrapper in."""
-
-_ATTRIBUTES = ("obs_rms", "return_rms")
+from asyncrl.errors import ConfigError
 
 
-def names_of(env: Any) -> list[str]:
-    return [type(wrapper).__name__ for wrapper, _ in _normalisers(env)]
+def refuse_normalised_observations(env: Any) -> None:
+    """Statistics that the factory has fixed are the same in every environment, and may stay."""
+    for wrapper in _wrappers_with("obs_rms", env):
+        if getattr(wrapper, "update_running_mean", True):
+            raise ConfigError(
+                f"the wrapper {type(wrapper).__name__} keeps statistics that are not saved with "
+                "the weights, so the trained policy would fail in any new environment; remove it, "
+                "and normalise in the model, as ppo does by itself; or have the factory give it "
+                "fixed statistics in obs_rms, and set update_running_mean = False"
+            )
 
 
-def statistics_of(env: Any) -> Statistics:
-    return [(name, copy.deepcopy(getattr(wrapper, name))) for wrapper, name in _normalisers(env)]
-
-
-def freeze(env: Any, statistics: Statistics) -> bool:
-    """Set the wrappers' statistics, and stop their updates.
-
-    False if the wrappers differ in kind.
-    """
-    normalisers = list(_normalisers(env))
-    if [name for _, name in normalisers] != [name for name, _ in statistics]:
-        return False
-    for (wrapper, name), (_, value) in zip(normalisers, statistics, strict=True):
-        setattr(wrapper, name, value)
+def stop_normalising_rewards(env: Any) -> None:
+    """For a new environment. Its wrappers then keep their first statistics, which scale by 1."""
+    for wrapper in _wrappers_with("return_rms", env):
         wrapper.update_running_mean = False
-    return True
 
 
-def _normalisers(env: Any) -> Iterator[tuple[Any, str]]:
-    """Each normalising wrapper with its attribute. In a vector, only the first member's count."""
+def _wrappers_with(attribute: str, env: Any) -> Iterator[Any]:
+    """In a vector, only the first member's wrappers count."""
     seen = set()
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         own = getattr(env, "__dict__", {})  # A wrapper may pass other lookups inwards.
-        yield from ((env, name) for name in _ATTRIBUTES if own.get(name) is not None)
+        if own.get(attribute) is not None:
+            yield env
         members = own.get("envs")
         env = members[0] if isinstance(members, list) and members else own.get("env")

@@ -19,6 +19,7 @@ from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.log import log
+from asyncrl.rollout.checks import ObservationCheck
 from asyncrl.rollout.failures import TRIES, cause_of, fix_for, pause_after
 from asyncrl.rollout.hosting.fork_server import ENV_FORKS
 from asyncrl.rollout.hosting.remote import Remote
@@ -42,6 +43,20 @@ class Seat:
     """The agent's first observation from each reset in which it took part."""
     has_masks: bool = False
     """Whether the environment gave any agent a mask at a reset."""
+
+    def check(self, observation: Any) -> None:
+        """Raise a `ConfigError` if training would refuse the observation: its shape, or NaN."""
+        fault = self._check.misfit(observation)
+        try:
+            found = fault or self._check.not_finite(observation, after_cast=True)
+        except (TypeError, ValueError):
+            found = "something other than numbers"
+        if found:
+            raise ConfigError(fault or f"the observation holds {found}")
+
+    @functools.cached_property
+    def _check(self) -> ObservationCheck:
+        return ObservationCheck(self.observation_space)
 
     def difference_from(self, others: "Seat") -> str | None:
         """Why one network cannot play both seats, or None. Observations' bounds may differ."""

@@ -32,7 +32,7 @@ class VectorEnvironment(Environment):
         self._has_shown_mode = True
         return self._mode
 
-    def _adopt(self, host: Host, fresh_normalisers: list[str]) -> None:
+    def _adopt(self, host: Host) -> None:
         mode = "NextStep"
         with contextlib.suppress(AttributeError, KeyError):
             mode = host.attribute("metadata")["autoreset_mode"]
@@ -44,7 +44,7 @@ class VectorEnvironment(Environment):
         self._returns = np.zeros(self.config.env.vector or 0)
         self._resetting = np.zeros(0, int)
         """The members that the next step only resets."""
-        super()._adopt(host, fresh_normalisers)
+        super()._adopt(host)
 
     def _observation_space(self) -> tuple[Any, tuple[int, ...]]:
         return self.declared("single_observation_space"), self._returns.shape

@@ -78,8 +78,6 @@ class Unlike(tasks.Opposites):
         (tasks.Opposites, {"policies": {"a": ["same"]}}, "gives the agent 'other' no key"),
         (tasks.Opposites, {"policies": {"a": ["sam"]}}, "the agents are: same, other"),
         (tasks.Opposites, {"policies": {"a": ["same"], "b": ["same"]}}, "more than once"),
-        (tasks.Marked, {"network_kwargs": {"norm": None}}, "network_kwargs.norm cannot be None"),
-        (tasks.Marked, {"network_kwargs": {"act": torch.nn.Tanh}}, "functools.partial"),
         (TooLarge, {"network": returning(None)}, r"shape \(3,\), but its space declares \(1,\)"),
         (tasks.Opposites, {"agent": "dqn"}, "has several; use ppo"),
         (Unlike, {}, r"'other' acts in Discrete\(5\), and the others in Discrete\(4\)"),
@@ -127,11 +125,29 @@ def test_masks_of_several_choices_come_in_any_of_their_usual_forms():
         assert masks.stack([given, None]).tolist() == [wanted, [True] * 5]
     for given, words in [
         ([1, 1, 1], r"shape \(3,\), and MultiDiscrete\(\[2 3\]\) needs \(5,\)"),
-        ([0, 0, 1, 1, 1], "leaves no action legal"),
+        ([0, 0, 0, 0, 0], "leaves no action legal"),
         ([0, 0, -np.inf, 0, 0], "1 for a legal action and 0 for others"),
     ]:
         with pytest.raises(asyncrl.ConfigError, match=words):
             masks.stack([wanted, given])
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.MultiBinary(3), np.int8([0, 1, 2])),
+        (spaces.MultiBinary([2, 2]), np.int8([[2, 0], [1, 1]])),
+        (spaces.MultiDiscrete([2, 3]), (np.int8([0, 0]), np.int8([0, 1, 1]))),
+        (spaces.MultiDiscrete([[2, 3]]), ((np.int8([0, 1]), np.int8([1, 0, 1])),)),
+    ],
+)
+def test_a_mask_allows_what_gymnasium_samples_with_it(space, mask):
+    space.seed(0)
+    masks = asyncrl.Masks(space)
+    drawn = np.array([space.sample(mask).ravel() for _ in range(200)])
+    pairs = zip(drawn.T, masks.choices, strict=True)
+    wanted = [value in column for column, count in pairs for value in range(count)]
+    assert masks.stack([mask]).tolist() == [wanted]
 
 
 def test_the_masked_distribution_is_torchs_over_the_legal_actions():
@@ -176,5 +192,7 @@ async def test_collated_calls_with_other_keywords_do_not_fail_each_others_batch(
 
     server.bind("add", lambda x, y=0: x + y, collate=collate)
     add = client.model("add")
+    assert await asyncio.gather(add(1), add(2, y=5), add(3), add(4, y=1)) == [1, 7, 3, 5]
+    runs.clear()  # The first batches had a trial each.
     assert await asyncio.gather(add(1), add(2, y=5), add(3), add(4, y=1)) == [1, 7, 3, 5]
     assert sum(runs) == 4

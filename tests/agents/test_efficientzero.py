@@ -144,7 +144,7 @@ async def episode_of(server, client, on_move=None, **settings):
     config = asyncrl.load_config("catch-efficientzero", {"settings": settings})
     temperatures, added = [], []
 
-    async def noting(frames, seeds, temperature):
+    async def noting(frames, seeds, temperature, mask):
         temperatures.append(temperature)
         if on_move:
             await on_move(len(temperatures))

@@ -32,7 +32,7 @@ async def test_every_fixed_space_is_exported(tmp_path, case):
 
 
 def test_a_space_of_varying_size_is_refused_by_name(tmp_path):
-    with pytest.raises(asyncrl.ConfigError, match="observes Sequence"):
+    with pytest.raises(asyncrl.ConfigError, match="observation is of Sequence"):
         export_policy(*random_run(10), tmp_path / "policy.onnx")
 
 

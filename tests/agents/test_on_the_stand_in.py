@@ -64,7 +64,7 @@ def _serve_frames():
 
 
 def test_rows_are_gathered_in_pinned_memory_and_answers_are_waited_for(on_stand_in):
-    assert on_stand_in(_serve_frames) == []
+    assert on_stand_in(_serve_frames) == [(2, 5000)]  # Only the trial of the first batch.
 
 
 class Hanging(torch.nn.Module):

@@ -105,6 +105,7 @@ def test_a_memorys_steps_are_those_of_torchs_layer(kind):
 async def test_a_cut_is_valued_with_the_memory_that_its_step_left(server, client):
     config = config_of(Lives, memory="gru", unroll=3, batch_size=3, gamma=0.5, gae_lambda=0, **RAW)
     unroll, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
+    network.returns.update(torch.tensor([-1.0, 1.0]))
     state = None
     for seen in range(4):
         encoded, state = network.memory.step(torch.tensor([[float(seen)]]), state)
@@ -143,6 +144,7 @@ async def test_the_kl_limit_ends_an_update_early_and_the_metrics_are_as_defined(
     config = config_of("CartPole-v1", epochs=20, batch_size=60, minibatch_size=60, **RAW)
     unroll = await test_ppo.played(server, client, config)
     first = await served_network(client, config)
+    first.returns.update(torch.tensor([-1.0, 1.0]))
 
     def updated(max_kl):
         network, config.settings.max_kl = copy.deepcopy(first), max_kl

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import games
+import lifecycle
 import numpy as np
 import pytest
 import torch
@@ -15,10 +16,11 @@ import asyncrl
 from asyncrl.agents.selfplay import Settings
 from asyncrl.agents.selfplay.games.jobshop import JobShop, Schedule, Shop
 from asyncrl.agents.selfplay.games.tours import Tour, Tours, farthest_insertion_length
-from asyncrl.agents.selfplay.instances import read_cities
+from asyncrl.agents.selfplay.instances import read_instances
 from asyncrl.agents.selfplay.loading import match_of
 from asyncrl.agents.selfplay.matches.duel import Against, Turn
 from asyncrl.agents.selfplay.matches.rival import Rival
+from asyncrl.agents.selfplay.matches.solo import Expectation
 from asyncrl.agents.selfplay.networks.making import network_for
 
 RELEASED_RUN = Path(__file__).parents[1] / "fixtures/format-1-agents/tsp"
@@ -38,6 +40,9 @@ class Key:
     async def alone(self, observation):
         self.calls_alone.append(observation)
         return self.logits, None
+
+    async def scored(self, observation):
+        return self.logits, np.float32(observation[0])
 
     def method(self, name):
         return getattr(self, name)
@@ -124,7 +129,7 @@ def test_the_value_head_sees_both_players_and_is_antisymmetric(game):
 async def test_a_duel_goes_to_the_higher_score_and_a_tie_to_the_first_player(own, is_first, result):
     rules, key = match_of(Settings(game=Fixed)).rules, Key([0, 2, 0, 0, 1])
     duel, start = Against(rules, key, is_first, samples_replies=False), rules.start(None)
-    node = await duel.expand(Turn(start, Rival(rules, key.alone, start, None), ()), 4)
+    node = await duel.expand(Turn(start, Rival(rules, key.alone, start), ()), 4)
     ((mine, theirs, flag),) = key.calls
     assert (mine[-1], theirs[-1], flag) == pytest.approx((0.5, 0.2, float(is_first)))
     assert (await duel.expand(node.state, own)).value == result
@@ -154,17 +159,68 @@ async def test_an_evaluation_searches_if_asked_and_keeps_the_best_solution():
     assert found["searched_return"] > 0.75
 
 
-@pytest.mark.parametrize("replies", ["greedy", "sampled"])
-async def test_a_duel_goes_through_chance_and_its_evaluation_has_no_hindsight(replies):
-    class Gamble(games.Dice):
-        players = 1
+class Gamble(games.Dice):
+    players = 1
 
-    table = {"eval_search": True, "replies": replies, "reuse_tree": True}
-    match, key = match_of(Settings(game=Gamble, **table)), Key([1, 0])
+
+class Lottery(Gamble):
+    """A sure 0.2, or with the chance `odds` a prize of 100, and otherwise nothing."""
+
+    def play(self, state, move):
+        return (0.2, "throw")[move] if state == "choice" else (100.0, 0.0)[move]
+
+
+@pytest.mark.parametrize(("odds", "best"), [(0.01, 1), (0.001, 0)])
+async def test_a_search_with_chance_goes_by_the_mean_score_however_rare_the_prize(odds, best):
+    match, key = match_of(Settings(game=Lottery, game_kwargs={"odds": odds})), Key([0, 0])
+    for seed in range(10):
+        played = await match.training_game(key, key, np.random.default_rng(seed))
+        assert played.positions["policy"][0, best] > 0.99
+
+
+async def test_an_evaluation_with_chance_has_no_hindsight():
+    match = match_of(Settings(game=Gamble, game_kwargs={"odds": 0.8}, eval_search=True))
     rng = np.random.default_rng(0)
-    assert (await match.training_game(key, key, rng)).moves == 1
-    scores = [(await match.evaluation_game(key, rng, 0))["searched_return"] for _ in range(20)]
+    scores = [
+        (await match.evaluation_game(Key([1, 0]), rng, 0))["searched_return"] for _ in range(20)
+    ]
     assert set(scores) == {-1, 1}  # Only a throw can beat 0.2, and it may fail.
+
+
+class Detour(Gamble):
+    """The first move chooses a prize, and a coin adds to it after the second."""
+
+    def start(self, rng):
+        return ()
+
+    def legal(self, state):
+        return [True, True]
+
+    def chances(self, state):
+        return [0.5, 0.5] if len(state) == 2 else None
+
+    def play(self, state, move):
+        return (*state, move)
+
+    def outcome(self, state):
+        return 10.0 * (state[0] == 0) + state[2] if len(state) == 3 else None
+
+    def observe(self, state):
+        return np.float32([1e6 * sum(state)])  # `Key` takes it for the value, which misleads.
+
+
+async def test_a_poor_value_head_does_not_make_the_search_worse_than_greedy():
+    match = match_of(Settings(game=Detour, eval_search=True, eval_simulations=8))
+    found = await match.evaluation_game(Key([1, 0]), np.random.default_rng(0), 0)
+    assert found["searched_return"] >= 10
+
+
+def test_a_problem_with_chance_is_learnt_for_its_mean_score(tmp_path):
+    sizes = {"min_size": 100, "batch_size": 32, "width": 16, "layers": 1, "arena_every": 1000}
+    settings = sizes | {"game": Lottery, "game_kwargs": {"odds": 0.1}, "evaluated": "newcomer"}
+    config = {"agent": "selfplay", "settings": settings, "stop.env_steps": 800}
+    lifecycle.train(asyncrl.load_config(config | {"rollout.concurrency": 16}), tmp_path)
+    assert json.loads(invoke("eval", tmp_path, "--episodes", 200, "--json"))["mean_return"] > 5
 
 
 class Throws:
@@ -192,18 +248,18 @@ class Throws:
         return np.float32([sum(state)])
 
 
-async def test_a_search_does_not_see_the_luck_that_the_opponent_will_have():
-    match, key = match_of(Settings(game=Throws, reuse_tree=True)), Key([1, 0])
-    played = await match.training_game(key, key, np.random.default_rng(2))
-    _, theirs, is_first = played.positions["inputs"]
-    assert is_first.all()
-    foreseen, real = key.calls[1][1], theirs[1]
-    assert foreseen.any()
-    assert foreseen != real
+async def test_a_die_of_many_sides_is_valued_by_an_even_sample_of_them():
+    nodes = Expectation(
+        match_of(Settings(game=Throws)).rules, Key([0, 0]), np.random.default_rng(0)
+    )
+    throw = await nodes.expand((), 0)
+    outcomes = [await nodes.expand(throw.state, n) for n in range(len(throw.chances))]
+    assert len(outcomes) == 32
+    assert [one.reward + one.value for one in outcomes] == pytest.approx([499.5] * 32, abs=16)
 
 
 def test_a_rival_does_not_observe_a_game_that_is_over_at_its_start():
-    assert Rival(match_of(Settings(game=Throws)).rules, None, (3, 4), None).score == 7
+    assert Rival(match_of(Settings(game=Throws)).rules, None, (3, 4)).score == 7
 
 
 @pytest.fixture(scope="module")
@@ -256,10 +312,19 @@ def test_a_tsplib_file_gives_its_shortest_tour(duel_run, tmp_path):
     assert "tours" not in invoke("eval", duel_run, "--instances", file)
 
 
+def test_a_tsplib_file_of_places_on_earth_is_in_kilometres(duel_run, tmp_path):
+    # Four places on the equator. 1.30 is 1 degree and 30 minutes, and the date line is crossed.
+    places = ["1 0.0 178.30", "2 0.0 -179.00", "3 0.0 179.45", "4 0.0 -178.30"]
+    lines = ["TYPE: TSP", "EDGE_WEIGHT_TYPE: GEO", "NODE_COORD_SECTION", *places, "EOF"]
+    (file := tmp_path / "equator.tsp").write_text("\n".join(lines))
+    found = json.loads(invoke("eval", duel_run, "--json", "--instances", file))
+    assert found["searched_tour_length"] == pytest.approx(2 * np.radians(3) * 6378.388, rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (SQUARE.replace("EUC_2D", "GEO"), "EDGE_WEIGHT_TYPE is 'GEO'"),
+        (SQUARE.replace("EUC_2D", "EXPLICIT"), "EDGE_WEIGHT_TYPE is 'EXPLICIT'"),
         (SQUARE.replace(": TSP", ": CVRP"), "TYPE is 'CVRP'"),
         (SQUARE.replace(": 4", ": 5"), "DIMENSION is 5, and it has 4"),
         (SQUARE.replace("30 0", "30"), "the line ' 3 30'"),
@@ -280,4 +345,4 @@ def test_a_bad_file_of_instances_is_told_why(tmp_path, content, cause):
     else:
         np.save(file := tmp_path / "cities.npy", content)
     with pytest.raises(asyncrl.ConfigError, match=cause):
-        read_cities(file)
+        read_instances(file)

@@ -7,7 +7,6 @@ from gymnasium import spaces
 from simulators import config_of, env_of
 
 import asyncrl
-from asyncrl.reports import Tally
 from asyncrl.rollout.failures import warn_once
 from asyncrl.run import evaluation
 
@@ -69,7 +68,7 @@ async def test_an_agent_that_may_cope_with_an_odd_observation_is_only_warned(obs
     config = config_of("Counting", observation=observation)
     config.agent = asyncrl.load_config(TOY).agent
     for _ in range(2):
-        assert (await first_step(config))[0] is observation
+        np.testing.assert_array_equal((await first_step(config))[0], observation, strict=True)
     assert caplog.text.count("the observation h") == 1
 
 
@@ -127,14 +126,7 @@ async def test_an_evaluation_shows_the_true_return():
     assert line == {"return": 0.02, "true_return": 2}
 
 
-@pytest.mark.parametrize(("mode", "vector"), [("inline", None), ("thread", 2), ("process", None)])
-async def test_a_normalising_wrapper_does_not_start_afresh_in_evaluation(mode, vector, caplog):
-    config, policy = config_of("normalised", mode, vector), Greedy()
-    trained = asyncrl.Actor(0, config, Tally())
-    await trained.env.reset()
-    for _ in range(2):
-        await trained.env.step(np.zeros(2, int))
-    await evaluation.play_episode(policy, config, 0, [trained])
-    await trained.env.close()
-    assert policy.seen == pytest.approx([-1 / np.std([0, 1, 2]), 0], abs=1e-3)
-    assert "NormalizeObservation starts afresh in `asyncrl eval`" in caplog.text
+@pytest.mark.parametrize("mode", ["inline", "thread", "process"])
+async def test_an_evaluation_counts_rewards_that_are_not_normalised(mode):
+    figures = await evaluation.play_episode(Greedy(), config_of("normalised", mode), 0)
+    assert figures["return"] == pytest.approx(2)

@@ -1,7 +1,6 @@
 """DQN's learner."""
 
 import asyncio
-import copy
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.dqn.network import Network, best_legal, seat_of
-from asyncrl.agents.dqn.returns import LEAST_PRIORITY, n_step
+from asyncrl.agents.dqn.returns import LEAST_PRIORITY, n_step, reward_unit
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.nn.losses import adam, descend, reset_settings
 from asyncrl.agents.nn.policies import Rows
@@ -19,9 +18,9 @@ from asyncrl.agents.nn.policies import Rows
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
     settings: Settings = config.settings
     network = Network(seat_of(config), config).to(learner.device)
-    target = copy.deepcopy(network).eval()
+    target = asyncrl.copy_module(network).eval()
     optimizer = adam(network, settings.learning_rate)
-    counters = {"updates": 0}
+    counters: dict[str, Any] = {"updates": 0, "largest_reward": 0.0}
     await learner.keep(network=network, target=target, optimizer=optimizer, counters=counters)
     reset_settings(optimizer)
     policy = client.model("policy")
@@ -43,9 +42,11 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
             for _ in range(2):  # One turn of the loop makes the requests, and the next sends them.
                 await asyncio.sleep(0)
             priorities = []
+            samples = [one._replace(items=_stacked(one.items, network)) for one in samples]
+            unit = _follow_rewards(samples, counters, [network, target])
             for sample in samples:
                 loss, errors, values = loss_of(
-                    network, target, sample, settings.gamma, learner.device
+                    network, target, sample, settings.gamma, learner.device, unit
                 )
                 descend(optimizer, loss, settings.max_gradient_norm)
                 priorities.append(errors.cpu().numpy() + LEAST_PRIORITY)
@@ -58,9 +59,24 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
                 replay.prioritize(ids, np.concatenate(priorities)),
             )
             learner.gauge(gradient_steps=counters["updates"])
-            await learner.report(loss=loss, mean_q=values.mean())
+            await learner.report(loss=loss, mean_q=unit * values.mean())
     finally:
         coming.cancel()
+
+
+def _follow_rewards(
+    samples: list[asyncrl.Sample], counters: dict[str, Any], networks: list[Network]
+) -> float:
+    """The unit of the values. If it grows, the networks keep what they have learnt."""
+    before = counters["largest_reward"]
+    if before < 1:
+        sizes = [float(np.abs(sample.items["reward"]).max()) for sample in samples]
+        counters["largest_reward"] = max(before, *sizes)
+    unit = reward_unit(counters["largest_reward"])
+    if 0 < before < unit:
+        for network in networks:
+            network.scale_values(before / unit)
+    return unit
 
 
 def loss_of(
@@ -69,8 +85,9 @@ def loss_of(
     sample: asyncrl.Sample,
     gamma: float,
     device: torch.device,
+    unit: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted Huber loss, and each step's absolute error and value.
+    """The weighted Huber loss, and each step's absolute error and value, in this unit of reward.
 
     The network picks a legal action at the horizon, and the target network values it.
     """
@@ -84,7 +101,7 @@ def loss_of(
     )
     legal = asyncrl.to_torch(steps["mask"][rows, horizons], device) if "mask" in steps else None
     actions, returns, discounts, weights = asyncrl.to_torch(
-        (steps["action"][:, :1], sums, factors, sample.weights * (horizons > 0)), device
+        (steps["action"][:, :1], sums / unit, factors, sample.weights * (horizons > 0)), device
     )
     values = network(*now).gather(1, actions).squeeze(1)
     with torch.no_grad():

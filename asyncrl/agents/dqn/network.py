@@ -14,12 +14,12 @@ from asyncrl.agents.nn.own_network import OwnEncoder
 from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
 from asyncrl.agents.spaces.observations import Observations
 from asyncrl.agents.spaces.readers import expose_conventions
-from asyncrl.agents.spaces.teams import SHARED_KEY, teams_of
+from asyncrl.agents.spaces.teams import SHARED_KEY, seat_for_export, teams_of
 
 
 class Network(PolicyNetwork):
     def __init__(self, seat: asyncrl.Seat, config: asyncrl.Config) -> None:
-        super().__init__()
+        super().__init__(seat)
         settings: Settings = config.settings
         actions = seat.action_space
         if not isinstance(actions, spaces.Discrete):
@@ -29,7 +29,7 @@ class Network(PolicyNetwork):
         self.follows_masks = settings.masks
         if settings.network is None:
             observations = Observations(seat.observation_space, config.env.channel_axis)
-            self.encoder = Encoder(observations, normalise=False)
+            self.encoder = Encoder(observations, normalise=False, pad=config.env.pad_images)
         else:
             self.encoder = OwnEncoder(seat, settings, outputs="dqn adds its own heads")
         hidden = () if self.encoder.has_only_images else settings.hidden
@@ -40,6 +40,11 @@ class Network(PolicyNetwork):
         outputs = self.head(self.encoder(*inputs))
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
+
+    @torch.no_grad()
+    def scale_values(self, factor: float) -> None:
+        for parameter in self.head[-1].parameters():
+            parameter.mul_(factor)
 
     def choose(self, inputs: Inputs, mask: Tensor | None, state: Any) -> tuple[Tensor, None]:
         return best_legal(self(*inputs), mask) + self.first_action, None
@@ -71,7 +76,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
-    seat = seat_of(config, RESETS)
+    seat = seat_for_export(seat_of(config, RESETS), key, config, checkpoint)
     network = Network(seat, config)
     network.load_state_dict(asyncrl.to_torch(checkpoint.weights[key]))
     return GreedyPolicy(network, seat).exportable()

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import asyncrl
-from asyncrl.agents.dqn.returns import LEAST_PRIORITY, Array, n_step
+from asyncrl.agents.dqn.returns import LEAST_PRIORITY, Array, n_step, reward_unit
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.spaces.readers import reader_for, servers_conventions
+from asyncrl.agents.spaces.teams import MaskRecord
 
 
 def epsilon_of(number: int, config: asyncrl.Config) -> float:
@@ -32,6 +33,8 @@ async def play_together(
     settings: Settings = config.settings
     policy = client.model("policy")
     replay = client.replay("steps")
+    mask_record = MaskRecord(client)
+    largest_reward = 0.0
     rng = actors[0].rng
     conventions = await servers_conventions(client)
     epsilons = np.array([epsilon_of(actor.id, config) for actor in actors])
@@ -50,8 +53,11 @@ async def play_together(
             seats.act(actions + spaces.action_space.start)
             if recorder.steps >= settings.unroll * seats.count:
                 steps = recorder.take(longest=settings.unroll)
+                if steps.masks is not None:
+                    await mask_record.note(ready.team)
                 last_values = await _last_values(policy, steps)
-                unrolls = unrolls_of(steps, last_values, settings)
+                largest_reward = max(largest_reward, float(np.abs(steps.rewards).max()))
+                unrolls = unrolls_of(steps, last_values, settings, reward_unit(largest_reward))
                 await asyncio.gather(*(replay.add_episode(*unroll) for unroll in unrolls))
             ready = await anext(seats)
 
@@ -72,11 +78,12 @@ async def _last_values(policy: asyncrl.ModelHandle, steps: asyncrl.Steps) -> Arr
 
 
 def unrolls_of(
-    steps: asyncrl.Steps, last_values: Array, settings: Settings
+    steps: asyncrl.Steps, last_values: Array, settings: Settings, unit: float = 1.0
 ) -> Iterator[tuple[dict[str, Any], Array]]:
     """Yield each sequence's rows for the replay, with their TD errors as priorities.
 
-    Each sequence gets one more row, at priority 0, for the observation after its last step.
+    Each sequence gets one more row, at priority 0, for the observation after its last step. The
+    values are in this `unit` of reward.
     """
     actions, values = steps.notes
     ends = steps.lengths.cumsum()
@@ -101,7 +108,7 @@ def unrolls_of(
     is_own = near < np.repeat(stops, steps.lengths + 1)[:, None]
     rewards, alive = (columns[name].take(near, mode="clip") for name in ("reward", "alive"))
     sums, horizons, factors = n_step(rewards, alive, is_own, settings.gamma)
-    errors = sums + factors * best[rows + horizons] - chosen
+    errors = sums / unit + factors * best[rows + horizons] - chosen
     priorities = np.where(horizons > 0, np.abs(errors) + LEAST_PRIORITY, 0)
 
     for own in map(slice, stops - steps.lengths - 1, stops):

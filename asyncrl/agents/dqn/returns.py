@@ -19,3 +19,11 @@ def n_step(rewards: Array, alive: Array, mask: Array, gamma: float) -> tuple[Arr
     discounts = gamma ** np.arange(mask.shape[1], dtype=np.float32)
     sums = (rewards[:, :-1] * mask[:, 1:]) @ discounts[:-1]
     return sums, horizons, discounts[horizons] * alive[np.arange(len(mask)), horizons]
+
+
+def reward_unit(largest: float) -> float:
+    """The reward that a value of 1 stands for, given the size of the largest reward so far.
+
+    Rewards that are all small would be lost in the noise of the network's updates.
+    """
+    return min(largest, 1.0) or 1.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import asyncrl
-from asyncrl.agents.settings import Fraction, Positive, Size, Weight, check_arguments
+from asyncrl.agents.settings import Fraction, Positive, Size, Weight
 from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
 
@@ -33,7 +33,6 @@ class Settings:
     masks: bool = True
 
     def __post_init__(self) -> None:
-        check_arguments(self.network_kwargs, "network_kwargs")
         if self.min_size > self.capacity:
             raise ValueError(f"min_size {self.min_size} is over capacity {self.capacity}")
 

@@ -30,24 +30,32 @@ class Planner(Network):
         self._settings: Settings = config.settings
 
     @_never_compiled
-    def play(self, frames: Tensor, seeds: Tensor, temperature: float) -> tuple[Any, ...]:
+    def play(
+        self, frames: Tensor, seeds: Tensor, temperature: float, mask: Tensor | None = None
+    ) -> tuple[Any, ...]:
         """The action, the visits' shares, and the value before and after the search.
 
         A temperature of 0 is for evaluation: the most visited action, and no noise.
         """
         hidden, logits, values = self.initial(frames)
         rng = np.random.default_rng(seeds.tolist()) if temperature else None
-        found = self.plan(hidden, logits, values, rng, temperature)
+        found = self.plan(hidden, logits, values, rng, temperature, mask)
         return found.action, found.policy, values, np.float32(found.value)
 
     @_never_compiled
     def refresh(
-        self, windows: Tensor, valued: Tensor, searched: Tensor, seeds: Tensor
+        self,
+        windows: Tensor,
+        valued: Tensor,
+        searched: Tensor,
+        seeds: Tensor,
+        legal: Tensor | None = None,
     ) -> tuple[Array, Array]:
         """Values (rows, steps) and policies (rows, steps, actions), for windows of frames.
 
-        The masks say which steps need a value, and which a search. The others get zeros. A frame is
-        sent once, and is stacked here with those before it.
+        `valued` says which steps need a value, and `searched` which a search. The others get zeros.
+        `legal` has each step's action mask. A frame is sent once, and is stacked here with those
+        before it.
         """
         settings = self._settings
         rng = np.random.default_rng(seeds.tolist())
@@ -62,7 +70,8 @@ class Planner(Network):
                 roots = self.initial(self._stacks(windows, rows, steps))
                 values[rows, steps] = roots[2].cpu().numpy()
                 if wanted is wants_search:
-                    found = self.plan(*roots, rng)
+                    mask = None if legal is None else legal.cpu().numpy()[rows, steps]
+                    found = self.plan(*roots, rng, mask=mask)
                     policies[rows, steps] = found.policy
                     if settings.value_from_search:
                         values[rows, steps] = found.value
@@ -75,14 +84,18 @@ class Planner(Network):
         values: Tensor,
         rng: np.random.Generator | None,
         temperature: float = 1.0,
+        mask: Any = None,
     ) -> search.Result:
-        """Search from the hidden states, logits and values that `initial` gave."""
+        """Search from the hidden states, logits and values that `initial` gave.
+
+        The mask holds only at the roots, since the model does not predict later ones.
+        """
         settings = self._settings
         rows = len(hidden)
         memory = values.new_zeros((rows, 2, settings.lstm_width))
         state = hidden, memory, values.new_zeros(rows), values.new_zeros(rows)
         return search.puct_many(
-            search.Node(state, logits, values),
+            search.Node(state, logits, values, legal=mask),
             self._expand,
             settings.simulations,
             rng,

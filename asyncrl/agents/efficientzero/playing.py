@@ -32,10 +32,12 @@ class Step(NamedTuple):
     alive: bool
     predicted: float = 0.0
     searched: float = 0.0
+    mask: Array | None = None
+    """The legal actions, or None with `settings.masks = false`."""
 
-    def end_on(self, frame: Array, alive: bool) -> "Step":
+    def end_on(self, frame: Array, alive: bool, mask: Array | None = None) -> "Step":
         """The extra step that ends a game, if this step was its last move."""
-        return Step(frame, 0, 0.0, 0 * self.policy, alive, 0.0, self.searched)
+        return Step(frame, 0, 0.0, 0 * self.policy, alive, 0.0, self.searched, mask)
 
 
 class Frames:
@@ -126,7 +128,7 @@ def segment(
 
     These rows get `priority`, or if that is None, the error of their value, |v − z|.
     """
-    frame, action, reward, policy, alive, predicted, searched = map(
+    frame, action, reward, policy, alive, predicted, searched, mask = map(
         np.array, zip(*steps, strict=True)
     )
     ends = bootstrap_steps(np.ones((1, len(steps)), bool), np.array([settings.td_steps]), stop)
@@ -134,6 +136,8 @@ def segment(
     priorities = np.zeros(len(steps))
     priorities[first:stop] = priority or np.abs(predicted[:stop] - returns)[first:] + LEAST_PRIORITY
     rows = {"frame": frame, "action": action, "policy": policy, "alive": alive}
+    if steps[0].mask is not None:
+        rows["mask"] = mask
     return rows | {
         "reward": reward.astype(np.float32),
         "born": np.full(len(steps), updates),
@@ -155,31 +159,42 @@ async def _moves(
     conventions = await servers_conventions(client)
     observation, info = await env.reset()
     frames = Frames(env.observation_space, env.action_space, conventions.channel_axis)
+    masks = asyncrl.Masks(env.action_space)
+
+    async def mask_of(observation: Any, info: Any, is_last: bool = False) -> Array | None:
+        if not settings.masks:
+            return None
+        flags = masks.stack([await actor.action_mask(observation, info)], is_last)
+        return np.ones(masks.width, bool) if flags is None else flags[0]
+
     frame = frames(observation)
+    mask = await mask_of(observation, info)
     rewards = []
     stack = np.zeros((settings.frames, *frame.shape), frame.dtype)
     step = None
     """The game's latest step."""
     async for temperature in temperatures:
         stack = np.concatenate([stack[1:], frame[None]])
-        found = searching.options(temperature=temperature)(stack, actor.rng.integers(1 << 62))
+        seed = actor.rng.integers(1 << 62)
+        found = searching.options(temperature=temperature)(stack, seed, mask=mask)
         action, policy, predicted, searched = await found
         lives = info.get("lives", 0)
         outcome = await env.step(int(action) + frames.first_action)
         observation, reward, terminated, truncated, info = outcome
         learned = float(np.sign(reward) if settings.clip_rewards else reward)
-        step = Step(frame, int(action), learned, policy, True, predicted, searched)
+        step = Step(frame, int(action), learned, policy, True, predicted, searched, mask)
         yield step, False, float(reward)
         frame = frames(observation)
+        mask = await mask_of(observation, info, is_last=terminated or truncated)
         rewards.append(float(reward))
         dead = terminated or (settings.life_ends_game and info.get("lives", 0) < lives)
         if truncated or dead:
-            yield step.end_on(frame, alive=not dead), True, 0.0
+            yield step.end_on(frame, alive=not dead, mask=mask), True, 0.0
             stack = np.zeros_like(stack)
             step = None
         if terminated or truncated:
             return
     if step:
-        yield step.end_on(frame, alive=True), True, 0.0
+        yield step.end_on(frame, alive=True, mask=mask), True, 0.0
     if rewards:  # The environment has not seen it end.
         actor.report(episode_return=sum(rewards))

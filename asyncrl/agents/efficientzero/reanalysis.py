@@ -50,7 +50,8 @@ async def make_batch(
     valued &= steps["alive"]
     searched = renewed | valued if settings.value_from_search else renewed
     seeds = rng.integers(1 << 62, size=len(frames))
-    values, fresh = await target.method("refresh").many(frames, valued, searched, seeds)
+    legal = steps.get("mask")
+    values, fresh = await target.method("refresh").many(frames, valued, searched, seeds, legal)
     policies = np.where(renewed[..., None], fresh, steps["policy"])
     any_action = rng.integers(policies.shape[2], size=acted.shape)
     batch: dict[str, Any] = {

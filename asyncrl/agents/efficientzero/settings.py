@@ -45,6 +45,7 @@ class Settings:
     value_weight: Weight = 0.25
     consistency_weight: Weight = 2.0
     frames: Size = 1
+    masks: bool = True
     clip_rewards: bool = False
     life_ends_game: bool = False
     shift: Count = 0

@@ -51,14 +51,14 @@ class Encoder(nn.Module):
     has_heads = False
     reading = "features"
 
-    def __init__(self, observations: Observations, normalise: bool) -> None:
+    def __init__(self, observations: Observations, normalise: bool, pad: bool = True) -> None:
         super().__init__()
         self.reader = observations
         self.has_images = bool(observations.image_shapes)
         self.has_only_images = not observations.vector_size
         """If so, the heads need no hidden layers, since a CNN ends in one."""
         self.moments = RunningMoments(observations.vector_size) if normalise else None
-        self.cnns = nn.ModuleList(map(_cnn, observations.image_shapes))
+        self.cnns = nn.ModuleList(_Cnn(shape, pad) for shape in observations.image_shapes)
         self.scales = observations.image_scales
         self.size = observations.vector_size + sum(map(_cnn_width, observations.image_shapes))
         if observations.is_revised:
@@ -95,19 +95,35 @@ def _cnn_width(shape: tuple[int, ...]) -> int:
     return 512 if _is_large(shape) else 128
 
 
-def _cnn(shape: tuple[int, ...]) -> nn.Sequential:
-    if _is_large(shape):
-        stages = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride
-    else:
-        stages = [(16, 4, 2), (32, 3, 2)] if min(shape[1:]) >= 16 else [(16, 3, 1)]
-    layers: list[nn.Module] = []
-    channels, height, width = shape
-    for outputs, kernel, stride in stages:
-        layers += [_orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
-        channels = outputs
-        height, width = ((side - kernel) // stride + 1 for side in (height, width))
-    dense = _orthogonal(nn.Linear(channels * height * width, _cnn_width(shape)))
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+class _Cnn(nn.Sequential):
+    """A strided convolution leaves out the rows and columns that do not fill a last stride.
+
+    With `pad`, zeros are added below and on the right of an image until nothing is left out.
+    """
+
+    def __init__(self, shape: tuple[int, ...], pad: bool) -> None:
+        if _is_large(shape):
+            stages = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride
+        else:
+            stages = [(16, 4, 2), (32, 3, 2)] if min(shape[1:]) >= 16 else [(16, 3, 1)]
+        channels, height, width = shape
+        layers: list[nn.Module] = []
+        field = step = 1  # in pixels: what one output sees, and how far apart two outputs are
+        for outputs, kernel, stride in stages:
+            layers += [_orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
+            channels = outputs
+            field += (kernel - 1) * step
+            step *= stride
+        below, right = ((field - side) % step if pad else 0 for side in (height, width))
+        rows, columns = ((side - field) // step + 1 for side in (height + below, width + right))
+        dense = _orthogonal(nn.Linear(channels * rows * columns, _cnn_width(shape)))
+        super().__init__(*layers, nn.Flatten(), dense, nn.ReLU())
+        self._padding = 0, right, 0, below
+
+    def forward(self, images: Tensor) -> Tensor:
+        if any(self._padding):
+            images = nn.functional.pad(images, self._padding)
+        return super().forward(images)
 
 
 def _orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:

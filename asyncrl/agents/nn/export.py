@@ -15,8 +15,8 @@ import asyncrl
 from asyncrl.agents.nn.own_network import examples_of
 from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
 from asyncrl.agents.spaces.images import image_layout
-from asyncrl.agents.spaces.observations import Observations, parts_of
-from asyncrl.agents.spaces.readers import FIXED, Leaves
+from asyncrl.agents.spaces.observations import FIXED, Observations, name_of, parts_of
+from asyncrl.agents.spaces.readers import Leaves
 
 RESETS = 5
 """How many of an environment's first observations an export looks at."""
@@ -48,11 +48,11 @@ class GreedyPolicy(nn.Module):
         if network.encoder.collate:
             (self._collated,) = network.inputs_for(examples_of(seat, 2))
             return
-        for _, part in self._parts:
+        for path, part in self._parts:
             if not isinstance(part, FIXED):
                 raise asyncrl.ConfigError(
-                    f"cannot export a policy that observes {part}: ONNX needs fixed shapes, "
-                    "or a settings.network with a collate"
+                    f"cannot export a policy whose {name_of(path)} is of {part}: ONNX needs "
+                    "fixed shapes, or a settings.network with a collate"
                 )
 
     def exportable(self) -> Exportable:

@@ -1,5 +1,6 @@
 """The user's `settings.network`: making it, and trying it out before the run starts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,11 @@ from asyncrl.agents.spaces.readers import Leaves, Packed, packed
 from asyncrl.agents.user_errors import raised, shapes_of
 
 TRIAL_ROWS = (3, 5)
+
+_WITH_TWO_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase
+"""In eval mode without gradients, torch's attention takes a fast path with other results. And cuDNN
+refuses the backward pass of a recurrent layer in eval mode.
+"""
 
 
 class OwnEncoder(nn.Module):
@@ -120,4 +126,17 @@ def made_by_user(settings: Any, **arguments: Any) -> nn.Module:
     if not isinstance(network, nn.Module):
         made = type(network).__name__
         raise asyncrl.ConfigError(f"settings.network made a {made}, and not a torch.nn.Module")
+    network = asyncrl.copy_module(network)  # Its layers may be the user's, such as a trained body.
+    for layer in network.modules():
+        if isinstance(layer, _WITH_TWO_PATHS):
+            vars(layer)["train"] = functools.partial(_switch_only_dropout, layer, layer.dropout)
     return network
+
+
+def _switch_only_dropout(layer: nn.Module, dropout: Any, mode: bool = True) -> nn.Module:
+    """In place of the layer's `train`. The layer itself stays in training mode."""
+    type(layer).train(layer, mode)
+    layer.training = True
+    if isinstance(dropout, float):  # Otherwise it is a submodule, which has just been switched.
+        layer.dropout = dropout if mode else 0.0  # type: ignore[assignment]
+    return layer

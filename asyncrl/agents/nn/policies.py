@@ -32,6 +32,10 @@ class PolicyNetwork(nn.Module):
     state_size = 0
     """The length of its memory's state."""
 
+    def __init__(self, seat: asyncrl.Seat) -> None:
+        super().__init__()
+        self._seat = asyncrl.Seat(seat.observation_space, seat.action_space)
+
     def choose(
         self, inputs: Inputs, mask: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -83,6 +87,7 @@ class PolicyNetwork(nn.Module):
         return self.inputs_for(unpacked([packed for (packed,) in calls]))
 
     def _arguments(self, observation: Any, mask: Any = None, state: Any = None) -> tuple[Any, ...]:
+        self._seat.check(observation)
         if mask is None and self.follows_masks and isinstance(observation, dict):
             mask = observation.get("action_mask")
         return observation, mask, state
@@ -92,8 +97,7 @@ class PolicyNetwork(nn.Module):
 
         The server has stacked a list of flags as columns.
         """
-        parts = mask if isinstance(mask, tuple | list) else [mask]
-        rows = torch.cat([part.reshape(len(part), -1).float() for part in parts], 1)
+        rows = _side_by_side(mask)
         return asyncrl.to_torch(self.masks.stack(list(rows.cpu().numpy())), rows.device)
 
     def _check_state(self, state: Any) -> None:
@@ -101,6 +105,12 @@ class PolicyNetwork(nn.Module):
             raise ValueError("this policy has no memory, so it takes no state")
         if getattr(state, "shape", ())[1:] != (self.state_size,):
             raise ValueError(f"a state is the array of {self.state_size} that greedy last gave")
+
+
+def _side_by_side(nest: Any) -> Tensor:
+    if isinstance(nest, tuple | list):
+        return torch.cat([_side_by_side(part) for part in nest], 1)
+    return nest.reshape(len(nest), -1)
 
 
 class Rows:

@@ -103,9 +103,10 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
         settings.gae_lambda,
     )[0]
     returns = estimates + values
-    spread = returns.var()
-    unexplained = estimates.var()
-    normalised = (estimates - estimates.mean()) / (np.sqrt(unexplained) + 1e-8)
+    spread = returns.var(dtype=np.float64)
+    unexplained = estimates.var(dtype=np.float64)
+    rounding = np.finfo(np.float32).eps * np.abs(returns).mean()
+    normalised = (estimates - estimates.mean()) / float(np.sqrt(unexplained) + rounding or 1)
 
     arrays = unroll.masks, unroll.actions, unroll.log_probabilities, normalised, returns
     masks, actions, log_probabilities, advantage, targets = asyncrl.to_torch(arrays, device)

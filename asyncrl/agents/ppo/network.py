@@ -16,6 +16,9 @@ from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.observations import Observations
 
+_ROUNDING = 1e-5  # Returns that differ by a smaller share of their mean count as equal.
+_LEAST_DEVIATION = 1e-30
+
 
 class Sequences(NamedTuple):
     """How the rows of a batch form sequences. Each sequence's rows come together, in order."""
@@ -66,13 +69,28 @@ class Memory(nn.Module):
         return torch.cat([features, hidden.flatten(0, 1)[sequences.places]], 1)
 
 
+class Returns(RunningMoments):
+    """The scale in which the critic predicts returns.
+
+    It has no constant that would suit only some size of reward, and it clamps no rare, large one.
+    """
+
+    def forward(self, returns: Tensor) -> Tensor:
+        return (returns - self.mean) / self.deviation.clamp(min=_LEAST_DEVIATION)
+
+    @property
+    def deviation(self) -> Tensor:
+        """It is 0 before the first batch, so that an untrained critic's values are 0 too."""
+        return self.variance.sqrt().maximum(_ROUNDING * self.mean.abs()) * (self.count > 0)
+
+
 class Network(PolicyNetwork):
     """The critic predicts normalised returns."""
 
     served_methods = ("greedy", "play")
 
     def __init__(self, seat: asyncrl.Seat, config: asyncrl.Config) -> None:
-        super().__init__()
+        super().__init__(seat)
         settings: Settings = config.settings
         self.actions = Actions(seat.action_space, config.env.scale_wide_actions)
         self.masks = asyncrl.Masks(seat.action_space)
@@ -89,7 +107,7 @@ class Network(PolicyNetwork):
             sizes = [size, *(() if self.encoder.has_only_images else settings.hidden)]
             self.actor = mlp([*sizes, self.head.inputs], nn.Tanh, last_gain=0.01)
             self.critic = mlp([*sizes, 1], nn.Tanh)
-        self.returns = RunningMoments()
+        self.returns = Returns()
         if self.actions.is_revised:
             mark(self, "env_scale_wide_actions")
 
@@ -140,7 +158,7 @@ def _encoder(seat: asyncrl.Seat, config: asyncrl.Config, outputs: int) -> Encode
     settings: Settings = config.settings
     if settings.network is None:
         observations = Observations(seat.observation_space, config.env.channel_axis)
-        return Encoder(observations, settings.normalise_observations)
+        return Encoder(observations, settings.normalise_observations, config.env.pad_images)
     no_heads = "settings.memory comes before the heads"
     # It learns in the mode that it acts in, or dropout and batch norms would pass for a new policy.
     return OwnEncoder(seat, settings, outputs if settings.memory == "none" else no_heads).eval()

@@ -12,7 +12,7 @@ from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.readers import Conventions, reader_for, servers_conventions
-from asyncrl.agents.spaces.teams import keys_by_agent
+from asyncrl.agents.spaces.teams import MaskRecord, keys_by_agent
 
 _SLOT_LEAD = 4
 """A group asks for its next slot this many steps before the end of its item.
@@ -43,6 +43,7 @@ async def _play(
     settings: Settings = config.settings
     queue = client.queue("unrolls")
     players: dict[str, Player] = {}
+    mask_record = MaskRecord(client)
     seats = asyncrl.Seats(
         actors,
         team_of=keys_by_agent(config),
@@ -84,7 +85,11 @@ async def _play(
                     to_move = [see(await anext(seats))]
                 else:  # The last moves go in step, so that none is left for the next version.
                     to_move = [see(ready) for ready in await seats.all_turns()]
-            slot.fill(_item_of(players))
+            item = _item_of(players)
+            for key, unroll in item.unrolls.items():
+                if unroll.masks is not None:
+                    await mask_record.note(key)
+            slot.fill(item)
             slot = next_slot or _Slot(queue, tasks)
 
 

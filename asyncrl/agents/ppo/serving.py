@@ -15,7 +15,7 @@ from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.readers import expose_conventions
-from asyncrl.agents.spaces.teams import agents_per_game, teams_of
+from asyncrl.agents.spaces.teams import agents_per_game, seat_for_export, teams_of
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
@@ -58,7 +58,7 @@ def _expose_start_of_play(server: asyncrl.Server, agents: int) -> None:
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
-    seat = teams_of(config, RESETS)[key].seat
+    seat = seat_for_export(teams_of(config, RESETS)[key].seat, key, config, checkpoint)
     network = Network(seat, config)
     network.load_state_dict(asyncrl.to_torch(checkpoint.weights[key]))
     return GreedyPolicy(network, seat, _ForEnvs(network.actions)).exportable()

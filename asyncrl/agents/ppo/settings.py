@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import asyncrl
-from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight, check_arguments
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
 
@@ -37,7 +37,6 @@ class Settings:
     policies: dict[str, list[str | int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_arguments(self.network_kwargs, "network_kwargs")
         listed = [str(agent) for agents in self.policies.values() for agent in agents]
         for key, agents in self.policies.items():
             if not agents:

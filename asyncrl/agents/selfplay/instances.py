@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from asyncrl.agents.selfplay.loading import problem_of, rules_of
 from asyncrl.agents.selfplay.settings import Settings
 
 
+class Instance(NamedTuple):
+    cities: Floats
+    """(cities, 2): where they lie on a map."""
+    distances: Floats | None = None
+    """(cities, cities), if the map does not show them exactly."""
+
+
 async def evaluate_instances(
     client: asyncrl.Client, config: asyncrl.Config, path: Path
 ) -> tuple[list[dict[str, float]], dict[str, Any]]:
@@ -21,17 +28,18 @@ async def evaluate_instances(
     settings: Settings = config.settings
     if settings.game != "tsp":
         raise asyncrl.ConfigError(f'--instances is for the game "tsp", not for {settings.game!r}')
-    instances = read_cities(path)
-    sized = dataclasses.replace(settings, cities=instances.shape[1])
+    instances = read_instances(path)
+    sized = dataclasses.replace(settings, cities=len(instances[0].cities))
     problem = problem_of(rules_of(sized), sized)
     model = client.model(settings.evaluated)
     rng = np.random.default_rng(config.seed)
     room = asyncio.Semaphore(config.rollout.concurrency)
 
-    async def solve(cities: Floats) -> tuple[dict[str, float], list[int]]:
+    async def solve(instance: Instance) -> tuple[dict[str, float], list[int]]:
         async with room:
-            fitted, unit = _in_unit_square(cities)
-            start = Tour.of(fitted)
+            fitted, unit = _in_unit_square(instance.cities)
+            distances = None if instance.distances is None else instance.distances / (unit or 1)
+            start = Tour.of(fitted, distances)
             greedy = await problem.greedy(model, start, rng)
             searched = await problem.searched(model, start, greedy, rng)
             lengths = problem.figures_of(start, greedy, searched)
@@ -52,18 +60,17 @@ def _in_unit_square(cities: Floats) -> tuple[Floats, float]:
 _LEAST_CITIES = 3
 _UNITS = {"EUC_2D": 1.0, "CEIL_2D": 1.0, "ATT": 1 / math.sqrt(10)}
 """For each of TSPLIB's distances in the plane, the length of one unit of the coordinates."""
+_ON_EARTH = "GEO"
+_EARTH_KM = 6378.388  # its radius, as TSPLIB has it
 _COORDINATES = "NODE_COORD_SECTION"
 
 
-def read_cities(path: Path) -> Floats:
-    """The instances in a file, as an array of (instances, cities, 2)."""
+def read_instances(path: Path) -> list[Instance]:
     try:
-        if path.suffix.lower() == ".npy":
-            with path.open("rb") as file:
-                cities = np.lib.format.read_array(file)
-        else:
-            cities = _of_tsplib(path.read_text(encoding="utf-8-sig", errors="replace"))
-        return _checked(cities)
+        if path.suffix.lower() != ".npy":
+            return [_of_tsplib(path.read_text(encoding="utf-8-sig", errors="replace"))]
+        with path.open("rb") as file:
+            return list(map(Instance, _checked(np.lib.format.read_array(file))))
     except (OSError, ValueError) as error:
         raise asyncrl.ConfigError(f"cannot read instances from {path}: {error}") from None
 
@@ -80,14 +87,14 @@ def _checked(cities: Floats) -> Floats:
     return cities.astype(np.float64)
 
 
-def _of_tsplib(text: str) -> Floats:
+def _of_tsplib(text: str) -> Instance:
     head, has_coordinates, body = text.partition(_COORDINATES)
     pairs = (line.partition(":") for line in head.splitlines())
     fields = {name.strip(): value.strip() for name, _, value in pairs}
     if (problem := fields.get("TYPE", "TSP")).split()[:1] != ["TSP"]:
         raise ValueError(f"its TYPE is {problem!r}, and not TSP")
-    if (kind := fields.get("EDGE_WEIGHT_TYPE", "EUC_2D")) not in _UNITS:
-        raise ValueError(f"its EDGE_WEIGHT_TYPE is {kind!r}, and not one of {', '.join(_UNITS)}")
+    if (kind := fields.get("EDGE_WEIGHT_TYPE", "EUC_2D")) not in (kinds := [*_UNITS, _ON_EARTH]):
+        raise ValueError(f"its EDGE_WEIGHT_TYPE is {kind!r}, and not one of {', '.join(kinds)}")
     if not has_coordinates:
         raise ValueError(f"it is neither named .npy, nor has TSPLIB's {_COORDINATES}")
     if "FIXED_EDGES_SECTION" in text:
@@ -106,4 +113,21 @@ def _of_tsplib(text: str) -> Floats:
     cities = [by_number[number] for number in sorted(by_number)]
     if len(cities) != int(fields.get("DIMENSION", len(cities))):
         raise ValueError(f"its DIMENSION is {fields['DIMENSION']}, and it has {len(cities)} cities")
-    return np.reshape(cities, (1, -1, 2)) * _UNITS[kind] if cities else np.zeros((1, 0, 2))
+    (places,) = _checked(np.reshape(cities, (1, len(cities), 2)))
+    return _on_earth(places) if kind == _ON_EARTH else Instance(places * _UNITS[kind])
+
+
+def _on_earth(places: Floats) -> Instance:
+    """`places` are latitudes and longitudes, written as DEGREES.MINUTES. Lengths are kilometres."""
+    degrees = np.trunc(places)
+    north, east = np.radians(degrees + (places - degrees) * 100 / 60).T
+    points = np.stack(
+        [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], 1
+    )
+    chords = np.linalg.norm(points[:, None] - points, axis=2)
+    # The map is the plane that the cities lie closest to.
+    centred = points - points.mean(0)
+    axes = np.linalg.svd(centred, full_matrices=False).Vh[:2]
+    return Instance(
+        _EARTH_KM * centred @ axes.T, _EARTH_KM * 2 * np.arcsin((chords / 2).clip(max=1))
+    )

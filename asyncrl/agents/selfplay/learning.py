@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import asyncrl
 from asyncrl.agents.nn.losses import adam, anneal, descend, reset_settings
 from asyncrl.agents.selfplay.league import KEEP_CHAMPION, SEAT_RIVAL
+from asyncrl.agents.selfplay.loading import rules_of
 from asyncrl.agents.selfplay.matches.match import Positions
 from asyncrl.agents.selfplay.networks.duel import DuelNetwork
 from asyncrl.agents.selfplay.networks.making import network_for
@@ -22,6 +23,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
     settings: Settings = config.settings
     made = network_for(settings)
     network = made.network.to(learner.device)
+    has_chance = rules_of(settings).has_chance
     optimizer = adam(network, settings.learning_rate, settings.weight_decay)
     counters = {"training_steps": 0, "promotions": 0}
     await learner.keep(network=network, optimizer=optimizer, counters=counters)
@@ -44,7 +46,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
             raise asyncrl.ConfigError("settings.game's observe gave several shapes or dtypes")
         if settings.network:
             items["inputs"] = made.collate([asyncrl.from_bytes(row) for row in items["inputs"][0]])
-        figures = losses_of(network, asyncrl.to_torch(items, learner.device))
+        figures = losses_of(network, asyncrl.to_torch(items, learner.device), has_chance)
         if settings.anneal:
             anneal(optimizer, learner.env_steps, config)
         descend(optimizer, sum(figures.values()), _MAX_GRADIENT_NORM)  # type: ignore[arg-type]
@@ -62,8 +64,12 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         await learner.report(**figures, **arena)
 
 
-def losses_of(network: nn.Module, batch: Positions) -> dict[str, Tensor]:
-    if isinstance(network, DuelNetwork):
+def losses_of(network: nn.Module, batch: Positions, has_chance: bool = False) -> dict[str, Tensor]:
+    if isinstance(network, DuelNetwork) and has_chance:
+        logits, scores = network.scored(batch["inputs"][0])
+        # Squared, so that it learns the mean. A gentler loss would discount rare, large scores.
+        losses = {"score_loss": ((scores - batch["scores"][:, 0]) / network.spread).square().mean()}
+    elif isinstance(network, DuelNetwork):
         logits, odds, scores = network.predict(*batch["inputs"])
         has_won = (batch["value"] > 0).float()
         losses = {

@@ -1,8 +1,10 @@
 """Making the game and the match that the settings name. A process makes each game once."""
 
 import functools
-import json
+import pickle
 from typing import Any
+
+import cloudpickle
 
 import asyncrl
 from asyncrl.agents.selfplay.games.checking import check_members
@@ -15,6 +17,7 @@ from asyncrl.agents.selfplay.matches.duel import Duel
 from asyncrl.agents.selfplay.matches.length import LengthToBeat
 from asyncrl.agents.selfplay.matches.match import Match
 from asyncrl.agents.selfplay.matches.problem import Problem
+from asyncrl.agents.selfplay.matches.solo import Solo
 from asyncrl.agents.selfplay.settings import Settings
 from asyncrl.agents.user_errors import raised
 
@@ -27,7 +30,7 @@ def rules_of(settings: Settings) -> Rules:
     if not settings.has_own_game:
         return _of_spiel(settings.game, settings.has_plain_network, settings.symmetries)
     kind = asyncrl.load_object(settings.game, "settings.game")
-    return _of_class(kind, json.dumps(settings.game_kwargs), settings.symmetries)
+    return _of_class(kind, cloudpickle.dumps(settings.game_kwargs), settings.symmetries)
 
 
 @functools.cache
@@ -36,9 +39,9 @@ def _of_spiel(name: str, is_flat: bool, symmetries: bool) -> Rules:
 
 
 @functools.cache
-def _of_class(kind: Any, arguments: str, symmetries: bool) -> Rules:
+def _of_class(kind: Any, arguments: bytes, symmetries: bool) -> Rules:
     try:
-        game = kind(**json.loads(arguments))
+        game = kind(**pickle.loads(arguments))
     except Exception as error:
         raise raised("settings.game(**settings.game_kwargs)", error) from None
     if is_spiel_game(game):
@@ -54,4 +57,6 @@ def match_of(settings: Settings) -> Match:
 
 def problem_of(rules: Rules, settings: Settings) -> Problem:
     """The match for a game of one player."""
+    if rules.has_chance:
+        return Solo(rules, settings)
     return (LengthToBeat if settings.has_length_to_beat else Duel)(rules, settings)

@@ -21,7 +21,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
 def bind_keys(server: Any, config: asyncrl.Config, keys: Iterable[str]) -> None:
     """Bind the keys, all with the same first weights. `server` may be a blocking one."""
     made = network_for(config.settings)
-    methods = ["alone"] if isinstance(made.network, DuelNetwork) else []
+    methods = ["alone", "scored"] if isinstance(made.network, DuelNetwork) else []
     for key in keys:
         model = config.served(made.network, methods)
         if config.settings.has_length_to_beat:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 import asyncrl
 from asyncrl.agents.selfplay.games.spiel import load_game
-from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight, check_arguments
+from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 
 RIVAL = "rival"
 """The key that has an earlier champion's weights, in a run with a league."""
@@ -57,8 +57,6 @@ class Settings:
     eval_playouts: Size = 100
 
     def __post_init__(self) -> None:
-        check_arguments(self.game_kwargs, "game_kwargs")
-        check_arguments(self.network_kwargs, "network_kwargs")
         if self.min_size > self.capacity:
             raise ValueError(f"min_size {self.min_size} is over capacity {self.capacity}")
         if self.self_play + self.league > 1 + 1e-9:

@@ -1,12 +1,14 @@
 """Any Gymnasium observation as a vector and images of fixed shapes, without torch."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
 import asyncrl
@@ -18,7 +20,10 @@ Path = tuple[Any, ...]
 _Read = Callable[[Any], NDArray[Any]]
 """A function from the values of one part of a space to an array with a row for each value."""
 
+FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+"""The spaces whose values are arrays of one shape."""
 NO_VECTOR = "it is for vector observations, and the environment has only images"
+_ORDERS_CHARACTERS = tuple(map(int, gymnasium.__version__.split(".")[:2])) >= (1, 4)
 
 
 class Reader:
@@ -60,9 +65,11 @@ class Observations(Reader):
                 largest = float(np.abs([part.low, part.high], dtype=np.float64).max())
                 self.image_scales.append(largest if 0 < largest < 1e6 else 1.0)
             else:
-                size, reader = _vector_reader(part)
+                size, reader = _vector_reader(part, path)
                 self._vectors.append((path, reader))
                 self.vector_size += size
+        if not (self._images or self.vector_size):
+            raise asyncrl.ConfigError(f"the observation space {space} has nothing to observe")
 
     @property
     def is_revised(self) -> bool:
@@ -99,63 +106,86 @@ def part_at(observation: Any, path: Path) -> Any:
     return observation
 
 
-def _vector_reader(space: Any) -> tuple[int, _Read]:
-    """Discrete values become one-hot. Those of varying length become their mean and their count."""
+def name_of(path: Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def _vector_reader(space: Any, path: Path) -> tuple[int, _Read]:
+    """Discrete values become one-hot. Those of varying length become their mean and their count.
+
+    `path` is the space's place in the observation, for errors.
+    """
     if isinstance(space, spaces.Sequence):
-        size, pool = _pooled(space.feature_space)
-        if not space.stack:
-            return size, pool
-        stacked = space.stacked_feature_space
-        return size, lambda values: pool([list(iterate(stacked, value)) for value in values])
+        return _pooled(space.feature_space, space.stack, path)
     if isinstance(space, spaces.Graph):
-        node_size, nodes = _pooled(space.node_space)
+        node_size, nodes = _pooled(space.node_space, True, path)
         if space.edge_space is None:
             return node_size, lambda graphs: nodes([graph[0] for graph in graphs])
-        edge_size, edges = _pooled(space.edge_space)
+        edge_size, edges = _pooled(space.edge_space, True, path)
         return node_size + edge_size, lambda graphs: np.hstack(
             [nodes([graph[0] for graph in graphs]), edges([graph[1] for graph in graphs])]
         )
-    if not _flattens(space):
-        raise ValueError(f"cannot turn observations of {space} into features; wrap the environment")
-    size = spaces.flatdim(space)
+    try:
+        size = spaces.flatdim(space)
+    except (NotImplementedError, ValueError):
+        raise asyncrl.ConfigError(
+            f"the built-in network cannot read {name_of(path)}, whose space is {space}; leave it "
+            "out with Gymnasium's FilterObservation, turn it into numbers in a wrapper, or give "
+            "ppo or dqn a settings.network with a collate"
+        ) from None
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return size, _one_hot(space)
+        return size, _one_hot(space, path)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return size, lambda values: rows_of(values, (size,))
+    space = _with_ordered_characters(space)
     return size, lambda values: np.array([spaces.flatten(space, value) for value in values])
 
 
-def _one_hot(space: Any) -> _Read:
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    offsets = np.cumsum(sizes) - sizes - np.ravel(space.start)
+def _with_ordered_characters(space: Any) -> Any:
+    """Before Gymnasium 1.4, a Text numbers its characters differently in each process."""
+    if isinstance(space, spaces.OneOf | spaces.Tuple):
+        return type(space)(map(_with_ordered_characters, space.spaces))
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_ordered_characters(one)) for key, one in space.items()])
+    if not isinstance(space, spaces.Text) or _ORDERS_CHARACTERS:
+        return space
+    space = copy.copy(space)
+    space._char_index = {one: np.int32(index) for index, one in enumerate(space.characters)}
+    return space
+
+
+def _one_hot(space: Any, path: Path) -> _Read:
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.intp)
+    starts = np.ravel(space.start).astype(np.intp)
+    offsets = np.cumsum(sizes) - sizes
     width = int(sizes.sum())
 
     def read(values: Any) -> NDArray[Any]:
-        chosen = rows_of(values, sizes.shape).astype(np.intp) + offsets
+        chosen = rows_of(values, sizes.shape).astype(np.intp) - starts
+        if (is_outside := (chosen < 0) | (chosen >= sizes)).any():
+            value = (chosen + starts)[is_outside][0]
+            raise asyncrl.ConfigError(f"{name_of(path)} holds {value}, which is not in {space}")
         rows = np.zeros((len(chosen), width), np.float32)
-        rows[np.arange(len(chosen))[:, None], chosen] = 1
+        rows[np.arange(len(chosen))[:, None], chosen + offsets] = 1
         return rows
 
     return read
 
 
-def _flattens(space: Any) -> bool:
-    try:
-        return bool(space.is_np_flattenable)
-    except NotImplementedError:
-        return False
-
-
-def _pooled(space: Any) -> tuple[int, _Read]:
-    parts = [(path, *_vector_reader(part)) for path, part in parts_of(space)]
+def _pooled(space: Any, is_stacked: bool, path: Path) -> tuple[int, _Read]:
+    """Reads sets of items. If `is_stacked`, a set is in columns, as a vector's observations are."""
+    parts = [(inner, *_vector_reader(part, path)) for inner, part in parts_of(space)]
     size = sum(size for _, size, _ in parts)
+    batched = batch_space(space) if is_stacked and not isinstance(space, FIXED) else None
 
     def pool(items: Any) -> NDArray[Any]:
+        if items is not None and batched is not None:
+            items = list(iterate(batched, items))
         if items is None or not len(items):
             return np.zeros(size + 1)
         columns = [
-            read([part_at(item, path) for item in items] if path else items)
-            for path, _, read in parts
+            read([part_at(item, inner) for item in items] if inner else items)
+            for inner, _, read in parts
         ]
         return np.append(np.hstack(columns).mean(0, np.float64), math.log1p(len(items)))
 

@@ -12,12 +12,17 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.agents.spaces.images import rows_of
-from asyncrl.agents.spaces.observations import Features, Observations, Path, Reader, parts_of
+from asyncrl.agents.spaces.observations import (
+    FIXED,
+    Features,
+    Observations,
+    Path,
+    Reader,
+    name_of,
+    parts_of,
+)
 
 _FUNCTION = "conventions"
-
-FIXED = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-"""The spaces whose values are arrays of one shape."""
 
 
 class Conventions(NamedTuple):
@@ -47,11 +52,11 @@ class Leaves(Reader):
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
         self._parts = list(parts_of(space))
-        for _, part in self._parts:
+        for path, part in self._parts:
             if not isinstance(part, FIXED):
                 raise asyncrl.ConfigError(
-                    f"observations of {part} cannot be stacked, so settings.network needs a "
-                    "static method collate(observations)"
+                    f"{name_of(path)}, of the space {part}, cannot be stacked, so settings.network "
+                    "needs a static method collate(observations)"
                 )
 
     def _read(self, column_at: Callable[[Path], Any]) -> Features:

@@ -8,6 +8,7 @@ import asyncrl
 from asyncrl.agents.spaces.readers import servers_conventions
 
 SHARED_KEY = "policy"
+_HAS_MASKS = "has_masks/"
 Policies = Mapping[str, list[str | int]]
 
 
@@ -53,6 +54,29 @@ def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
             team.agents.append(agent)
         team.seat.observations.extend(seat.observations)
     return teams
+
+
+class MaskRecord:
+    """Notes in the run's store which keys have met a mask. An export cannot tell from a reset."""
+
+    def __init__(self, client: asyncrl.Client) -> None:
+        self._store = client.store
+        self._keys: set[str] = set()
+
+    async def note(self, key: str) -> None:
+        if key not in self._keys:
+            await self._store.set(_HAS_MASKS + key, True)
+            self._keys.add(key)
+
+
+def seat_for_export(
+    seat: asyncrl.Seat, key: str, config: asyncrl.Config, checkpoint: asyncrl.Checkpoint
+) -> asyncrl.Seat:
+    """The seat, which `has_masks` if the key has met one in training."""
+    if checkpoint.name == "best" and config.run_dir:  # It may hold only weights.
+        checkpoint = asyncrl.load_checkpoint(config.run_dir)
+    has_masks = seat.has_masks or _HAS_MASKS + key in checkpoint.store
+    return dataclasses.replace(seat, has_masks=has_masks)
 
 
 def agents_per_game(teams: Mapping[str, Team]) -> int:

@@ -21,7 +21,6 @@ from asyncrl.config.schema import Config
 from asyncrl.rollout.hosting.fork_server import ENV_FORKS
 from asyncrl.rollout.hosting.remote import Remote
 from asyncrl.rollout.hosting.simulator import Attribute, ChildSimulator, Simulator
-from asyncrl.rollout.normalisers import Statistics
 
 _START_TIMEOUT = "env.start_timeout"
 
@@ -42,20 +41,20 @@ class Call(asyncio.Future[Any]):
 class Host:
     """Runs the environment inline, on the loop. It is also the base of the other hosts."""
 
-    def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
-        self._simulator = Simulator(config, statistics)
+    def __init__(self, config: Config, is_for_evaluation: bool, seed: int) -> None:
+        self._simulator = Simulator(config, is_for_evaluation)
 
     @property
     def player(self) -> Any:
         """The object with `reset` and `step`. Inline it is the environment, which saves a call."""
         return self._simulator.env
 
-    async def make(self, seconds: float) -> list[str]:
-        """Make the environment within `seconds`. Returns what `Simulator.make` does."""
-        return self.make_blocking(seconds)
+    async def make(self, seconds: float) -> None:
+        """Make the environment within `seconds`."""
+        self.make_blocking(seconds)
 
-    def make_blocking(self, seconds: float) -> list[str]:
-        return self._simulator.make()
+    def make_blocking(self, seconds: float) -> None:
+        self._simulator.make()
 
     def attribute(self, name: str) -> Any:
         return getattr(self._simulator.env, name)
@@ -96,20 +95,21 @@ class _OffLoop(Host):
 class InThread(_OffLoop):
     """The environment is made and used in one thread, as simulators with a GL context need."""
 
-    def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
-        super().__init__(config, statistics, seed)
+    def __init__(self, config: Config, is_for_evaluation: bool, seed: int) -> None:
+        super().__init__(config, is_for_evaluation, seed)
         self._thread = Threads("env")
         self._is_closing = False
 
-    async def make(self, seconds: float) -> list[str]:
-        return await self._call_to_start("make", seconds)
+    async def make(self, seconds: float) -> None:
+        await self._call_to_start("make", seconds)
 
-    def make_blocking(self, seconds: float) -> list[str]:
+    def make_blocking(self, seconds: float) -> None:
         if is_serial():  # Its "thread" is this one.
-            return self._simulator.make()
+            self._simulator.make()
+            return
         making = BlockingCall(self._simulator.make)
         self._thread.run(making.run)
-        return making.result(seconds, _START_TIMEOUT)
+        making.result(seconds, _START_TIMEOUT)
 
     def call(self, method: str, *args: Any) -> Call:
         call = Call()
@@ -135,25 +135,23 @@ class InThread(_OffLoop):
 class InProcess(_OffLoop):
     """Runs the environment in a child process, which can be killed if it is stuck."""
 
-    def __init__(self, config: Config, statistics: Statistics, seed: int) -> None:
-        self._child = Remote(ChildSimulator(config, statistics, seed), ENV_FORKS)
+    def __init__(self, config: Config, is_for_evaluation: bool, seed: int) -> None:
+        self._child = Remote(ChildSimulator(config, is_for_evaluation, seed), ENV_FORKS)
         self._timeout = config.env.timeout
         self._is_serial = is_serial()
         self._declared: dict[str, Any] = {}
         """Copies of the environment's spaces and metadata, which agents may read at every step."""
 
-    async def make(self, seconds: float) -> list[str]:
+    async def make(self, seconds: float) -> None:
         # Not timed: many children that start together are slow, and this import has worked before.
         await self.call("load")
-        afresh = await self._call_to_start("make", seconds)
+        await self._call_to_start("make", seconds)
         self._keep(await self._call_to_start("declared", seconds))
-        return afresh
 
-    def make_blocking(self, seconds: float) -> list[str]:
+    def make_blocking(self, seconds: float) -> None:
         self._child.call("load")
-        afresh = self._wait_for("make", (), seconds, _START_TIMEOUT)
+        self._wait_for("make", (), seconds, _START_TIMEOUT)
         self._keep(self._wait_for("declared", (), seconds, _START_TIMEOUT))
-        return afresh
 
     def attribute(self, name: str) -> Any:
         return self._declared[name] if name in self._declared else self.read((name,))

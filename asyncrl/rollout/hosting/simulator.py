@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.process import seed_globals, seed_torch
-from asyncrl.rollout import normalisers
 from asyncrl.rollout.masks import mask_method
 from asyncrl.rollout.multi_agent import in_turns
+from asyncrl.rollout.normalisers import stop_normalising_rewards
 from asyncrl.rollout.registered import for_its_process
 
 _DECLARED = (
@@ -38,16 +38,15 @@ class Attribute(NamedTuple):
 
 
 class Simulator:
-    """Makes and holds an environment. `statistics` replace those of its normalising wrappers."""
+    """Makes and holds an environment."""
 
-    def __init__(self, config: Config, statistics: normalisers.Statistics) -> None:
+    def __init__(self, config: Config, is_for_evaluation: bool) -> None:
         self.env: Any = None
         self._config = config
-        self._statistics = statistics
+        self._is_for_evaluation = is_for_evaluation
         self._owned: list[Any] = []
 
-    def make(self) -> list[str]:
-        """Make the environment. Returns the names of the normalising wrappers that start afresh."""
+    def make(self) -> None:
         env = self._config.make_actor_env()
         self._own(env)
         self.env = in_turns(env)
@@ -55,8 +54,8 @@ class Simulator:
             from asyncrl.rollout.vector_members import check_members  # It needs Gymnasium.
 
             check_members(self.env)
-        is_frozen = normalisers.freeze(self.env, self._statistics)
-        return [] if is_frozen else normalisers.names_of(self.env)
+        if self._is_for_evaluation:
+            stop_normalising_rewards(self.env)
 
     def reset(self, options: dict[str, Any]) -> Any:
         return self.env.reset(**options)
@@ -71,9 +70,6 @@ class Simulator:
     @functools.cached_property
     def _mask_method(self) -> Callable[[], Any] | None:
         return mask_method(self.env)
-
-    def statistics(self) -> normalisers.Statistics:
-        return normalisers.statistics_of(self.env)
 
     def close(self) -> Any:
         with _owners_lock:
@@ -101,9 +97,9 @@ class Simulator:
 class ChildSimulator(Simulator):
     """A simulator in a process of its own. It also seeds that process's global generators."""
 
-    def __init__(self, config: Config, statistics: normalisers.Statistics, seed: int) -> None:
+    def __init__(self, config: Config, is_for_evaluation: bool, seed: int) -> None:
         # Without the settings, which may not be picklable.
-        super().__init__(Config(env=for_its_process(config.env)), statistics)
+        super().__init__(Config(env=for_its_process(config.env)), is_for_evaluation)
         self._seed = seed
 
     def load(self) -> None:
@@ -112,13 +108,12 @@ class ChildSimulator(Simulator):
 
         making.check(self._config.env.id, self._config.env.factory)
 
-    def make(self) -> list[str]:
+    def make(self) -> None:
         had_torch = "torch" in sys.modules
         seed_globals(self._seed)
-        afresh = super().make()
+        super().make()
         if not had_torch:
             seed_torch(self._seed)
-        return afresh
 
     def declared(self) -> dict[str, Attribute]:
         return {name: self.read((name,)) for name in _DECLARED}

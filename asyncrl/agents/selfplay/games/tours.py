@@ -26,9 +26,11 @@ class Tour(NamedTuple):
     length: float = 0.0
 
     @classmethod
-    def of(cls, cities: Floats) -> "Tour":
-        distances = np.linalg.norm(cities[:, None] - cities, axis=2).tolist()
-        return cls(cities.astype(np.float32), distances, 0, tuple(range(1, len(cities))))
+    def of(cls, cities: Floats, distances: Floats | None = None) -> "Tour":
+        """The distances are those in the plane, unless they are given."""
+        if distances is None:
+            distances = np.linalg.norm(cities[:, None] - cities, axis=2)
+        return cls(cities.astype(np.float32), distances.tolist(), 0, tuple(range(1, len(cities))))
 
     def visit(self, move: int) -> "Tour":
         """Visit a city.

@@ -1,4 +1,4 @@
-"""A game of one player as a duel, after Play-to-Plan (Pirnay et al. 2023).
+"""A game of one player without chance, as a duel: Play-to-Plan (Pirnay et al. 2023).
 
 Two players solve the same instance, a move each in turn, and the higher score wins. A tie goes to
 the first player, so copying the opponent does not pay. One player searches. Its tree goes through
@@ -7,7 +7,6 @@ the opponent's replies, and the value head sees both players' states.
 
 import math
 from collections.abc import Awaitable, Callable
-from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,6 @@ from asyncrl.agents.selfplay.matches.match import (
     Targets,
     below,
     draw_simulations,
-    greedy_move,
     node_of,
 )
 from asyncrl.agents.selfplay.matches.problem import Problem, Solution
@@ -66,7 +64,7 @@ class Against:
         return node_of(turn, logits, value, self._rules.legal(turn.own))
 
     async def expand(self, turn: Turn, move: int) -> search.Node:
-        """`move` is the searcher's move, an outcome of chance, or the opponent's sampled reply."""
+        """`move` is the searcher's move, or the opponent's sampled reply."""
         if turn.awaits_reply:
             return await self.node(Turn(turn.own, turn.rival.after(move), turn.moves))
         own = self._rules.play(turn.own, move)
@@ -76,8 +74,6 @@ class Against:
             if score > self.best.score:
                 self.best = Solution(moves, score)
             return search.Node(None, value=self.result(score, await rival.final_score()))
-        if (chances := self._rules.chances(own)) is not None:
-            return search.Node(Turn(own, rival, moves), chances=copy(chances))
         if self._branches_at(rival):
             waiting = Turn(own, rival, moves, awaits_reply=True)
             return search.Node(waiting, chances=await rival.chances())
@@ -118,10 +114,7 @@ class Duel(Problem):
         positions["scores"] = np.full((len(positions["value"]), 2), scores, np.float32)
         return Played(positions, len(own.moves), result)
 
-    async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
-        return await greedy_move(self.rules, model.method("alone"), state)
-
-    async def _beat(
+    async def searched(
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
         """Search as the second player, for whom copying the greedy solution loses."""
@@ -130,8 +123,8 @@ class Duel(Problem):
         async def search_from(_: Turn, root: Any) -> search.Result:
             return await self._search(against, root, self._settings.eval_simulations)
 
-        played, _ = await self._play_out(against, model, start, search_from, rng)
-        return played if self.rules.has_chance else against.best
+        await self._play_out(against, model, start, search_from, rng)
+        return against.best if against.best.score > greedy.score else greedy
 
     def _search(
         self, against: Against, root: Any, simulations: int, rng: np.random.Generator | None = None
@@ -151,7 +144,7 @@ class Duel(Problem):
     ) -> tuple[Solution, Rival]:
         """Play until the searcher has finished. `search_from` searches from a turn's root."""
         game = Playthrough(self.rules, start, rng)
-        rival = Rival(self.rules, opponent.method("alone"), start, rng)
+        rival = Rival(self.rules, opponent.method("alone"), start)
         if not against.is_first:
             rival = await rival.replied()
         moves: tuple[int, ...] = ()
@@ -162,8 +155,7 @@ class Duel(Problem):
             found = await search_from(turn, subtree or await against.node(turn))
             moves = (*moves, found.action)
             way = game.make(found.action)
-            # With chance, the tree stands on luck that the opponent will not have.
-            if self._settings.reuse_tree and game.outcome is None and not self.rules.has_chance:
+            if self._settings.reuse_tree and game.outcome is None:
                 subtree = below(found, way + await against.way_through_reply(rival))
-            rival = await rival.really_replied()
+            rival = await rival.replied()
         return Solution(moves, game.outcome), rival

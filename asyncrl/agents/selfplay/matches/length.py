@@ -54,7 +54,7 @@ class LengthToBeat(Problem):
         logits, _ = await model(*inputs_of(state))
         return int(logits.argmax())
 
-    async def _beat(
+    async def searched(
         self, model: asyncrl.ModelHandle, start: Tour, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
         tour, moves = start, []
@@ -62,7 +62,7 @@ class LengthToBeat(Problem):
             found = await self._search(model, tour, -greedy.score, self._settings.eval_simulations)
             moves.append(found.action)
             tour = tour.visit(found.action)
-        return Solution(moves, -tour.length)
+        return Solution(moves, -tour.length) if -tour.length > greedy.score else greedy
 
     async def _search(
         self,

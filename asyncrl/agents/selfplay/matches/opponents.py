@@ -13,6 +13,14 @@ from asyncrl.agents.selfplay.settings import Settings
 
 _EXPLORATION = 2.0
 _LARGEST_SOLVED = 200_000  # positions
+_SHOWN_WHOLE = frozenset(
+    {"breakthrough", "clobber", "connect_four", "dots_and_boxes", "hex", "mnk", "nim"}
+    | {"python_tic_tac_toe", "tic_tac_toe"}
+)
+"""OpenSpiel's games whose text, player and legal moves tell all that matters of a state.
+
+In others, such as Go, a pass or an earlier position may count too. There a state is its moves.
+"""
 
 
 def opponent_move(rules: Rules, state: Any, settings: Settings, rng: np.random.Generator) -> int:
@@ -71,6 +79,12 @@ class _Solver:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._values: dict[Any, float] = {}
+        self._is_spiels = isinstance(rules.game, SpielGame)
+        self._is_shown_whole = (
+            isinstance(rules.game, SpielGame)
+            and type(rules.game.spiel).__module__.startswith(("pyspiel", "open_spiel"))
+            and rules.game.spiel.get_type().short_name in _SHOWN_WHOLE
+        )
 
     def best_moves(self, state: Any) -> list[int]:
         rules = self._rules
@@ -87,7 +101,7 @@ class _Solver:
         rules = self._rules
         if (outcome := rules.outcome(state)) is not None:
             return outcome
-        key = (rules.player(state), str(state)) if isinstance(rules.game, SpielGame) else state
+        key = self._name_of(state)
         if key not in self._values:
             if len(self._values) > _LARGEST_SOLVED:
                 raise _unsolvable(f"it has over {_LARGEST_SOLVED:,} states")
@@ -98,8 +112,19 @@ class _Solver:
         rules = self._rules
         if (chances := rules.chances(state)) is not None:
             return sum(p * self._value(rules.play(state, n)) for n, p in enumerate(chances) if p)
-        best = min if rules.player(state) else max
-        return best([self._value(rules.play(state, move)) for move in rules.legal_moves(state)])
+        sign = 1 - 2 * rules.player(state)
+        best = -math.inf
+        for move in rules.legal_moves(state):
+            best = max(best, sign * self._value(rules.play(state, move)))
+            if best == 1:  # Nothing is better than a win.
+                break
+        return sign * best
+
+    def _name_of(self, state: Any) -> Any:
+        """A key that two states share only if they have the same value."""
+        if self._is_shown_whole:
+            return state.current_player(), str(state), tuple(state.legal_actions())
+        return tuple(state.history()) if self._is_spiels else state
 
 
 _solver_of = functools.cache(_Solver)

@@ -1,7 +1,8 @@
 """How a key solves a problem of one player outside training: in the arena, and in evaluation."""
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import asyncrl
 from asyncrl.agents.selfplay.games.contract import Playthrough
 from asyncrl.agents.selfplay.games.jobshop import JobShop
 from asyncrl.agents.selfplay.games.tours import Tours
-from asyncrl.agents.selfplay.matches.match import Match
+from asyncrl.agents.selfplay.matches.match import Match, greedy_move
 
 
 class Solution(NamedTuple):
@@ -34,32 +35,29 @@ class Problem(Match):
             return self.figures_of(start, greedy)
         return self.figures_of(start, greedy, await self.searched(model, start, greedy, rng))
 
+    async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
+        return await greedy_move(self.rules, model.method("alone"), state)
+
     async def greedy(
         self, model: asyncrl.ModelHandle, start: Any, rng: np.random.Generator
+    ) -> Solution:
+        return await self._play_by(start, functools.partial(self.choose, model), rng)
+
+    @abc.abstractmethod
+    async def searched(
+        self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
+    ) -> Solution:
+        """Try to beat the greedy solution, with `eval_simulations` for each move and no noise."""
+
+    async def _play_by(
+        self, start: Any, choose: Callable[[Any], Awaitable[int]], rng: np.random.Generator
     ) -> Solution:
         game = Playthrough(self.rules, start, rng)
         moves = []
         while game.outcome is None:
-            moves.append(await self.choose(model, game.state))
+            moves.append(await choose(game.state))
             game.make(moves[-1])
         return Solution(moves, game.outcome)
-
-    async def searched(
-        self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
-    ) -> Solution:
-        """Search for a solution that beats the greedy one, and return the better of the two.
-
-        In a game with chance it returns the searched solution, since the better may only be the
-        luckier.
-        """
-        found = await self._beat(model, start, greedy, rng)
-        return found if self.rules.has_chance or found.score > greedy.score else greedy
-
-    @abc.abstractmethod
-    async def _beat(
-        self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
-    ) -> Solution:
-        """Search for a better solution, with `eval_simulations` for each move and no noise."""
 
     def figures_of(
         self, start: Any, greedy: Solution, searched: Solution | None = None

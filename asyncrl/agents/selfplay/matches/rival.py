@@ -13,9 +13,7 @@ class Rival:
     """One state of the opponent in a duel.
 
     The searcher's moves cannot change the opponent's state. So each reply is computed once, when a
-    search first needs it, and serves every branch of every search in the game. In a game with
-    chance, the cached states have one sample of the opponent's luck, which the real game must not
-    reuse.
+    search first needs it, and serves every branch of every search in the game.
     """
 
     def __init__(
@@ -23,13 +21,11 @@ class Rival:
         rules: Rules,
         policy: asyncrl.ModelHandle,
         state: Any,
-        rng: np.random.Generator,
         earlier: "Rival | None" = None,
     ) -> None:
         self._rules = rules
         self._policy = policy
         self._state = state
-        self._rng = rng
         self._moves: int = earlier._moves + 1 if earlier else 0
         self._chances: Policy | None = None
         self._after: dict[int, Rival] = {}
@@ -59,19 +55,13 @@ class Rival:
 
     def after(self, move: int) -> "Rival":
         if move not in self._after:
-            state, _ = self._rules.step(self._state, move, self._rng)
-            self._after[move] = Rival(self._rules, self._policy, state, self._rng, self)
+            state = self._rules.play(self._state, move)
+            self._after[move] = Rival(self._rules, self._policy, state, self)
         return self._after[move]
 
     async def replied(self) -> "Rival":
         """The opponent after its greedy reply. If it has finished, it stays as it is."""
         return self if self.score is not None else self.after(await self.greedy_reply())
-
-    async def really_replied(self) -> "Rival":
-        """Like `replied`, but chance is sampled afresh, so that no search has seen the outcome."""
-        if self._rules.has_chance:
-            self._after.clear()
-        return await self.replied()
 
     async def final_score(self) -> float:
         """The opponent's final score, if it plays on greedily."""

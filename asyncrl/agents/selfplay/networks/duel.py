@@ -51,18 +51,27 @@ class DuelNetwork(nn.Module):
         """The logits and the features, for which no opponent is needed."""
         return self.network(own)
 
+    def scored(self, own: Any) -> tuple[Tensor, Tensor]:
+        """The logits, and the score that it expects in the game's units, for a game with chance."""
+        logits, features = self.network(own)
+        return logits, self.centre + self.spread * self._guess(features.float())
+
     def predict(self, own: Any, other: Any, is_first: Tensor) -> Prediction:
         logits, sides = self._read_both(own, other)
+        scores = self._guess(sides)
         if self.score is None:
-            scores = self.standardised(sides[:, :, 0])
             sides = torch.cat([scores[:, :, None], sides[:, :, 1:]], 2)
-        else:
-            scores = self.score(sides)[:, :, 0].float()
         begins = torch.stack([is_first, 1 - is_first], 1)[:, :, None]
         rest = self.rest(torch.cat([sides, sides - sides.flip(1), begins], 2))[:, :, 0]
         sharpness = (_FIRST_SHARPNESS - self.doubt(sides).sum((1, 2))).clamp(max=5).exp()
         merits = sharpness[:, None] * scores + rest
         return Prediction(logits, merits[:, 0] - merits[:, 1], scores)
+
+    def _guess(self, features: Tensor) -> Tensor:
+        """The final score, as `standardised` gives it."""
+        if self.score is None:
+            return self.standardised(features[..., 0])
+        return self.score(features)[..., 0].float()
 
     def _read_both(self, own: Any, other: Any) -> tuple[Tensor, Tensor]:
         """The logits of `own`, and the features as (rows, 2, features)."""
