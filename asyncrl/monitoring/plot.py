@@ -79,14 +79,19 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def curve_of(lines: list[Line], x: str, y: str) -> Array:
-    """The points of a curve, as (points, 2). The repeat of the last evaluation is left out."""
-    points: dict[object, tuple[Any, Any]] = {}
-    for number, line in enumerate(lines):
-        if isinstance(line.get(y), int | float):
-            is_evaluation = y.startswith("eval_") and "eval_env_steps" in line
-            key = (line["eval_env_steps"],) if is_evaluation else number
-            points.setdefault(key, (line[x], line[y]))
-    return np.array(list(points.values()), float).reshape(-1, 2)
+    """The points of a curve, as (points, 2).
+
+    An evaluation stands once, at the step of the weights that it judged, or at that step's time.
+    """
+    having = [line for line in lines if isinstance(line.get(y), int | float)]
+    if not y.startswith("eval_") or not all("eval_env_steps" in line for line in having):
+        return np.array([(line[x], line[y]) for line in having], float).reshape(-1, 2)
+    by_step = {line["eval_env_steps"]: line[y] for line in having}
+    points = np.array(list(by_step.items()), float).reshape(-1, 2)
+    if x != "env_steps":
+        course = np.array([(0, 0), *((line["env_steps"], line[x]) for line in lines)], float)
+        points[:, 0] = np.interp(points[:, 0], *course.T)
+    return points
 
 
 def band_of(curves: list[Array]) -> Band:

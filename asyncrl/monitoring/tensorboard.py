@@ -31,10 +31,14 @@ class EventsFile:
         kinds = self._kinds
         now = time.time()
         step = figures["env_steps"]
-        events = [kinds.Event(wall_time=now, step=step)]
+        # An evaluation belongs to the step of the weights that it judged.
+        judged_at = figures.get("eval_env_steps", step)
+        by_step = {at: kinds.Event(wall_time=now, step=at) for at in (step, judged_at)}
         for name, value in figures.items():
             if isinstance(value, int | float):
-                events[0].summary.value.add(tag=name, simple_value=value)
+                event = by_step[judged_at if name.startswith("eval_") else step]
+                event.summary.value.add(tag=name, simple_value=value)
+        events = list(by_step.values())
         if not self._whole_bytes or not os.path.exists(self._path):
             # START makes TensorBoard drop what an earlier start wrote past its checkpoint.
             start = kinds.SessionLog(status=kinds.SessionLog.START)

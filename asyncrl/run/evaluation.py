@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 import statistics
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from typing import NoReturn
 
 import msgspec
@@ -21,12 +21,7 @@ from asyncrl.monitoring.records import Line
 from asyncrl.monitoring.stuck import StuckTasks
 from asyncrl.reports import Means, Tally
 from asyncrl.rollout.actor import Actor, environment_of
-from asyncrl.rollout.environment import (
-    TEAM_RETURN,
-    TRUE_RETURN,
-    lend_statistics,
-    limit_on_inline_calls,
-)
+from asyncrl.rollout.environment import TEAM_RETURN, TRUE_RETURN, limit_on_inline_calls
 
 FIRST_SEED = 1 << 30
 """The first id of an evaluation actor. No training actor's id gets this high."""
@@ -52,19 +47,14 @@ async def _evaluate_greedily(client: Client, config: Config, actor: Actor) -> No
     await play_greedily(client, actor)
 
 
-async def play_episode(
-    client: Client, config: Config, number: int, training: Sequence[Actor] = ()
-) -> Line:
-    """Play evaluation episode `number`. Returns its figures, with the return under "return".
-
-    Its normalising wrappers take their statistics from one of the `training` actors.
-    """
+async def play_episode(client: Client, config: Config, number: int) -> Line:
+    """Play evaluation episode `number`. Returns its figures, with the return under "return"."""
     evaluate = load_agent(config.agent, config.import_paths).evaluate or _evaluate_greedily
     config = copy.copy(config)
     tally = Tally()
     config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)
-    await lend_statistics(map(environment_of, training), environment_of(actor))
+    environment_of(actor).is_for_evaluation = True
     try:
         await environment_of(actor).make_ahead()
         outcome = await evaluate(client, config, actor)
@@ -135,15 +125,13 @@ async def evaluate(
     return sum_up([results[number] for number in range(episodes)], versions)
 
 
-async def work_on_evaluations(
-    client: Client, config: Config, watch: StuckTasks, training: Sequence[Actor]
-) -> NoReturn:
+async def work_on_evaluations(client: Client, config: Config, watch: StuckTasks) -> NoReturn:
     """Play evaluation jobs in a worker. The agent's `evaluate` gets a client with pinned keys."""
 
     async def handle(task: tuple[int, dict[str, int]]) -> Line:
         number, versions = task
         async with client.pinned(versions) as pinned:
             with watch.watching_this_task():
-                return await play_episode(pinned, config, number, training)
+                return await play_episode(pinned, config, number)
 
     await client.jobs(names.EVALUATE).work(handle, config.rollout.concurrency)

@@ -58,7 +58,19 @@ def _as_onnx(module: Any, examples: list[dict[str, Any]], ragged: list[str]) -> 
                 f"torch cannot export this network for batches of any size: {cause}"
             ) from None
     assert program is not None
-    return program.model_proto.SerializeToString()
+    model = program.model_proto
+    _drop_notes(model)
+    return model.SerializeToString()
+
+
+def _drop_notes(message: Any) -> None:
+    """torch notes each node's stack trace, with the paths of this machine."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _drop_notes(inner)
 
 
 def _free_axes(one: tuple[int, ...], other: tuple[int, ...], is_ragged: bool) -> dict[int, Any]:

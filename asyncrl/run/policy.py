@@ -7,9 +7,12 @@ starts. Each call then goes through the key's `collate`, model and `split`, as a
 import dataclasses
 import inspect
 import os
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from asyncrl.concurrency.blocking import run_apart
 from asyncrl.config.agents import load_agent
@@ -54,6 +57,13 @@ class Policy:
 
     def reset(self) -> None:
         self._state = None
+
+    def __getstate__(self) -> bytes:
+        """For `pickle` and `copy`. Networks hold lambdas, which only cloudpickle copies."""
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
     def _run(self, observation: Any, keywords: dict[str, Any]) -> Any:
         calls = [(snapshot(observation),)]

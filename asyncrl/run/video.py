@@ -23,7 +23,7 @@ def check_video(config: Config, path: Path) -> None:
 
 async def record(client: Client, config: Config, path: Path) -> None:
     """Play the first evaluation episode, in an environment that draws each step."""
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    # SDL draws off screen by itself where there is no display. Its "dummy" driver may draw nothing.
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     frames: list[Any] = []

@@ -27,7 +27,9 @@ def test_the_band_spans_the_runs_and_one_that_has_ended_keeps_its_last_value():
     assert np.array(band).tolist() == [[2, 3, 4], [2, 3, 4], [2, 1, 0], [10, 30, 30]]
 
 
-def test_the_evaluation_that_the_last_line_repeats_is_drawn_once():
+def test_the_evaluation_that_the_last_line_repeats_is_drawn_once_at_its_weights():
     evaluation = {"eval_mean_return": 5, "eval_env_steps": 10}
     lines = [{"env_steps": 11} | evaluation, {"env_steps": 15}, {"env_steps": 20} | evaluation]
-    assert curve_of(lines, "env_steps", "eval_mean_return").tolist() == [[11, 5]]
+    assert curve_of(lines, "env_steps", "eval_mean_return").tolist() == [[10, 5]]
+    timed = [line | {"seconds": 2 * line["env_steps"]} for line in lines]
+    assert curve_of(timed, "seconds", "eval_mean_return").tolist() == [[20, 5]]

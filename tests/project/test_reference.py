@@ -31,7 +31,7 @@ HOMES = {
     ("api.md", "Nests"): [asyncrl.to_torch, asyncrl.to_bytes, asyncrl.from_bytes],
     ("api.md", "Server"): [asyncrl.Server],
     ("api.md", "Sessions"): [asyncrl.SessionHandle],
-    ("api.md", "Models"): [asyncrl.TorchModel],
+    ("api.md", "Models"): [asyncrl.TorchModel, asyncrl.copy_module],
     ("api.md", "Your own model"): [asyncrl.Model],
     ("api.md", "Client"): [asyncrl.connect, asyncrl.Client],
     ("api.md", "Without `await`"): [

@@ -67,7 +67,8 @@ async def judged(folder, evaluations, before_each=lambda number: None):
             for number in range(len(evaluations)):
                 before_each(number)
                 await client.model("policy").publish(factor(number))
-                await judge.evaluate()
+                async with judge.pinned() as pinned:
+                    await judge.evaluate(pinned)
     best = asyncrl.load_checkpoint(folder, name="best")
     return best.versions["policy"], best.store["mean_return"]
 

@@ -2,8 +2,8 @@
 
 A run is a plain `Server` with some more exposed functions, which workers and the learner call to
 join and to report. Each report adds to the shared `Progress`, and wakes the parts that it may
-concern: `Stopping`, `Evaluations`, `Checkpoints` and `Metrics`. When the run stops, `_finish` winds
-it up in order.
+concern: `Stopping`, `Evaluations`, `Checkpoints` and `Metrics`. When the run stops, `run` saves it,
+waits for the evaluations that are due, and sums it up.
 """
 
 import asyncio
@@ -43,9 +43,8 @@ from asyncrl.server.server import Server
 
 _LAST_UPDATE_SECONDS = 120.0
 _HURRIED_UPDATE_SECONDS = 15.0  # Schedulers kill a job 30 s after they have asked it to stop.
-_LAST_EVALUATION_SECONDS = 60.0
 _CAUSES_THAT_CAN_WAIT = "env_steps", "mean_return", "seconds", "learner"
-"""After these causes, a last evaluation may still run. After "eval_return", none may replace it."""
+"""After these causes, the run waits for the evaluations that are due."""
 
 
 class Coordinator:
@@ -95,18 +94,20 @@ class Coordinator:
         await self._open()
         keys = list(self._server.versions())
         evaluator = Evaluator(self._client, self._config.eval, self._folder, keys)
-        async with running(
-            self._metrics.keep_writing(self._first_step),
-            self._checkpoints.keep_taking(self._learners, self._first_step),
-            self._stall_watch.keep_watching(
-                self._config.server.stall_seconds, self._evaluations.unpaused
-            ),
-            self._folder_watch.keep_checking(),
-            self._evaluations.keep_evaluating(evaluator),
-            self._sampler.keep_sampling(self._learners.is_busy),
-        ):
-            await self.stopping.stopped.wait()
-        return await self._finish(evaluator)
+        async with running(self._evaluations.keep_evaluating(evaluator)):
+            async with running(
+                self._metrics.keep_writing(self._first_step),
+                self._checkpoints.keep_taking(self._learners, self._first_step),
+                self._stall_watch.keep_watching(
+                    self._config.server.stall_seconds, self._evaluations.unpaused
+                ),
+                self._folder_watch.keep_checking(),
+                self._sampler.keep_sampling(self._learners.is_busy),
+            ):
+                await self.stopping.stopped.wait()
+            await self._save_last()
+            await self._finish_evaluations()
+        return await self._sum_up()
 
     async def save_start(self) -> None:
         """Take a checkpoint before `run`, so that a resume has the weights of `--init-from`."""
@@ -130,7 +131,8 @@ class Coordinator:
         has_updated = self._progress.updates > self._first_updates
         return self._first_step.is_set() and (has_updated or self._learner_state() == "none")
 
-    async def _finish(self, evaluator: Evaluator) -> Summary:
+    async def _save_last(self) -> None:
+        self._evaluations.set_pause()
         # Workers play on, uncounted, so that the learner can finish the update that it is in.
         leaving = self._learners.wait_for_none()
         if not await self.stopping.allow(leaving, _LAST_UPDATE_SECONDS, _HURRIED_UPDATE_SECONDS):
@@ -141,11 +143,18 @@ class Coordinator:
         await self._checkpoints.take()
         if loss_of_folder:
             raise loss_of_folder
-        may_evaluate = self.stopping.cause in _CAUSES_THAT_CAN_WAIT
-        if may_evaluate and self._evaluations.is_due() and self._workers.connected():
-            evaluating = self._evaluations.evaluate(evaluator)
-            if not await self.stopping.allow(evaluating, _LAST_EVALUATION_SECONDS, hurried=0.0):
-                log.warning("the run ends without its last evaluation, which took too long")
+
+    async def _finish_evaluations(self) -> None:
+        if self.stopping.cause not in _CAUSES_THAT_CAN_WAIT or not self._workers.connected():
+            return
+        self._evaluations.check()
+        seconds = self._config.eval.timeout
+        for due in list(self._evaluations.line):
+            if not await self.stopping.allow(due.done.wait(), seconds, hurried=0.0):
+                log.warning("the run ends before its evaluations", left=len(self._evaluations.line))
+                return
+
+    async def _sum_up(self) -> Summary:
         await self._metrics.write_last()
         figures = self._progress.figures(self._metrics.version())
         assert self.stopping.cause is not None
@@ -176,7 +185,8 @@ class Coordinator:
             self._first_step.set()
         self._metrics.add(report.metrics)
         self.stopping.on_report(report, spent.wall)
-        self._evaluations.check()
+        if not self.stopping.cause:  # Otherwise the learner's last weights are judged.
+            self._evaluations.check()
         pause = not self._evaluations.unpaused.is_set()
         return WorkerOrder(pause, self._workers.report_seconds())
 

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import math
+from collections import deque
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from asyncrl import names
 from asyncrl.checkpoints.folder import BEST, add_checkpoint, newest_checkpoint
@@ -19,6 +20,9 @@ from asyncrl.run.coordinator.metrics import Metrics
 from asyncrl.run.coordinator.progress import Progress
 from asyncrl.run.coordinator.stopping import Stopping
 from asyncrl.run.evaluation import Evaluation, sum_up
+
+_MOST_IN_LINE = 4
+"""With this many evaluations due, training pauses. Each holds a version of every key."""
 
 
 class Evaluator:
@@ -38,22 +42,24 @@ class Evaluator:
             if kept := newest_checkpoint(self._folder):
                 self._best = kept.store["mean_return"]
 
-    async def evaluate(self) -> tuple[Evaluation, int]:
+    def pinned(self) -> contextlib.AbstractAsyncContextManager[Client]:
+        return self._client.pinned(self._keys)
+
+    async def evaluate(self, pinned: Client) -> tuple[Evaluation, int]:
         """Returns the outcome, and how many episodes failed."""
-        async with self._client.pinned(self._keys) as pinned:
-            versions = {key: pinned.model(key).version or 0 for key in self._keys}
-            outcomes = await self._client.jobs(names.EVALUATE).map(
-                [(number, versions) for number in range(self._table.episodes)],
-                timeout=self._table.timeout,
-                return_exceptions=True,
-            )
-            errors = [outcome for outcome in outcomes if isinstance(outcome, Error)]
-            episodes = [outcome for outcome in outcomes if not isinstance(outcome, Error)]
-            evaluation = sum_up(episodes, versions)
-            if errors:
-                log.error("evaluation episodes failed", count=len(errors), exc_info=errors[0])
-            elif (score := _score(evaluation, episodes)) >= self._best:
-                await self._keep(pinned, versions, score)
+        versions = {key: pinned.model(key).version or 0 for key in self._keys}
+        outcomes = await self._client.jobs(names.EVALUATE).map(
+            [(number, versions) for number in range(self._table.episodes)],
+            timeout=self._table.timeout,
+            return_exceptions=True,
+        )
+        errors = [outcome for outcome in outcomes if isinstance(outcome, Error)]
+        episodes = [outcome for outcome in outcomes if not isinstance(outcome, Error)]
+        evaluation = sum_up(episodes, versions)
+        if errors:
+            log.error("evaluation episodes failed", count=len(errors), exc_info=errors[0])
+        elif (score := _score(evaluation, episodes)) >= self._best:
+            await self._keep(pinned, versions, score)
         return evaluation, len(errors)
 
     async def _keep(self, pinned: Client, versions: dict[str, int], score: float) -> None:
@@ -82,14 +88,20 @@ def _score(evaluation: Evaluation, episodes: list[Line]) -> float:
     return evaluation.mean_return
 
 
-def evaluation_is_due(every_steps: int | None, progress: Progress) -> bool:
-    if every_steps is None:
-        return False
-    return progress.env_steps // every_steps > progress.evaluated_at // every_steps
+def evaluation_is_due(every_steps: int | None, env_steps: int, last_at: int) -> bool:
+    return every_steps is not None and env_steps // every_steps > last_at // every_steps
+
+
+class _Due(NamedTuple):
+    env_steps: int
+    done: asyncio.Event
 
 
 class Evaluations:
-    """Starts an evaluation when one is due. Call `check` after adding steps."""
+    """Pins the weights as an evaluation falls due, and judges them in turn.
+
+    Call `check` after adding steps.
+    """
 
     def __init__(
         self, table: EvalTable, progress: Progress, metrics: Metrics, stopping: Stopping
@@ -100,32 +112,41 @@ class Evaluations:
         self._progress = progress
         self._metrics = metrics
         self._stopping = stopping
-        self._due = asyncio.Event()
-
-    def is_due(self) -> bool:
-        return evaluation_is_due(self._table.every_steps, self._progress)
+        self.line: deque[_Due] = deque()
+        """The evaluations that are due, oldest first. The first is under way."""
+        self._unpinned: asyncio.Queue[_Due] = asyncio.Queue()
 
     def check(self) -> None:
-        if self.is_due() and not self._stopping.cause:
-            self._due.set()
+        steps = self._progress.env_steps
+        last_at = self.line[-1].env_steps if self.line else self._progress.evaluated_at
+        if evaluation_is_due(self._table.every_steps, steps, last_at):
+            self.line.append(_Due(steps, asyncio.Event()))
+            self._unpinned.put_nowait(self.line[-1])
+            self.set_pause()
+
+    def set_pause(self) -> None:
+        most = 1 if self._table.pause else _MOST_IN_LINE
+        if len(self.line) >= most and not self._stopping.cause:
+            self.unpaused.clear()
+        else:
+            self.unpaused.set()
 
     async def keep_evaluating(self, evaluator: Evaluator) -> NoReturn:
-        while True:
-            self._due.clear()
-            self.check()
-            await self._due.wait()
-            await self.evaluate(evaluator)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(self._evaluate(await self._unpinned.get(), evaluator))
 
-    async def evaluate(self, evaluator: Evaluator) -> None:
-        steps = self._progress.env_steps
-        if self._table.pause:
-            self.unpaused.clear()
-        try:
-            evaluation, errors = await evaluator.evaluate()
-            self._progress.evaluated_at = steps
-            self._progress.eval_return = evaluation.mean_return
-            figures = evaluation.line() | {"errors": errors, "env_steps": steps}
-            await self._metrics.write({f"eval_{name}": value for name, value in figures.items()})
-            self._stopping.check()
-        finally:
-            self.unpaused.set()
+    async def _evaluate(self, due: _Due, evaluator: Evaluator) -> None:
+        async with evaluator.pinned() as pinned:
+            while self.line[0] is not due:
+                await self.line[0].done.wait()
+            if self._stopping.cause == "eval_return":  # No later one may replace that evaluation.
+                return
+            evaluation, errors = await evaluator.evaluate(pinned)
+        self._progress.evaluated_at = due.env_steps
+        self._progress.eval_return = evaluation.mean_return
+        figures = evaluation.line() | {"errors": errors, "env_steps": due.env_steps}
+        await self._metrics.write({f"eval_{name}": value for name, value in figures.items()})
+        self._stopping.check()
+        self.line.popleft().done.set()
+        self.set_pause()

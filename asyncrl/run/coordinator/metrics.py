@@ -26,7 +26,7 @@ _SAMPLE_SECONDS = 0.03
 
 
 class LineMaker:
-    """Makes the lines of the metrics. Rates and means cover the time since the line before."""
+    """Makes the lines of the metrics. Means cover the time since the line before."""
 
     def __init__(self, progress: Progress) -> None:
         self.means = Means()
@@ -35,13 +35,16 @@ class LineMaker:
         self.start()
 
     def start(self) -> None:
-        self._last = self._progress.figures(version=0)
+        self._ticks = [self._progress.figures(version=0)] * 2
+        """The figures of the last two regular lines."""
 
-    def next_line(self, version: int) -> Line:
+    def next_line(self, version: int, is_regular: bool = True) -> Line:
+        """Another line may come just after a regular one, so its rate starts one line earlier."""
         figures = self._progress.figures(version)
-        seconds = figures.seconds - self._last.seconds
-        steps = figures.env_steps - self._last.env_steps
-        self._last = figures
+        if is_regular:
+            self._ticks = [self._ticks[1], figures]
+        seconds = figures.seconds - self._ticks[0].seconds
+        steps = figures.env_steps - self._ticks[0].env_steps
         line = msgspec.structs.asdict(figures)
         line["steps_per_second"] = steps / seconds if seconds > 0 else 0.0
         for name, value in (self.means.take_means() | self.gauges).items():
@@ -97,13 +100,13 @@ class Metrics:
 
     async def write(self, evaluation: Line | None = None) -> None:
         self._evaluation = evaluation or self._evaluation
-        line = self._lines.next_line(self.version()) | (evaluation or {})
+        line = self._lines.next_line(self.version(), is_regular=not evaluation) | (evaluation or {})
         self._events.write(line)
         await self._record(line)
 
     async def write_last(self) -> None:
         """Write the last line. It repeats the last evaluation, so that it has the whole outcome."""
-        line = self._lines.next_line(self.version())
+        line = self._lines.next_line(self.version(), is_regular=False)
         self._events.write(line)
         await self._record(line | self._evaluation)
 

@@ -113,7 +113,7 @@ class Stopping:
         self.stop(cause)
         self._hurried.set()
 
-    async def allow(self, work: Coroutine[Any, Any, None], seconds: float, hurried: float) -> bool:
+    async def allow(self, work: Coroutine[Any, Any, Any], seconds: float, hurried: float) -> bool:
         """Run `work` for up to `seconds`, or `hurried` seconds after a hurry.
 
         Returns whether it ended.

@@ -45,7 +45,7 @@ def in_children(
 ) -> Launcher:
     """A launcher of child processes. `cores` has the cores for each class of role."""
     # Once, so that a child that is restarted gets what the first one did.
-    objects = {key: given.pickled() for key, given in givens_of(table_of(config))}
+    objects = [(keys, given.pickled()) for keys, given in givens_of(table_of(config))]
     env_spec = pickled_spec(config.env.id)
 
     def launch(role: Role) -> Launched:

@@ -18,7 +18,6 @@ from asyncrl.config.ineffective import Command, warn_of_ineffective
 from asyncrl.config.loading import checked
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError, Error
-from asyncrl.log import log
 from asyncrl.monitoring.records import Line, Summary
 from asyncrl.output import unblocked_stderr
 from asyncrl.run.launch.launcher import Watcher
@@ -55,7 +54,6 @@ async def train(
         with unblocked_stderr():
             command: Command = "train --serial" if serial else "train"
             warn_of_ineffective(checked(config), command)
-            _warn_of_none(config)
             start_with = functools.partial(Start, config, out, resume, init_from)
             return await (_in_a_thread if serial else _in_children)(start_with, listener)
 
@@ -72,12 +70,6 @@ async def train(
         raise
     listener.raise_its_error()
     return msgspec.structs.asdict(summary)
-
-
-def _warn_of_none(config: Config) -> None:
-    for key, value in config.env.kwargs.items():
-        if value is None:
-            log.warning(f'env.kwargs.{key} arrives as the text "none", since TOML has no None')
 
 
 class _Listener:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncrl import names
 from asyncrl.checkpoints.folder import load_checkpoint
+from asyncrl.checkpoints.format import read_weights
 from asyncrl.client.client import Client
 from asyncrl.errors import CheckpointError, ConfigError, RequestError
 from asyncrl.models.model import Weights, as_weights, misfits, renamed_to_fit
@@ -25,6 +26,8 @@ async def publish_initial(client: Client, path: Path) -> None:
         try:
             own, _ = await client.model(key).weights()
         except RequestError:  # a function
+            continue
+        if not own:
             continue
         choices = [offers[key]] if key in offers else list(offers.values())
         choices = [renamed_to_fit(own, weights) for weights in choices]
@@ -58,13 +61,12 @@ def _read(path: Path) -> dict[str, Weights]:
 
 
 def _read_file(path: Path) -> Weights:
-    import safetensors.torch  # Unlike the NumPy reader, it knows bfloat16.
     import torch
 
     state: Any
     try:
         if path.suffix == ".safetensors":
-            state = safetensors.torch.load_file(path)
+            state = read_weights(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         if isinstance(state, dict):

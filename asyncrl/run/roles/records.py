@@ -143,8 +143,8 @@ class Assignment(msgspec.Struct, kw_only=True):
     """None takes the secret from the environment, and "" means no secret."""
     cores: list[int] = []
     sys_path: list[str] = []
-    objects: dict[str, bytes] = {}
-    """The config's Python objects, pickled, by their dotted keys."""
+    objects: list[tuple[list[str], bytes]] = []
+    """The config's Python objects, pickled, each after the keys that lead to it."""
     env_spec: bytes | None = None
 
     @classmethod
@@ -154,8 +154,7 @@ class Assignment(msgspec.Struct, kw_only=True):
 
     def read_config(self) -> Config:
         table = copy.deepcopy(self.config)
-        for key, pickled in self.objects.items():
-            *parents, last = key.split(".")
+        for (*parents, last), pickled in self.objects:
             inner = functools.reduce(operator.getitem, parents, table)
             inner[last] = from_pickle(inner[last], pickled)
         config = config_from(table)

@@ -33,6 +33,8 @@ from asyncrl.run.roles.seeding import seed_worker, set_seeds_and_threads
 from asyncrl.server.server import Server
 
 _REPORT_SECONDS = 0.05
+_LEAST_REPORT_SECONDS = 0.005
+_MOST_STEP_RATE = 400_000  # Reports come so often that, at this rate, none spans two evaluations.
 _HEALTHY_SECONDS = 10.0  # after which a worker that makes no steps has got past its start
 _WARNING_SECONDS = 5.0  # All the actors lose a session together, and one warning is enough.
 
@@ -85,7 +87,7 @@ class _Worker:
         players = [actors] if self._plays_together else actors
         try:
             with TaskClock() as tasks, limit_on_inline_calls(self._config):
-                async with running(*self._side_tasks(actors), *map(self._act, players)):
+                async with running(*self._side_tasks(), *map(self._act, players)):
                     try:
                         await self._keep_reporting(WorkerClocks(tasks, count, replica))
                     finally:
@@ -96,11 +98,11 @@ class _Worker:
     def _emit_closing(self) -> None:
         self._emit(Closing(self._config.env.close_timeout))
 
-    def _side_tasks(self, actors: list[Actor]) -> list[Coroutine[Any, Any, None]]:
+    def _side_tasks(self) -> list[Coroutine[Any, Any, None]]:
         config = self._config
         tasks: list[Coroutine[Any, Any, None]] = [self._stuck_actors.keep_looking()]
         if self._role == "play":
-            tasks.append(work_on_evaluations(self._client, config, self._stuck_evaluation, actors))
+            tasks.append(work_on_evaluations(self._client, config, self._stuck_evaluation))
             tasks.append(self._stuck_evaluation.keep_looking())
         return tasks
 
@@ -135,9 +137,11 @@ class _Worker:
     async def _keep_reporting(self, clocks: "WorkerClocks") -> NoReturn:
         started = time.monotonic()
         is_healthy = False
+        every_steps = self._config.eval.every_steps or math.inf
+        interval = max(_LEAST_REPORT_SECONDS, min(_REPORT_SECONDS, every_steps / _MOST_STEP_RATE))
         order = WorkerOrder(pause=False, report_seconds=0.0)
         while True:
-            await asyncio.sleep(max(_REPORT_SECONDS, order.report_seconds))
+            await asyncio.sleep(max(interval, order.report_seconds))
             has_begun = self._tally.steps or time.monotonic() - started > _HEALTHY_SECONDS
             if has_begun and not is_healthy:
                 is_healthy = True

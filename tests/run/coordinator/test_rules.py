@@ -65,9 +65,9 @@ def test_a_checkpoint_is_named_best_only_for_a_new_best_training_return(names_be
 
 
 def test_an_evaluation_is_due_once_in_each_stretch_of_steps():
-    due = [evaluation_is_due(100, Progress(n, evaluated_at=130)) for n in (130, 199, 200, 950)]
+    due = [evaluation_is_due(100, n, last_at=130) for n in (130, 199, 200, 950)]
     assert due == [False, False, True, True]
-    assert not evaluation_is_due(None, Progress(950))
+    assert not evaluation_is_due(None, 950, last_at=0)
 
 
 def test_a_line_has_the_rate_and_the_means_since_the_last_and_no_metric_hides_a_figure():
