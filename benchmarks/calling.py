@@ -55,8 +55,8 @@ async def drive(call, row, callers, seconds):
 
 
 @contextlib.asynccontextmanager
-async def serving(name, address, max_batch=256, device="cpu", inline=False, **options):
-    async with asyncrl.Server(address) as server:
+async def serving(name, address, max_batch=256, device="cpu", inline=False, secret="", **options):
+    async with asyncrl.Server(address, secret=secret) as server:
         model = asyncrl.TorchModel(network(name), device=device, **options)
         server.bind("policy", model, max_batch=max_batch, inline=inline)
         yield server
@@ -107,11 +107,13 @@ def crowd(open_calls, name, seconds):
 
 
 @contextlib.contextmanager
-def _blocking_call(address):
-    with asyncrl.connect_blocking(address) as client:
+def _blocking_call(address, secret):
+    with asyncrl.connect_blocking(address, secret=secret) as client:
         yield client.model("policy")
 
 
-def our_crowd(name, processes, seconds):
-    with in_another_process(serve, name, "tcp://127.0.0.1:0", {}) as address:
-        return crowd([functools.partial(_blocking_call, address)] * processes, name, seconds)
+def our_crowd(name, processes, seconds, secret=""):
+    """With a secret, callers use libzmq in place of a plain socket."""
+    with in_another_process(serve, name, "tcp://127.0.0.1:0", {"secret": secret}) as address:
+        open_call = functools.partial(_blocking_call, address, secret)
+        return crowd([open_call] * processes, name, seconds)

@@ -29,7 +29,12 @@ def bare(name, callers, seconds):
 OURS, FLOOR, BARE = {"asyncrl": ours}, {"The floor": floor}, {"Bare forward pass": bare}
 INLINE = {"asyncrl, inline": functools.partial(ours, inline=True)}
 TORCHRL = {"TorchRL, in-process": peers.torchrl}
-CROWDS = {"asyncrl": our_crowd, "The floor": floor_crowd, "TorchRL, slots": peers.torchrl_slots}
+CROWDS = {
+    "asyncrl": our_crowd,
+    "asyncrl, with a secret": functools.partial(our_crowd, secret="a benchmark's"),
+    "The floor": floor_crowd,
+    "TorchRL, slots": peers.torchrl_slots,
+}
 TABLES = {  # the title, the network, the callers, and the sides
     "crowd": ("4→64→64→2, 16 processes of one caller", "small", 16, CROWDS),
     "one": ("4→64→64→2, one caller", "small", 1, OURS | INLINE | FLOOR | TORCHRL),
