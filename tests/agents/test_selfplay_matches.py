@@ -186,3 +186,32 @@ async def test_greedy_players_who_go_round_in_circles_are_stopped():
     )
     with pytest.raises(asyncrl.ConfigError, match="still None after 20,000 moves"):
         await match.arena_game(model, model, 0)
+
+
+def minimax(state):
+    if state.is_terminal():
+        return state.returns()[0]
+    values = [minimax(state.child(move)) for move in state.legal_actions()]
+    return min(values) if state.current_player() else max(values)
+
+
+@pytest.mark.parametrize(
+    "game",
+    [
+        "go(board_size=2,komi=0.5,max_game_length=7)",  # A pass leaves the board as it was.
+        "clobber(rows=2,columns=3)",
+        "dots_and_boxes(num_rows=1,num_cols=2)",
+        "hex(board_size=2)",
+        "nim(pile_sizes=1;2;3)",
+    ],
+)
+def test_the_perfect_opponent_never_gives_anything_away(game):
+    settings, rng = Settings(game=game, eval_opponent="perfect"), np.random.default_rng(0)
+    rules = match_of(settings).rules
+    for _ in range(8):
+        state = rules.play(rules.start(rng), rng.choice(rules.start(rng).legal_actions()))
+        while not state.is_terminal():
+            assert minimax(state.child(opponent_move(rules, state, settings, rng))) == minimax(
+                state
+            )
+            state = state.child(rng.choice(state.legal_actions()))

@@ -35,6 +35,10 @@ def test_absent_keys_get_what_they_meant_and_recorded_ones_stay():
     assert meaning_of(LAST / "config.toml") == ("auto", True, True)
 
 
+def test_earlier_weights_see_their_images_unpadded():
+    assert not asyncrl.load_config(LAST / "config.toml").env.pad_images
+
+
 def test_an_override_counts_over_the_migration():
     assert meaning_of(FIRST / "config.toml", {"settings.masks": True}) == ("shorter", False, True)
 
@@ -52,6 +56,7 @@ def test_elsewhere_an_absent_key_has_its_default(tmp_path, line):
         ("dqn", "epsilon_over", "worker", "run"),
         ("efficientzero", "temperature_by", "episode", "move"),
         ("efficientzero", "first_priority", "error", "highest"),
+        ("efficientzero", "masks", False, True),
     ],
 )
 def test_a_changed_default_leaves_earlier_runs_as_they_were(tmp_path, agent, key, earlier, now):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import urllib.request
 
@@ -119,3 +120,11 @@ def test_eval_records_the_policy_playing(tmp_path):
         frames = imageio.v3.imread(tmp_path / name, index=None)
         assert frames.shape[:2] == (9, 240)
         assert frames[0, 24:48].max() > 200 > frames[3, 24:48].max()  # The ball falls.
+
+
+def test_eval_records_an_environment_that_draws_with_sdl(tmp_path, monkeypatch):
+    monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
+    invoke("train", "cartpole", "--serial", "--out", tmp_path, *sets(stop__env_steps=100))
+    invoke("eval", tmp_path, "--episodes", 1, "--video", tmp_path / "play.gif")
+    assert "SDL_VIDEODRIVER" not in os.environ  # With "dummy", a window's pixels are all black.
+    assert imageio.v3.imread(tmp_path / "play.gif", index=None)[0].std() > 1

@@ -26,6 +26,16 @@ def test_evaluations_play_one_version_outside_the_counters_and_the_best_is_kept(
     assert evaluate(tmp_path, "--best")["mean_return"] == best.store["mean_return"]
 
 
+def test_evaluations_that_fall_due_during_another_judge_the_weights_of_their_step(tmp_path):
+    options = sets(eval__every_steps=200, eval__episodes=300, stop__env_steps=1500)
+    invoke("train", TOY, "--serial", "--out", tmp_path, *options)
+    *lines, _repeat = (line for line in metrics(tmp_path) if "eval_version" in line)
+    assert [line["eval_env_steps"] // 200 for line in lines] == [1, 2, 3, 4, 5, 6, 7]
+    assert any(line["env_steps"] >= line["eval_env_steps"] + 200 for line in lines)
+    for line in lines:  # An episode of five steps makes one update.
+        assert line["eval_version"] == pytest.approx(line["eval_env_steps"] / 5, abs=15)
+
+
 def test_dqn_learns_catch_and_resumes_with_its_replay(tmp_path):
     run("train", "catch-dqn", "--out", tmp_path, *sets(stop__eval_return=0.95))
     assert summary(tmp_path)["stopped_by"] == "eval_return"

@@ -82,6 +82,13 @@ def test_a_line_has_the_rate_and_the_means_since_the_last_and_no_metric_hides_a_
     assert "loss" not in lines.next_line(version=3)
 
 
+def test_a_line_just_after_a_regular_one_has_a_true_rate():
+    lines = LineMaker(progress := Progress())
+    progress.env_steps, progress.seconds = 1000, 1.0
+    lines.next_line(version=1)
+    assert lines.next_line(version=1, is_regular=False)["steps_per_second"] == 1000
+
+
 def test_a_best_checkpoint_that_was_not_written_does_not_count():
     progress = Progress(best_return=1.0, recent_returns=[9.0])
     schedule = CheckpointSchedule(60, names_best=True, progress=progress)
