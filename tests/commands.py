@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -33,11 +34,16 @@ def toy_with(folder, code, **settings):
     return TOY, *sets(agent=folder / "changed_toy.py", **settings)
 
 
+def nameless_file():
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 class Command:
     """A command in a session of its own, by which its children can be found."""
 
     def __init__(self, *args, program=ASYNCRL, **options):
-        self._out, self._err = (os.memfd_create(name) for name in ("out", "err"))
+        self._out, self._err = (nameless_file() for _ in ("out", "err"))
         streams = {"stdout": self._out, "stderr": self._err}
         self.process = subprocess.Popen(
             [*program, *map(str, args)], start_new_session=True, **streams | options

@@ -15,6 +15,7 @@ from asyncrl.config.objects import Given, nameless, refuse_lost
 from asyncrl.errors import ConfigError
 
 TYPE = "<python>"
+_ORDER = "<order>"
 _OF_TOML = str, bool, int, float
 _TIMES = datetime.datetime, datetime.date, datetime.time
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -43,6 +44,8 @@ def written(argument: Any) -> Any:
 
 def _written(value: Any) -> Any:
     kind = type(value)
+    if kind in (str, PosixPath) and not _is_unicode(str(value)):
+        raise _Unwritable
     if kind in _OF_TOML or is_typed(value):
         return value
     if kind is list:
@@ -67,6 +70,37 @@ def _written(value: Any) -> Any:
         shape = {"shape": list(value.shape)} if kind is np.ndarray else {}
         return {TYPE: "array" if shape else "scalar", **shape, **fields}
     raise _Unwritable
+
+
+def _is_unicode(text: str) -> bool:
+    """A file's name may hold bytes that are not, and TOML has no way to write those."""
+    return text == text.encode(errors="replace").decode()
+
+
+def with_order_noted(value: Any, is_argument: bool = False) -> Any:
+    """For writing a table as TOML, which moves each inner table behind the other keys."""
+    if type(value) is list:
+        return [with_order_noted(item, is_argument) for item in value]
+    if type(value) is not dict:
+        return value
+    table = {k: with_order_noted(v, is_argument or are_arguments(k)) for k, v in value.items()}
+    may_move = any(_has_tables(item) for item in list(table.values())[:-1])
+    return table | {_ORDER: list(table)} if is_argument and may_move else table
+
+
+def in_noted_order(value: Any) -> Any:
+    """The inverse of `with_order_noted`."""
+    if type(value) is list:
+        return list(map(in_noted_order, value))
+    if type(value) is not dict:
+        return value
+    noted = value.pop(_ORDER, None)
+    first = [key for key in noted if key in list(value)] if type(noted) is list else []
+    return {key: in_noted_order(value[key]) for key in dict.fromkeys([*first, *value])}
+
+
+def _has_tables(value: Any) -> bool:
+    return type(value) is dict or (type(value) is list and any(map(_has_tables, value)))
 
 
 def read(value: Any, key: str) -> Any:
@@ -110,6 +144,11 @@ def _read_typed(kind: str, value: Any, fields: dict[str, Any], key: str) -> Any:
     return _COLLECTIONS[kind](value)
 
 
-def copy_of(arguments: dict[str, Any]) -> dict[str, Any]:
+def fresh(value: Any) -> Any:
     """A copy for one environment, which may change its lists and arrays. Objects are shared."""
-    return {name: read(written(value), name) for name, value in arguments.items()}
+    kind = type(value)
+    if kind is dict:
+        return {key: fresh(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(map(fresh, value))
+    return value.copy() if kind in (set, np.ndarray) else value

@@ -68,7 +68,7 @@ def read_table(path: Path) -> dict[str, Any]:
     try:
         text = decode_text(path.read_bytes())
         stored_format = _format_of(path, text)
-        table = tomllib.loads(text)
+        table = arguments.in_noted_order(tomllib.loads(text))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -154,7 +154,7 @@ def table_of(config: Config) -> dict[str, Any]:
 
 def text_of(config: Config) -> str:
     try:
-        return tomli_w.dumps(table_of(config))
+        return tomli_w.dumps(arguments.with_order_noted(table_of(config)))
     except TypeError as error:
         raise ConfigError(f"the config cannot be written as TOML: {error}") from None
 

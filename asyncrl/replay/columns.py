@@ -71,8 +71,10 @@ def _fits(numbers: Array, dtype: np.dtype[Any]) -> bool:
     if numbers.dtype == dtype:
         return True
     with np.errstate(all="ignore"):
-        back = numbers.astype(dtype).astype(numbers.dtype)
-    return np.array_equal(back, numbers, equal_nan=True)
+        cast = numbers.astype(dtype)
+        back = cast.astype(numbers.dtype)
+    # A wrapped integer comes back as it was, and only its sign shows it.
+    return np.array_equal(back, numbers, equal_nan=True) and np.array_equal(cast < 0, numbers < 0)
 
 
 def exactly_as(numbers: Array, dtype: np.dtype[Any]) -> Array:

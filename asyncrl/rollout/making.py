@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from asyncrl.config.arguments import copy_of
+from asyncrl.config.arguments import fresh
 from asyncrl.config.objects import import_module, load_object
 from asyncrl.config.tables import plain_value
 from asyncrl.errors import ConfigError
@@ -23,7 +23,7 @@ _EXTRAS = {
 
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
     if factory:
-        env = load_object(factory, "env.factory")(**copy_of(kwargs))
+        env = load_object(factory, "env.factory")(**fresh(kwargs))
     else:
         env = _make_registered(_named(env_id), _for_gymnasium(kwargs))
     refuse_normalised_observations(env)
@@ -33,7 +33,7 @@ def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) ->
 def _for_gymnasium(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Gymnasium's own argument must be Python's `int`, and a sweep may give NumPy's."""
     own = {name: plain_value(kwargs[name]) for name in kwargs.keys() & {"max_episode_steps"}}
-    return copy_of(kwargs) | own
+    return fresh(kwargs) | own
 
 
 def _make_registered(env_id: str, kwargs: dict[str, Any]) -> Any:

@@ -24,18 +24,39 @@ def refuse_normalised_observations(env: Any) -> None:
 
 
 def stop_normalising_rewards(env: Any) -> None:
-    """For a new environment. Its wrappers then keep their first statistics, which scale by 1."""
-    for wrapper in _wrappers_with("return_rms", env):
-        wrapper.update_running_mean = False
+    """Have the environment pay the rewards that go into its innermost normaliser.
+
+    Wrappers outside that one, such as a clip, are meant for normalised rewards, and are passed too.
+    """
+    normalisers = list(_wrappers_with("return_rms", env))
+    inner = getattr(normalisers[-1], "env", None) if normalisers else None
+    if inner is None or callable(getattr(env, "observation_space", None)):  # several agents
+        return
+    rewards = []
+    inner_step, outer_step = inner.step, env.step
+
+    def noting(action: Any) -> Any:
+        outcome = inner_step(action)
+        rewards.append(outcome[1])
+        return outcome
+
+    def step(action: Any) -> Any:
+        rewards.clear()
+        observation, _, *rest = outer_step(action)
+        return observation, sum(rewards), *rest
+
+    inner.step, env.step = noting, step
 
 
 def _wrappers_with(attribute: str, env: Any) -> Iterator[Any]:
-    """In a vector, only the first member's wrappers count."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        own = getattr(env, "__dict__", {})  # A wrapper may pass other lookups inwards.
+    """Outermost first, through any attribute that holds an environment, or a list of them."""
+    envs = [env]
+    for outer in envs:  # The list grows meanwhile.
+        own = getattr(outer, "__dict__", {})  # A wrapper may pass other lookups inwards.
         if own.get(attribute) is not None:
-            yield env
-        members = own.get("envs")
-        env = members[0] if isinstance(members, list) and members else own.get("env")
+            yield outer
+        for value in own.values():
+            inner = value[0] if isinstance(value, list | tuple) and value else value
+            is_env = hasattr(type(inner), "step") and hasattr(type(inner), "reset")
+            if is_env and not any(inner is one for one in envs):
+                envs.append(inner)

@@ -76,7 +76,10 @@ def test_a_stored_run_restores_all_that_it_kept_and_goes_on_in_the_new_format(tm
 
     assert restored.keys() >= {key for key in stored if key.startswith("run/kept/")} != set()
     for key in restored.keys() & stored.keys():
-        for got, wanted in zip(leaves(restored[key]), leaves(stored[key]["state"]), strict=True):
+        now, then = restored[key], stored[key]["state"]
+        if isinstance(then, dict):  # An agent may keep more than it did.
+            now = {name: now[name] for name in then}
+        for got, wanted in zip(leaves(now), leaves(then), strict=True):
             np.testing.assert_array_equal(got, wanted)
     for counter in ("updates", "episodes", "version"):
         assert summary(folder)[counter] > before[counter]

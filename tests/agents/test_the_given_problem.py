@@ -71,24 +71,26 @@ def test_ppo_learns_the_same_from_rewards_of_any_size(tmp_path, size):
     np.testing.assert_allclose(*(one["actor.4.weight"] for one in actors), atol=1e-4)
 
 
-def test_dqn_learns_the_same_from_small_rewards_as_from_rewards_of_1(tmp_path):
+@pytest.mark.parametrize("sizes", [(1.0, 2.0**-20), (10.0, 10 * 2.0**20)])
+def test_dqn_learns_the_same_from_rewards_of_any_size(tmp_path, sizes):
     heads = []
-    for size in (1.0, 2.0**-20):
+    for size in sizes:
         trained(tmp_path / str(size), functools.partial(Signs, size), 1000, "dqn")
         heads.append(asyncrl.load_checkpoint(tmp_path / str(size)).weights["policy"])
         assert metrics(tmp_path / str(size))[-1]["mean_return"] > 4 * size
-    np.testing.assert_allclose(*(one["head.4.weight"] for one in heads), atol=1e-4)
+    if sizes[0] == 1:  # With large rewards, the first weights of the last layer shrink.
+        np.testing.assert_allclose(*(one["head.4.weight"] for one in heads), atol=1e-4)
 
 
 def test_dqns_values_keep_their_meaning_when_a_larger_reward_comes():
     config = asyncrl.load_config({"agent": "dqn"})
     network = dqn.Network(asyncrl.Seat(Signs.observation_space, Signs.action_space), config)
     counters, values = {"largest_reward": 0.0}, []
-    for reward in (-0.01, 0.005, 0.1, 7.0, 9.0):
+    for reward in (-0.01, 0.005, 0.1, 7.0, 900.0):
         sample = asyncrl.Sample({"reward": np.float32([reward])}, None, None, None)
         unit = learning._follow_rewards([sample], counters, [network])
         values.append(unit * network(torch.ones(1, 1)).detach())
-    assert unit == 1
+    assert unit == 90
     torch.testing.assert_close(values, [values[0]] * 5, atol=0, rtol=1e-4)
 
 
@@ -253,6 +255,26 @@ def test_a_normaliser_of_observations_is_refused_unless_its_statistics_are_fixed
         trained(tmp_path / "a", functools.partial(normalised, False), 100)
     assert not metrics(tmp_path / "a")
     trained(tmp_path / "b", functools.partial(normalised, True), 100)
+
+
+class Facade(gymnasium.Env):
+    def __init__(self):
+        self._inner = wrappers.NormalizeObservation(Signs())
+
+
+def test_a_normaliser_is_found_in_any_attribute():
+    with pytest.raises(asyncrl.ConfigError, match="NormalizeObservation"):
+        asyncrl.load_config({"env.factory": Facade}).make_env()
+
+
+def test_an_evaluation_counts_rewards_before_they_are_normalised_and_clipped(tmp_path):
+    def make():
+        return wrappers.ClipReward(wrappers.NormalizeReward(Signs(100.0)), -10, 10)
+
+    config = {"env.factory": make, "stop.env_steps": 2000, "settings": SMALL}
+    config |= {"eval": {"every_steps": 2000, "episodes": 2}, "rollout.concurrency": 16}
+    lifecycle.train(asyncrl.load_config(config), tmp_path)
+    assert metrics(tmp_path)[-1]["eval_mean_return"] == 2000
 
 
 class Foreign:

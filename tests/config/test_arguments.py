@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import asyncrl
+from asyncrl.config.loading import text_of
 from asyncrl.run.folder import config_text
 
 DTYPES = st.sampled_from([bool, np.uint8, np.int64, np.float16, np.float32, np.float64, ">i4"])
@@ -122,3 +123,10 @@ def test_a_run_finds_its_code_in_a_project_that_has_moved(tmp_path, out):
     inside_out = out.startswith("runs")
     shown = run("eval", new / out, "--json", "--episodes", 1, cwd="/" if inside_out else new).out
     assert '"mean_return": 7.0' in shown
+
+
+def test_a_dict_keeps_its_order_in_a_runs_config(tmp_path):
+    given = {"z": {"y": {"b": 1}, "x": (2,), "w": 3}, "a": 2}
+    config = asyncrl.load_config({"env": {"factory": arguments, "kwargs": given}})
+    (tmp_path / "config.toml").write_text(text_of(config))
+    assert repr(asyncrl.load_config(tmp_path / "config.toml").env.kwargs) == repr(given)

@@ -16,6 +16,7 @@ from asyncrl.models.model import renamed_to_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 ROWS = torch.linspace(-1, 1, 12).reshape(3, 4)
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 
 class Indirect(nn.Module):
@@ -142,9 +143,10 @@ MODULES = {
     "a hook": hooked,
     "an activation": with_an_activation,
     "weight norm": lambda: nn.utils.weight_norm(nn.Linear(4, 2)),
-    "scripted": lambda: torch.jit.script(nn.Linear(4, 2)),
-    "traced": lambda: torch.jit.trace(nn.Linear(4, 2), ROWS),
 }
+if HAS_TORCHSCRIPT:
+    MODULES["scripted"] = lambda: torch.jit.script(nn.Linear(4, 2))
+    MODULES["traced"] = lambda: torch.jit.trace(nn.Linear(4, 2), ROWS)
 
 
 async def answers_as(client, learner, weights):
@@ -220,9 +222,10 @@ def a_helper_that_closes_over(layer):
 UNCOPYABLE = {
     "closes over": a_helper_that_closes_over,
     "NumPy view": lambda layer: layer.weight.detach().numpy().T,
-    "traced layer": lambda layer: [torch.jit.trace(layer, ROWS)],
-    "scripted method": lambda layer: torch.jit.script(layer).forward,
 }
+if HAS_TORCHSCRIPT:
+    UNCOPYABLE["traced layer"] = lambda layer: [torch.jit.trace(layer, ROWS)]
+    UNCOPYABLE["scripted method"] = lambda layer: torch.jit.script(layer).forward
 
 
 @pytest.mark.parametrize("cause", UNCOPYABLE)

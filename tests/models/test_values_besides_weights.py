@@ -1,7 +1,6 @@
 """After a publish, a module answers as one that was made with those weights, or is refused."""
 
 import functools
-import itertools
 import math
 
 import numpy as np
@@ -152,6 +151,78 @@ class NormedLstm(nn.Module):
 RIGHT = Positions, Lazily, IfMissing, CachedMethod, Refreshing, KeepsAnActivation
 
 
+class BehindAFlag(Base):
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.table = None
+
+    def forward(self, x):
+        if self.length < 4:
+            self.length = 4
+            self.table = self.layers[0].weight.detach().tanh()
+        return x @ self.table
+
+
+class AlsoAFirstWeight(Base):
+    def __init__(self):
+        super().__init__()
+        x = self.layers[0](torch.zeros(1, 4))
+        self.scale = 0.3 / x.nelement()
+        x = torch.arange(1.0, 17).view(4, 4)
+        self.table = x.sin()
+        self.learnt = nn.Parameter(self.table.clone())
+
+    def forward(self, x):
+        return self.scale * x @ (self.table + self.learnt)
+
+
+class Keeping(Base):
+    def forward(self, x):
+        return self.kept(x) if callable(self.kept) else x * self.kept[0]
+
+
+class ByAlias(Keeping):
+    def __init__(self):
+        super().__init__()
+        layer = nn.Linear(4, 4)
+        self.other = layer
+        self.kept = 0.3 * layer.weight.detach()
+
+
+class InALoop(Keeping):
+    def __init__(self):
+        super().__init__()
+        self.kept = [layer.weight.detach().norm() for layer in self.layers]
+
+
+class InPlace(Keeping):
+    def __init__(self):
+        super().__init__()
+        self.kept = torch.empty(4, 4)
+        self.kept.copy_(0.3 * self.layers[0].weight.detach())
+
+
+def halved():
+    net = Keeping()
+    net.kept = net.layers[0].weight.detach().half()
+    return net
+
+
+def in_a_closure():
+    net = Keeping()
+    weight = net.layers[0].weight.detach().clone()
+    net.kept = lambda x: x @ weight
+    return net
+
+
+@pytest.mark.parametrize("make", [ByAlias, InALoop, InPlace, halved, in_a_closure])
+async def test_a_copy_is_found_however_it_was_made(server, client, make):
+    server.bind("f", asyncrl.TorchModel(make(), device="cpu"))
+    with pytest.raises(asyncrl.RequestError, match="computed its `kept`"):
+        await client.model("f").publish(trained(make).state_dict())
+
+
 def trained(make):
     """A module whose weights all differ from any other's, and which has never run."""
     net = make()
@@ -169,16 +240,8 @@ async def test_a_publish_that_would_leave_a_copy_stale_is_refused(server, client
     np.testing.assert_allclose(await client.model("f").many(ROWS), net(ROWS).detach(), atol=1e-6)
 
 
-async def test_a_dict_that_was_filled_before_binding_is_refused_as_a_copy_is(server, client):
-    (net := InADict())(ROWS)
-    server.bind("f", asyncrl.TorchModel(net, device="cpu"))
-    with pytest.raises(asyncrl.RequestError, match="computed its `cache`"):
-        await client.model("f").publish(trained(Base).state_dict())
-
-
-@pytest.mark.parametrize(
-    ("make", "has_run"), [(InADict, False), *itertools.product([*RIGHT, NormedLstm], [False, True])]
-)
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("make", [*RIGHT, InADict, NormedLstm, BehindAFlag, AlsoAFirstWeight])
 async def test_constants_and_caches_follow_each_publish(server, client, make, has_run):
     net = make()
     if has_run:
@@ -209,6 +272,7 @@ async def test_each_version_starts_with_the_buffers_that_were_bound(server, clie
         await client.model("f").publish(Counts().state_dict())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this Python has no TorchScript")
 async def test_a_frozen_module_is_served_and_takes_no_publish(server, client):
     frozen = torch.jit.freeze(torch.jit.script(nn.Linear(4, 2).eval()))
     server.bind("f", asyncrl.TorchModel(frozen, device="cpu"))

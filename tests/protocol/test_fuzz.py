@@ -64,6 +64,8 @@ def address(tmp_path_factory):
 
 @pytest.fixture
 def memory():
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("this Python has no memfd_create")
     descriptor = os.memfd_create("rows", os.MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, SHARED_BYTES)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)

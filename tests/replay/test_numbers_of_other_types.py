@@ -60,3 +60,11 @@ def test_the_default_bound_is_the_containers_memory(tmp_path, listing, files, li
     machines = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert usable_memory(tmp_path, tmp_path / "own") == (limit or machines)
     assert asyncrl.Replay(1).max_bytes == usable_memory()
+
+
+@pytest.mark.parametrize("pair", [(np.int8(1), np.uint8(200)), (1, np.uint64(2**63 + 5))])
+def test_an_unsigned_number_does_not_wrap(pair):
+    replay = asyncrl.Replay(2, alpha=0)
+    for number in pair:
+        replay.add(number)
+    assert list(map(int, replay.sample(2).items)) == list(map(int, pair))

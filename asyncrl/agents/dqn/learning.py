@@ -68,12 +68,11 @@ def _follow_rewards(
     samples: list[asyncrl.Sample], counters: dict[str, Any], networks: list[Network]
 ) -> float:
     """The unit of the values. If it grows, the networks keep what they have learnt."""
-    before = counters["largest_reward"]
-    if before < 1:
-        sizes = [float(np.abs(sample.items["reward"]).max()) for sample in samples]
-        counters["largest_reward"] = max(before, *sizes)
+    before = reward_unit(counters["largest_reward"])
+    sizes = [float(np.abs(sample.items["reward"]).max()) for sample in samples]
+    counters["largest_reward"] = max(counters["largest_reward"], *sizes)
     unit = reward_unit(counters["largest_reward"])
-    if 0 < before < unit:
+    if unit > before:
         for network in networks:
             network.scale_values(before / unit)
     return unit

@@ -24,6 +24,7 @@ def n_step(rewards: Array, alive: Array, mask: Array, gamma: float) -> tuple[Arr
 def reward_unit(largest: float) -> float:
     """The reward that a value of 1 stands for, given the size of the largest reward so far.
 
-    Rewards that are all small would be lost in the noise of the network's updates.
+    Rewards that are all small would be lost in the noise of the network's updates, and the network
+    would take long to reach the values of large ones. So the largest is from 1 to 10 units.
     """
-    return min(largest, 1.0) or 1.0
+    return min(largest, max(1.0, largest / 10)) or 1.0

@@ -11,11 +11,13 @@ once the layers that they refer to have been copied. A copy that can still reach
 refused.
 """
 
+import contextlib
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -73,6 +75,8 @@ class _Copier:
         duplicate = copy.deepcopy(self._module, self._memo)
         for function in linked:
             self._fill(self._memo[id(function)], function)
+        if linked:
+            self._swap_functions()
         for old, new in zip(self._module.modules(), duplicate.modules(), strict=True):
             for name, value in vars(old).items():
                 if name in vars(new):
@@ -80,6 +84,33 @@ class _Copier:
 
         self._refuse_links(duplicate, methods)
         return duplicate
+
+    def _swap_functions(self) -> None:
+        """Put the copies of functions in their places. From Python 3.14, deepcopy ignores them."""
+        for holder in [new for old, new in self._memo.items() if old != id(self._memo)]:
+            if isinstance(holder, list):
+                holder[:] = map(self._swapped, holder)
+            elif isinstance(holder, functools.partial):
+                state = holder.func, holder.args, holder.keywords, vars(holder)
+                holder.__setstate__(self._swapped(state))  # type: ignore[attr-defined]
+            for table in holder, getattr(holder, "__dict__", None):
+                for key, value in list(table.items()) if isinstance(table, dict) else ():
+                    if (swapped := self._swapped(value)) is not value:
+                        table[key] = swapped  # type: ignore[index]
+            for slot in _slots_of(holder):
+                with contextlib.suppress(AttributeError):
+                    slot.__set__(holder, self._swapped(slot.__get__(holder)))
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) is FunctionType:
+            return self._memo.get(id(value), value)
+        if type(value) is MethodType:
+            return MethodType(self._swapped(value.__func__), value.__self__)
+        if isinstance(value, tuple):
+            items = list(map(self._swapped, value))
+            if any(map(operator.is_not, items, value)):
+                return getattr(value, "_make", tuple)(items)
+        return value
 
     def _relinked(self, old: Any, new: Any) -> Any:
         """deepcopy's `new` for `old`, unless it is a reference that still leads to the original."""
@@ -153,7 +184,7 @@ class _Copier:
             return functools.lru_cache(**value.cache_parameters())(self._copied(value.__wrapped__))
         if isinstance(value, weakref.ref):
             return weakref.ref(self._copied(value()))
-        return copy.deepcopy(value, self._memo)
+        return self._swapped(copy.deepcopy(value, self._memo))
 
     def _refuse_links(self, duplicate: nn.Module, methods: Iterable[str]) -> None:
         found = in_use(duplicate, methods)
@@ -173,6 +204,12 @@ def _stale(cause: str) -> ConfigError:
         f"{cause}, which would keep its old weights after a publish; "
         "use it in a method, through `self`"
     )
+
+
+def _slots_of(value: Any) -> list[MemberDescriptorType]:
+    bases = [base for base in type(value).__mro__ if "__slots__" in vars(base)]
+    members = (member for base in bases for member in vars(base).values())
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
 def _bases_of(array: Any) -> Iterator[Any]:

@@ -7,13 +7,11 @@ if autograd has recorded that, or if it repeats that weight's numbers.
 
 import ast
 import contextlib
-import functools
 import inspect
-import textwrap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +19,10 @@ from torch import Tensor, nn
 
 from asyncrl.errors import RequestError
 from asyncrl.models.torch.attributes import AsBound, Place, address_of, is_same
-from asyncrl.models.torch.references import reachable, users_methods
+from asyncrl.models.torch.formulas import formulas_of, tensors_behind
+from asyncrl.models.torch.references import reachable
 from asyncrl.nests.nest import leaves
 
-_OF_THE_FORM = ("shape", "size", "dim", "ndim", "numel", "device", "dtype", "len", "range")
-_TAKE_A_FORM = ("to", "type_as", "view_as", "reshape_as", "expand_as")
-"""Names that use only a tensor's shape, dtype or device, and none of its numbers."""
 _SAMPLE = 64
 _LEAST_SAMPLE = 4
 
@@ -39,20 +35,24 @@ class Derived:
         self._sources: dict[Place, dict[str, int]] = {}
         """For each derived value: the names of its weights, with their checksums at the time."""
         weights = _weights_of(module)
-        for place in as_bound.values:
+        closed_over = dict(_closed_over(module))
+        self._lambdas = set(closed_over)
+        for place in [*as_bound.values, *closed_over]:
             holder = place.holder_in(module)
             # torch's `weight_norm` and `prune` compute their `weight` afresh in such a hook.
             if getattr(holder, "_forward_pre_hooks", None) and place.name == "weight":
                 continue
-            if not (numbers := _floats_in(place.value_in(module))):
+            is_closure = place in closed_over
+            numbers = _floats_in(closed_over[place] if is_closure else place.value_in(module))
+            if not numbers:
                 continue
-            recorded = [one for tensor in numbers for one in _by_autograd(tensor)]
-            found = set(map(address_of, [*recorded, *_by_source_code(holder, place.name)])) - {0}
-            samples = [one for one in map(_sample_of, numbers) if len(one) >= _LEAST_SAMPLE]
+            evidence = [one for tensor in numbers for one in _by_autograd(tensor)]
+            evidence += [] if is_closure else tensors_behind(holder, place.name)
+            found = set(map(address_of, evidence)) - {0}
             sources = [
                 name
                 for name, weight in weights.items()
-                if address_of(weight) in found or any(_has_all(weight, one) for one in samples)
+                if address_of(weight) in found or _is_copy_of(numbers, name, weight, module)
             ]
             if sources:
                 self._sources[place] = {name: _checksum(weights[name]) for name in sources}
@@ -62,27 +62,50 @@ class Derived:
         weights = _weights_of(module) if self._sources else {}
         for place, sources in self._sources.items():
             changed = [name for name, old in sources.items() if _checksum(weights[name]) != old]
-            # A hook of `load_state_dict` may have computed it afresh.
-            if not changed or not is_same(place.value_in(module), self._as_bound.values[place]):
-                continue
-            if place.name not in self._as_bound.usage.assigned:
+            if changed and (place in self._lambdas or not self._renew(place, module)):
                 raise RequestError(
                     f"the module computed its `{place}` from {changed[0]}, and would go on using "
                     "the old values; compute it in `forward` or in a functools.cached_property, "
                     "or make it a persistent buffer, which is published too"
                 )
-            _make_as_new(place.holder_in(module), place.name)
+
+    def _renew(self, place: Place, module: nn.Module) -> bool:
+        """Clear a cache that a pass had filled before the module was bound, if it is one.
+
+        The holder's other attributes that passes assign, such as a flag, start afresh with it.
+        """
+        if not is_same(place.value_in(module), self._as_bound.values[place]):
+            return True  # A hook of `load_state_dict` has computed it afresh.
+        holder = place.holder_in(module)
+        usage = self._as_bound.usage
+        kind: type = type(holder)
+        first: dict[str, list[ast.expr]] = {}
+        for term, formulas in formulas_of(kind).items():
+            name = term.text.removeprefix("self.")
+            in_a_pass = {one.method for one in formulas} & {"forward", *usage.named} - {"__init__"}
+            if not term.method and name.isidentifier() and in_a_pass:
+                first[name] = [one.value for one in formulas if one.method == "__init__"]
+        if place.name not in first:
+            return place.name in usage.assigned  # such as by a hook, in each pass
+        for name, values in first.items():
+            with contextlib.suppress(ValueError, AttributeError):  # Only literals are known.
+                if len(values) == 1:
+                    setattr(holder, name, ast.literal_eval(values[0]))
+                elif name == place.name and not values:
+                    delattr(holder, name)
+        return True
 
 
-def _make_as_new(holder: Any, name: str) -> None:
-    """Clear a cache that a pass had filled before the module was bound."""
-    kind: type = type(holder)
-    formulas = _formulas_of(kind).get(_Term("", f"self.{name}"), [])
-    match [formula.value for formula in formulas if formula.method == "__init__"]:
-        case []:
-            delattr(holder, name)
-        case [ast.Constant(value=None)]:
-            setattr(holder, name, None)
+def _closed_over(module: nn.Module) -> Iterator[tuple[Place, list[Tensor]]]:
+    """The module's lambdas, each with the tensors in its closure that are not weights."""
+    weights = set(map(address_of, _weights_of(module).values()))
+    for path, part in module.named_modules():
+        for name, value in vars(part).items():
+            if isinstance(value, FunctionType):
+                variables = inspect.getclosurevars(value).nonlocals.values()
+                tensors = [one for one in variables if isinstance(one, Tensor)]
+                own = [one for one in tensors if address_of(one) not in weights]
+                yield Place(tuple(filter(None, path.split("."))), name), own
 
 
 def _weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -120,103 +143,21 @@ def _sample_of(tensor: Tensor) -> list[float]:
     return sample[sample != sample.half().float()].tolist()
 
 
-def _has_all(weight: Tensor, numbers: list[float]) -> bool:
-    return weight.dtype is torch.float32 and all((weight == one).any() for one in numbers)
+def _is_copy_of(numbers: list[Tensor], name: str, weight: Tensor, module: nn.Module) -> bool:
+    """Whether one of the tensors repeats the weight's numbers, and is not where they came from."""
+    copies = [one for one in numbers if _repeats(one, weight)]
+    path, _, attribute = name.rpartition(".")
+    origins = tensors_behind(module.get_submodule(path), attribute) if copies else []
+    return any(not any(one is origin for origin in origins) for one in copies)
 
 
-# Reading the source code
-
-
-class _Term(NamedTuple):
-    """A variable or an attribute, such as `self.layers[0].weight`."""
-
-    method: str
-    """The method whose local variable it is, or "" if it starts with `self`."""
-    text: str
-    is_called: bool = False
-
-
-class _Formula(NamedTuple):
-    method: str
-    value: ast.expr
-
-
-def _by_source_code(holder: Any, name: str) -> list[Tensor]:
-    """The tensors that the holder's methods use in what they assign to its attribute `name`."""
-    kind: type = type(holder)
-    formulas = _formulas_of(kind)
-    terms = [_Term("", f"self.{name}")]
-    for term in terms:  # The list grows meanwhile.
-        for formula in formulas.get(term._replace(is_called=False), ()):
-            terms += set(_terms_of(formula.value, formula.method)).difference(terms)
-    found: list[Tensor] = []
-    for term in terms:
-        with contextlib.suppress(Exception):  # It may be a local variable, or no longer exist.
-            # A term has only names, attributes and constant indices, so this merely looks it up.
-            value = eval(term.text, {"__builtins__": {}, "self": holder})
-            if isinstance(value, Tensor):
-                found.append(value)
-            elif isinstance(value, nn.Module) and term.is_called:
-                found += _weights_of(value).values()
-    return found
-
-
-@functools.lru_cache(maxsize=256)
-def _formulas_of(kind: type) -> dict[_Term, list[_Formula]]:
-    """What the class's methods assign to each variable and attribute, and what each returns."""
-    formulas: dict[_Term, list[_Formula]] = {}
-    for method, functions in users_methods([kind]).items():
-        for node in (node for function in functions for node in _nodes_of(function)):
-            match node:
-                case ast.Assign(targets=targets, value=value):
-                    names = [ast.unparse(n) for one in targets for n in getattr(one, "elts", [one])]
-                case ast.AnnAssign(target=target, value=ast.expr() as value):
-                    names = [ast.unparse(target)]
-                case ast.Call(
-                    func=ast.Attribute(attr="register_buffer"),
-                    args=[ast.Constant(value=str(buffer)), value, *_],
-                ):
-                    names = [f"self.{buffer}"]
-                case ast.Return(value=ast.expr() as value):
-                    names = [f"self.{method}"]
-                case _:
-                    continue
-            for name in names:
-                formulas.setdefault(_term(name, method), []).append(_Formula(method, value))
-    return formulas
-
-
-def _term(text: str, method: str, is_called: bool = False) -> _Term:
-    return _Term("" if text.startswith("self.") else method, text, is_called)
-
-
-def _nodes_of(method: FunctionType) -> Iterator[ast.AST]:
-    try:
-        return ast.walk(ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(method)))))
-    except (OSError, SyntaxError):  # It was typed at a prompt, and has no file.
-        return iter(())
-
-
-def _terms_of(node: ast.AST, method: str) -> Iterator[_Term]:
-    """The terms whose numbers a formula may use."""
-    inner: Iterable[ast.AST] = ast.iter_child_nodes(node)
-    match node:
-        case ast.Attribute(attr=name) | ast.Call(func=ast.Name(id=name)) if name in _OF_THE_FORM:
-            return
-        case ast.Call(func=ast.Attribute(attr=name)) if name.startswith("new_") or "_like" in name:
-            return
-        case ast.Call(func=ast.Attribute(attr=name, value=tensor)) if name in _TAKE_A_FORM:
-            inner = [tensor]
-        case ast.Call(func=function) if _is_lookup(function):
-            yield _term(ast.unparse(function), method, is_called=True)
-        case ast.expr() if _is_lookup(node):
-            yield _term(ast.unparse(node), method)
-    for child in inner:
-        yield from _terms_of(child, method)
-
-
-def _is_lookup(node: ast.expr) -> bool:
-    match node:
-        case ast.Attribute(value=inner) | ast.Subscript(value=inner, slice=ast.Constant()):
-            return _is_lookup(inner)
-    return isinstance(node, ast.Name)
+def _repeats(tensor: Tensor, weight: Tensor) -> bool:
+    if weight.dtype is not torch.float32:
+        return False
+    if tensor.dtype in (torch.float16, torch.bfloat16):  # All of its numbers are round.
+        rounded = weight.detach().to(tensor).unique() if weight.numel() == tensor.numel() else None
+        return (
+            rounded is not None and len(rounded) >= _LEAST_SAMPLE and rounded.equal(tensor.unique())
+        )
+    sample = _sample_of(tensor)
+    return len(sample) >= _LEAST_SAMPLE and all((weight == one).any() for one in sample)

@@ -145,14 +145,14 @@ class Coordinator:
             raise loss_of_folder
 
     async def _finish_evaluations(self) -> None:
-        if self.stopping.cause not in _CAUSES_THAT_CAN_WAIT or not self._workers.connected():
-            return
-        self._evaluations.check()
-        seconds = self._config.eval.timeout
-        for due in list(self._evaluations.line):
-            if not await self.stopping.allow(due.done.wait(), seconds, hurried=0.0):
-                log.warning("the run ends before its evaluations", left=len(self._evaluations.line))
-                return
+        line = self._evaluations.line
+        if self.stopping.cause in _CAUSES_THAT_CAN_WAIT and self._workers.connected():
+            self._evaluations.check()
+            for due in list(line):
+                if not await self.stopping.allow(due.done.wait(), self._config.eval.timeout, 0.0):
+                    break
+        if line and self.stopping.cause != "eval_return":
+            log.warning("the run ends before its evaluations", left=len(line))
 
     async def _sum_up(self) -> Summary:
         await self._metrics.write_last()

@@ -132,9 +132,12 @@ class Evaluations:
             self.unpaused.set()
 
     async def keep_evaluating(self, evaluator: Evaluator) -> NoReturn:
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                tasks.create_task(self._evaluate(await self._unpinned.get(), evaluator))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    tasks.create_task(self._evaluate(await self._unpinned.get(), evaluator))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def _evaluate(self, due: _Due, evaluator: Evaluator) -> None:
         async with evaluator.pinned() as pinned:

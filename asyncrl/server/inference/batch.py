@@ -25,7 +25,7 @@ from asyncrl.models.versions import Version
 from asyncrl.nests.codec import decode
 from asyncrl.nests.nest import Array, Nest, leaves
 from asyncrl.nests.plans import Chunk, Plan, Stacked, stacked_plan, write_ragged
-from asyncrl.nests.rows import as_batch, capture_columns, stack
+from asyncrl.nests.rows import capture_columns, stack
 from asyncrl.protocol.frames import SHARED, WHOLE, Part
 from asyncrl.protocol.messages import EVERY_METHOD
 from asyncrl.server.inference.backlog import Span
@@ -178,21 +178,23 @@ class Batch:
         return any(self.rows in leaf.shape for leaf in [*inputs.leaves, *output.leaves])
 
     def _trial(self) -> Nest:
-        """The model's output for fewer rows, or None if it takes only batches of one size."""
-        with contextlib.suppress(Exception):
-            args, kwargs = self._joined(self._calls()[: 2 if self.rows > 2 else 1])
-            options = decode([self.route.options]) if self.route.options else {}
-            return self.version.model.run(self.route.method, args, dict(**kwargs, **options))
+        """The model's output for another number of rows, or None if it takes only this number."""
+        calls = self._calls()
+        options = decode([self.route.options]) if self.route.options else {}
+        # A model may fail on a single row, as one that squeezes its output does.
+        for rows in [calls[:2]] if self.rows > 2 else [calls[:1], [*calls, calls[0]]]:
+            with contextlib.suppress(Exception):
+                args, kwargs = self._joined(rows)
+                return self.version.model.run(self.route.method, args, dict(**kwargs, **options))
         return None
 
     def _compare_with(self, trial_output: Nest) -> None:
-        with contextlib.suppress(RequestError):
-            for array in leaves(as_batch(trial_output)):
-                if array is not None and len(array) == self.rows:
-                    raise BadOutput(
-                        f"{self.label} returned a bad output: every leaf needs the rows as its "
-                        f"leading axis, but one keeps its length of {self.rows} for fewer rows"
-                    )
+        for leaf in leaves(trial_output):
+            if tuple(getattr(leaf, "shape", ()))[:1] == (self.rows,):
+                raise BadOutput(
+                    f"{self.label} returned a bad output: every leaf needs the rows as its "
+                    f"leading axis, but one keeps its length of {self.rows} for other rows"
+                )
         self._sizes[self._form_in_doubt] = _TRUSTED
 
     def callers(self) -> list[Span]:

@@ -75,3 +75,9 @@ async def test_a_column_beside_text_keeps_its_values(server, client, column):
     got = await client.model("f").many(labels, column)
     np.testing.assert_array_equal(got[0], labels)
     np.testing.assert_array_equal(got[1], column, strict=True)
+
+
+async def test_a_state_with_layers_first_is_refused_beside_a_squeezed_output(server, client):
+    server.bind("f", lambda rows: (rows.sum(1).squeeze(), np.stack([rows, rows])))
+    with pytest.raises(asyncrl.RemoteError, match="leading axis"):
+        await client.model("f").many(np.eye(2))

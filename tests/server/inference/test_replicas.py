@@ -198,7 +198,8 @@ async def test_a_pin_on_a_replica_is_lost_when_its_primary_starts_again():
 
 
 async def answers(client, value):
-    return await client.call("f", 1.0) == value
+    with contextlib.suppress(asyncrl.SessionLost):  # A lost pin ends its client's session.
+        return await client.call("f", 1.0) == value
 
 
 async def test_a_replica_gives_no_new_weights_for_a_pin_whose_loss_the_client_has_not_seen():
