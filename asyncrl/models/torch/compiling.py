@@ -1,14 +1,16 @@
 """Running a module's methods through `torch.compile`."""
 
+import functools
 import importlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from asyncrl.models.torch.devices import headline
 from asyncrl.models.torch.gate import GATE, Declined
+from asyncrl.models.torch.seeding import Seeded
 from asyncrl.models.torch.tensors import copy_of, signature, tensors_of
 from asyncrl.nests.nest import Nest
 
@@ -22,8 +24,11 @@ class Compiler:
     seen will not, so the first call of each signature runs alone in the process.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
         importlib.import_module("torch._dynamo")  # It takes seconds, so not in a batch.
+        self._backend = (
+            functools.partial(_seeded_inductor, generators) if generators else "inductor"
+        )
         self._compiled: dict[str, Callable[..., Nest]] = {}
         self.refused: dict[str, str] = {}
         """The cause, for each method that does not compile."""
@@ -37,7 +42,7 @@ class Compiler:
         try:
             with GATE.alone():
                 if method not in self._compiled:
-                    self._compiled[method] = torch.compile(_new_caller())
+                    self._compiled[method] = torch.compile(_new_caller(), backend=self._backend)
                 # On a copy, since the method may write to its inputs and have to run again.
                 output = self._compiled[method](function, *_of_any_length(copy_of(call)))
         except (Declined, torch.OutOfMemoryError):
@@ -50,6 +55,19 @@ class Compiler:
             seen.clear()
         seen.add(name)
         return output
+
+
+def _seeded_inductor(
+    generators: Sequence[torch.Generator], graph: torch.fx.GraphModule, examples: list[Any]
+) -> Callable[..., Any]:
+    """Newer releases of torch leave the caller's modes before compiled code draws its seeds."""
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+    def run(*inputs: Any) -> Any:
+        with Seeded(*generators):
+            return compiled(*inputs)
+
+    return run
 
 
 def _of_any_length(call: Nest) -> Nest:

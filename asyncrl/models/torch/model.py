@@ -83,7 +83,7 @@ class TorchModel:
         places = [] if seed is None else {self.device, torch.device("cpu")}
         self._generators = [torch.Generator(place).manual_seed(seed or 0) for place in places]
         self._streams = Streams(self.device) if devices.is_cuda(self.device) else None
-        self._compiler = Compiler() if compile else None
+        self._compiler = Compiler(self._generators) if compile else None
         self._wants_graphs = graphs
         self._is_plain = not (graphs or compile or self._autocast or seed is not None)
         self._graph_seeds = Seeds(seed)
