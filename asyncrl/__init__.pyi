@@ -42,6 +42,7 @@ from asyncrl.protocol.limits import Limits as Limits
 from asyncrl.replay.buffer import Replay as Replay
 from asyncrl.replay.buffer import Sample as Sample
 from asyncrl.rollout.actor import Actor as Actor
+from asyncrl.rollout.callback_env import CallbackEnv as CallbackEnv
 from asyncrl.rollout.environment import EnvironmentFailed as EnvironmentFailed
 from asyncrl.rollout.masks import Masks as Masks
 from asyncrl.rollout.seats.greedy import play_greedily as play_greedily

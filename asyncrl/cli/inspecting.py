@@ -171,7 +171,7 @@ def rate(
     games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair that meets.")] = 64,
     as_json: Json = False,
 ) -> None:
-    """Play a self-play run's champions against each other, and print their Elo."""
+    """Play a run's champions or past versions against each other, and print their Elo."""
 
     async def work() -> None:
         config, checkpoint = trained(run, parse_overrides(sets or []), best=False)

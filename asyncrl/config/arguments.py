@@ -6,6 +6,7 @@ so the run's folder has only its name.
 """
 
 import datetime
+import json
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -142,6 +143,15 @@ def _read_typed(kind: str, value: Any, fields: dict[str, Any], key: str) -> Any:
         case "object":
             refuse_lost(value, key)
     return _COLLECTIONS[kind](value)
+
+
+def as_text(arguments: dict[str, Any]) -> str:
+    """For comparing and sending them. An object is only its name."""
+    return json.dumps({name: written(arguments[name]) for name in sorted(arguments)})
+
+
+def from_text(text: str, key: str) -> dict[str, Any]:
+    return dict(read(json.loads(text), key))
 
 
 def fresh(value: Any) -> Any:

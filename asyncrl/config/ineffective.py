@@ -16,6 +16,7 @@ Command: TypeAlias = Literal[
     "train", "train --serial", "train --ray", "serve", "serve --follow", "rollout", "learn", "eval"
 ]
 _Rules: TypeAlias = Iterator[tuple[str, str]]
+_ALWAYS_IN_USE = "eval.env_kwargs"  # Workers and `asyncrl eval` read it too.
 
 
 def warn_of_ineffective(
@@ -25,7 +26,8 @@ def warn_of_ineffective(
     reasons: dict[str, str] = {}
     for rule, reason in [*_of_command(command), *_of_agent(config), *_of_tables(config)]:
         for key in changed_keys(config, rule):
-            reasons.setdefault(key, reason)
+            if key != _ALWAYS_IN_USE:
+                reasons.setdefault(key, reason)
     starts = ("",) if only is None else tuple(f"{key}." for key in only)
     for key, reason in reasons.items():
         if f"{key}.".startswith(starts):

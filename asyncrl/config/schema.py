@@ -1,7 +1,8 @@
 """A run's config, with a class for each table. docs/config.md describes the keys."""
 
+import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -70,6 +71,7 @@ class EvalTable:
     episodes: Size = 16
     pause: bool = False
     timeout: Seconds = 600.0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -116,6 +118,12 @@ class Config:
     settings: Any = None
     run_dir: Path | None = None
     """The run's folder, in the processes that were started with it. It is not a key of the file."""
+
+    def for_evaluation(self) -> "Config":
+        """A copy whose environment is the one that evaluations play."""
+        config = copy.copy(self)
+        config.env = replace(self.env, vector=None, kwargs=self.env.kwargs | self.eval.env_kwargs)
+        return config
 
     # These import late: a worker needs no torch, and an agent with its own game no Gymnasium.
 

@@ -33,8 +33,9 @@ class ActorEnv:
 class Actor:
     """One player of episodes. Its `id` is unique in the run, and seeds `rng` and `env`."""
 
-    def __init__(self, number: int, config: Config, tally: Tally) -> None:
+    def __init__(self, number: int, config: Config, tally: Tally | None = None) -> None:
         self.id = number
+        tally = Tally() if tally is None else tally
         own, for_env = np.random.SeedSequence([config.seed, number]).spawn(2)
         self.rng = np.random.default_rng(own)
         kind = VectorEnvironment if config.env.vector else Environment

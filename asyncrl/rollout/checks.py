@@ -32,20 +32,20 @@ class ObservationCheck:
     ) -> None:
         self.shapes = _shapes_of(space, rows)
         self._casts = casts_of(space)
-        self._name = name
+        self.name = name
 
     def misfit(self, observation: Any) -> str | None:
         """How the observation's shapes differ from its space's, if they do."""
         if _plain_shape(observation) == self.shapes:
             return None
-        return next(_misfits(observation, self.shapes, self._name), None)
+        return next(_misfits(observation, self.shapes, self.name), None)
 
     def not_finite(self, observation: Any, after_cast: bool) -> str | None:
         """Returns "NaN" or "infinity", if the observation holds either.
 
         A cast to the space's dtype can bring them out: None becomes NaN, and 1e39 infinity.
         """
-        return _not_finite(_as_cast(observation, self._casts) if after_cast else observation)
+        return not_finite(_as_cast(observation, self._casts) if after_cast else observation)
 
 
 def _shapes_of(space: Any, rows: tuple[int, ...]) -> Shapes:
@@ -113,7 +113,7 @@ def _is_alike(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     return ours == theirs or (is_flat and math.prod(ours) == math.prod(theirs))
 
 
-def _not_finite(observation: Any) -> str | None:
+def not_finite(observation: Any) -> str | None:
     is_few = type(observation) is np.ndarray and observation.ndim == 1 and len(observation) <= 32
     # For so few numbers Python is quicker than NumPy. Their sum is finite only if each is.
     if is_few and (observation.dtype.kind != "f" or math.isfinite(sum(observation.tolist()))):

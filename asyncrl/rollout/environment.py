@@ -127,7 +127,8 @@ class Environment:
                 result = await self.in_time(result)
         except Exception as error:
             raise await self.failed(error) from error
-        return mask_of_agent(self.finish_masks(result), agent)
+        space = self.attribute("action_space")(agent) if self.multi_agent else None
+        return mask_of_agent(self.finish_masks(result), agent, space)
 
     async def close(self) -> None:
         await close_all([self])
@@ -207,6 +208,15 @@ class Environment:
             )
         return masks
 
+    def start_state(self) -> Any:
+        """Call a game's `state`."""
+        assert self._host is not None
+        return self._start("state", self._host.call, "state")
+
+    def finish_state(self, state: Any, check: checks.ObservationCheck) -> Any:
+        self._check_one(state, check)
+        return state
+
     def _start(self, doing: str, function: Callable[[Any], Any], argument: Any) -> Any:
         """Start a call.
 
@@ -238,9 +248,9 @@ class Environment:
             self._refuse_or_warn(f"{misfit}; correct the one that is wrong")
         found = check.not_finite(observation, after_cast=self.is_strict)
         if found == "NaN":
-            raise ValueError("the observation holds NaN")
+            raise ValueError(f"{check.name} holds NaN")
         if found:
-            self._refuse_or_warn("the observation holds infinity; clip it to finite bounds")
+            self._refuse_or_warn(f"{check.name} holds infinity; clip it to finite bounds")
 
     def _refuse_or_warn(self, fault: str) -> None:
         """Raise if the agent needs observations that fit their space. Otherwise warn, once."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from asyncrl.config.arguments import fresh
 from asyncrl.config.objects import import_module, load_object
@@ -60,7 +61,25 @@ def make_vector(
         # ALE's own is preprocessed where its single environments are not; asyncrl/Atari-v0 is both.
         if spec and spec.vector_entry_point and spec.namespace != "ALE":
             return gymnasium.make_vec(spec, count, "vector_entry_point", **_for_gymnasium(kwargs))
-    return gymnasium.vector.SyncVectorEnv([make_one] * count)
+    return _Members([make_one] * count)
+
+
+class _Members(gymnasium.vector.SyncVectorEnv):
+    """Gymnasium stacks the members' arrays in an info, and broadcasts or fails if shapes differ.
+
+    Those arrays are kept as objects here, such as the masks of each member's own candidates.
+    """
+
+    def _add_info(
+        self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
+    ) -> dict[str, Any]:
+        for key, value in env_info.items():
+            column = vector_infos.get(key)
+            if not isinstance(column, np.ndarray) or column.dtype == object:
+                continue
+            if column.shape[1:] != getattr(value, "shape", ()):
+                vector_infos[key] = np.fromiter(column, object, len(column))
+        return super()._add_info(vector_infos, env_info, env_num)
 
 
 def check(env_id: str | None, factory: str | None) -> None:

@@ -29,13 +29,26 @@ def members_masks_in(observations: Any, info: Any, count: int) -> list[Any] | No
         return None
     is_from_info = mask_in(observations, None) is None
     given = info.get(f"_{MASK}", [True] * count) if is_from_info else [True] * count
-    pairs = zip(_by_member(masks), given, strict=True)
+    pairs = zip(_by_member(masks, count), given, strict=True)
     return [mask if is_given else None for mask, is_given in pairs]
 
 
-def _by_member(masks: Any) -> Any:
-    """A tuple has one batch for each part of a MultiDiscrete."""
-    return list(zip(*map(_by_member, masks), strict=True)) if isinstance(masks, tuple) else masks
+def _by_member(masks: Any, count: int) -> Any:
+    """A tuple or a dict has one batch for each part of the action."""
+    if masks is None:
+        return [None] * count
+    if isinstance(masks, tuple):
+        return list(zip(*(_by_member(part, count) for part in masks), strict=True))
+    if not isinstance(masks, Mapping):
+        return masks
+    members: list[dict[Any, Any]] = [{} for _ in range(count)]
+    for key in masks.keys() - {f"_{key}" for key in masks}:  # Those say which members gave it.
+        given = masks.get(f"_{key}", [True] * count)
+        for member, mask, is_given in zip(
+            members, _by_member(masks[key], count), given, strict=True
+        ):
+            member[key] = mask if is_given else None
+    return members
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
@@ -55,9 +68,12 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     return None
 
 
-def mask_of_agent(masks: Any, agent: Any) -> Any:
+def mask_of_agent(masks: Any, agent: Any, action_space: Any) -> Any:
     """One agent's mask, from the result of `action_masks`, which may be a dict by agent."""
-    return masks.get(agent) if isinstance(masks, Mapping) else masks
+    if agent is None or not isinstance(masks, Mapping):
+        return masks
+    is_by_part = isinstance(action_space, Mapping) and masks.keys() <= action_space.keys()
+    return masks if is_by_part else masks.get(agent)
 
 
 def _masks_of(owner: Any) -> Any:
@@ -87,7 +103,8 @@ class Masks:
     """Checks and stacks the masks of one action space.
 
     An action has one or more discrete *choices*. A mask has a flag for each value of the first
-    choice, then for each value of the second, and so on.
+    choice, then for each value of the second, and so on. A Dict's choices are in the order of its
+    sorted keys.
     """
 
     def __init__(self, action_space: spaces.Space[Any]) -> None:
@@ -104,8 +121,7 @@ class Masks:
         """
         if set(map(type, masks)) <= {NoneType}:
             return None
-        everything = np.ones(self.width, bool)
-        values = np.array([everything if mask is None else self._flat(mask) for mask in masks])
+        values = np.array([flattened(mask, self._space, self.width) for mask in masks])
         flags = values.astype(bool)
         if values.dtype.kind != "b" and (wrong := (flags != values).any(1)).any():
             raise ConfigError(
@@ -125,18 +141,52 @@ class Masks:
         flags[~has_a_choice] = True
         return flags
 
-    def _flat(self, mask: Any) -> NDArray[Any]:
-        values = as_array(mask)
-        is_by_bit = isinstance(self._space, spaces.MultiBinary) and values.size == len(self.choices)
-        # Gymnasium's form has an int8 for each bit: 0 or 1 if it is fixed, and 2 if it is free.
-        if is_by_bit and values.dtype == np.int8 and np.isin(values, (0, 1, 2)).all():
-            return np.stack([values.ravel() != 1, values.ravel() != 0], 1).ravel()
-        if values.size != self.width or not self.width:
-            raise ConfigError(
-                f"the action mask has shape {values.shape}, and {self._space} needs "
-                f"({self.width},); correct it, {OR_NO_MASKS}"
-            )
-        return values.ravel()
+
+def flattened(mask: Any, space: Any, width: int) -> NDArray[Any]:
+    """A mask in any of its forms as `width` values. None allows everything."""
+    if mask is None:
+        return np.ones(width, bool)
+    if isinstance(space, spaces.Dict | spaces.Tuple) and not _is_flat(mask):
+        parts = [(one, part, sum(_choices_of(part))) for one, part in _by_part(mask, space)]
+        return np.concatenate([flattened(*part) for part in parts if part[2]])
+    values = as_array(mask)
+    is_by_bit = isinstance(space, spaces.MultiBinary) and 2 * values.size == width
+    # Gymnasium's form has an int8 for each bit: 0 or 1 if it is fixed, and 2 if it is free.
+    if is_by_bit and values.dtype == np.int8 and np.isin(values, (0, 1, 2)).all():
+        return np.stack([values.ravel() != 1, values.ravel() != 0], 1).ravel()
+    if values.size != width or not width:
+        raise ConfigError(
+            f"the action mask has shape {values.shape}, and {space} needs ({width},); "
+            f"correct it, {OR_NO_MASKS}"
+        )
+    return values.ravel()
+
+
+def _is_flat(mask: Any) -> bool:
+    if isinstance(mask, tuple | list):
+        return all(map(np.isscalar, mask))
+    return isinstance(mask, np.ndarray) and mask.ndim == 1 and mask.dtype != object
+
+
+def _by_part(mask: Any, space: Any) -> list[tuple[Any, Any]]:
+    """Each part's mask, with the part's space. A Box's may be left out."""
+    parts = _parts_of(space)
+    if isinstance(space, spaces.Dict):
+        if isinstance(mask, Mapping) and mask.keys() <= parts.keys():
+            return [(mask.get(key), part) for key, part in parts.items()]
+    elif isinstance(mask, tuple | list | np.ndarray):
+        for masked in list(parts.values()), list(filter(_choices_of, parts.values())):
+            if len(mask) == len(masked):
+                return list(zip(mask, masked, strict=True))
+    raise ConfigError(
+        f"the action mask {mask!r:.200} lacks the structure of {space}; correct it, {OR_NO_MASKS}"
+    )
+
+
+def _parts_of(space: Any) -> dict[Any, Any]:
+    if isinstance(space, spaces.Dict):
+        return {key: space[key] for key in sorted(space.spaces, key=str)}
+    return dict(enumerate(space.spaces))
 
 
 def as_array(mask: Any) -> NDArray[Any]:
@@ -154,4 +204,6 @@ def _choices_of(space: spaces.Space[Any]) -> list[int]:
         return space.nvec.ravel().tolist()
     if isinstance(space, spaces.MultiBinary):
         return [2] * int(np.prod(space.shape))
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [count for part in _parts_of(space).values() for count in _choices_of(part)]
     return []

@@ -6,13 +6,17 @@ turn-based game, an agent appears when its turn comes, with the reward that it h
 its last move. The episode is over when no agent is left to act.
 """
 
+import contextlib
 import copy
 import functools
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from asyncrl.errors import ConfigError
+from asyncrl.nests.nest import map_leaves
 from asyncrl.rollout import checks
 from asyncrl.rollout.checks import one_reward
 
@@ -20,6 +24,7 @@ ByAgent = dict[Any, Any]
 Outcomes = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
 
 T = TypeVar("T")
+_NO_STATE = "the agent's settings ask for the game's state; give the environment a state()"
 REMEMBERED_AGENTS = 4096  # A game may make up new names for ever.
 
 _TURNS_AS_PARALLEL = "turn_based_aec_to_parallel_wrapper"
@@ -64,6 +69,23 @@ class Turns:
 
     def __init__(self, env: Any) -> None:
         vars(self).update(env=env, _last_seen={}, _leavers=Leavers(), _owed=Counter())
+
+    def latest_state(self) -> Any:
+        """The game's `state()`. Many games have none without agents, and then the last stands."""
+        if not hasattr(self.env, "state"):
+            raise ConfigError(_NO_STATE)
+        if self.env.agents:
+            try:
+                vars(self)["_latest_state"] = copy.deepcopy(self.env.state())
+            except NotImplementedError:
+                raise ConfigError(_NO_STATE) from None
+            return self._latest_state
+        with contextlib.suppress(Exception):
+            state = self.env.state()
+            is_alike = map_leaves(np.shape, state) == map_leaves(np.shape, self._latest_state)
+            if is_alike and not checks.not_finite(state):
+                return state
+        return self._latest_state
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from asyncrl.concurrency.blocking import BlockingCall, run_apart
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.config.agents import load_agent
@@ -43,6 +45,8 @@ class Seat:
     """The agent's first observation from each reset in which it took part."""
     has_masks: bool = False
     """Whether the environment gave any agent a mask at a reset."""
+    state_space: Any = None
+    """The space of a PettingZoo game's `state()`, if that was asked for."""
 
     def check(self, observation: Any) -> None:
         """Raise a `ConfigError` if training would refuse the observation: its shape, or NaN."""
@@ -76,18 +80,33 @@ def _form_of(space: Any) -> Any:
         return {key: _form_of(part) for key, part in space.items()}
     if isinstance(space, Sequence):
         return [_form_of(part) for part in space]
+    if hasattr(space, "feature_space"):
+        return _form_of(space.feature_space), getattr(space, "stack", False)
     return (space.shape, space.dtype) if hasattr(space, "low") else repr(space)
 
 
-def survey(config: Config, resets: int = 0) -> dict[Any, Seat]:
+def survey(config: Config, resets: int = 0, state: bool = False) -> dict[Any, Seat]:
     """A seat for each agent, by its name. The only agent of a Gymnasium environment is `None`.
 
-    An environment with several agents is reset at least once.
+    An environment with several agents is reset at least once. With `state`, its seats have a
+    `state_space`.
     """
-    return look_at_env(config, functools.partial(_survey, config.seed, resets))
+    return look_at_env(config, functools.partial(_survey, config.seed, resets, state))
 
 
-def _survey(seed: int, resets: int, env: Any) -> dict[Any, Seat]:
+def space_of_state(declared: Any, state: Any) -> Any:
+    """A game need not declare a `state_space`, if its state is one array."""
+    from gymnasium import spaces
+
+    if isinstance(declared, spaces.Space):
+        return declared
+    values = np.asarray(state)
+    if values.dtype.kind not in "biuf":
+        raise ConfigError(f"state() gave {state!r:.80}; give an array, or declare a state_space")
+    return spaces.Box(-np.inf, np.inf, values.shape)
+
+
+def _survey(seed: int, resets: int, state: bool, env: Any) -> dict[Any, Seat]:
     env = in_turns(env)
     if isinstance(env, Turns):
         agents = list(getattr(env, "possible_agents", ()))
@@ -102,7 +121,13 @@ def _survey(seed: int, resets: int, env: Any) -> dict[Any, Seat]:
                 seats[agent] = _seat_of(env, agent)
             seats[agent].observations.append(copy.deepcopy(observation))
             has_masks |= mask_in(observation, info) is not None or bool(mask_method(env))
-    return {agent: dataclasses.replace(seat, has_masks=has_masks) for agent, seat in seats.items()}
+    state_space = None
+    if state and isinstance(env, Turns):
+        state_space = space_of_state(getattr(env, "state_space", None), env.latest_state())
+    return {
+        agent: dataclasses.replace(seat, has_masks=has_masks, state_space=state_space)
+        for agent, seat in seats.items()
+    }
 
 
 def _seat_of(env: Turns, agent: Any) -> Seat:
@@ -151,6 +176,11 @@ def check_environment(config: Config) -> None:
         making.check(config.env.id, config.env.factory)
     if config.env.id:  # Only making it shows wrong kwargs, or a package that it lacks.
         config.spaces()
+    if config.eval.env_kwargs and (config.env.id or config.env.factory):
+        try:
+            config.for_evaluation().spaces()
+        except TypeError as error:
+            raise ConfigError(f"eval.env_kwargs do not fit the environment: {error}") from None
 
 
 def spaces_of(env: Any) -> tuple[Any, Any]:

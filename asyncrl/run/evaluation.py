@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import math
 import statistics
@@ -14,8 +13,9 @@ import msgspec
 from asyncrl import names
 from asyncrl.client.client import Client
 from asyncrl.concurrency.tasks import all_of
+from asyncrl.config import arguments
 from asyncrl.config.agents import load_agent
-from asyncrl.config.schema import Config
+from asyncrl.config.schema import Config, EvalTable
 from asyncrl.errors import RunError
 from asyncrl.monitoring.records import Line
 from asyncrl.monitoring.stuck import StuckTasks
@@ -50,9 +50,8 @@ async def _evaluate_greedily(client: Client, config: Config, actor: Actor) -> No
 async def play_episode(client: Client, config: Config, number: int) -> Line:
     """Play evaluation episode `number`. Returns its figures, with the return under "return"."""
     evaluate = load_agent(config.agent, config.import_paths).evaluate or _evaluate_greedily
-    config = copy.copy(config)
+    config = config.for_evaluation()
     tally = Tally()
-    config.env = dataclasses.replace(config.env, vector=None)
     actor = Actor(FIRST_SEED + number, config, tally)
     environment_of(actor).is_for_evaluation = True
     try:
@@ -128,10 +127,17 @@ async def evaluate(
 async def work_on_evaluations(client: Client, config: Config, watch: StuckTasks) -> NoReturn:
     """Play evaluation jobs in a worker. The agent's `evaluate` gets a client with pinned keys."""
 
-    async def handle(task: tuple[int, dict[str, int]]) -> Line:
-        number, versions = task
+    def with_the_runs(env_kwargs: str) -> Config:
+        """A worker may have been given another config than the run's own."""
+        if env_kwargs == arguments.as_text(config.eval.env_kwargs):
+            return config
+        table = EvalTable(env_kwargs=arguments.from_text(env_kwargs, "eval.env_kwargs"))
+        return dataclasses.replace(config, eval=table)
+
+    async def handle(task: tuple[int, dict[str, int], str]) -> Line:
+        number, versions, env_kwargs = task
         async with client.pinned(versions) as pinned:
             with watch.watching_this_task():
-                return await play_episode(pinned, config, number)
+                return await play_episode(pinned, with_the_runs(env_kwargs), number)
 
     await client.jobs(names.EVALUATE).work(handle, config.rollout.concurrency)

@@ -42,7 +42,10 @@ def _as_onnx(module: Any, examples: list[dict[str, Any]], ragged: list[str]) -> 
     inputs = [torch.from_numpy(array) for array in other.values()]
     shapes = [_free_axes(one[name].shape, other[name].shape, name in ragged) for name in other]
     result = module(inputs)
-    outputs = _OUTPUTS[: len(result) if isinstance(result, tuple) else 1]
+    if isinstance(result, dict):
+        outputs = list(result)
+    else:
+        outputs = _OUTPUTS[: len(result) if isinstance(result, tuple) else 1]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists packages that are absent.
     # The warnings are about torch's own insides, and it prints the graph of a trace that fails.
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):

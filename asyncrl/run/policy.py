@@ -16,7 +16,7 @@ import cloudpickle
 
 from asyncrl.concurrency.blocking import run_apart
 from asyncrl.config.agents import load_agent
-from asyncrl.config.schema import Config, ServerTable
+from asyncrl.config.schema import Config, EvalTable, ServerTable
 from asyncrl.config.tables import suggest
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.models.model import Model, Traits, misfits, with_extra_state
@@ -45,7 +45,9 @@ class Policy:
         self.module: Any = getattr(self._model, "module", None)
         """The torch module, or None if the key's model is no `TorchModel`."""
         method = getattr(self.module, _METHOD, None)
-        self._takes_state = method is not None and "state" in inspect.signature(method).parameters
+        has_argument = method is not None and "state" in inspect.signature(method).parameters
+        # Without a state, a pair is an action of a Tuple space.
+        self._takes_state = has_argument and getattr(self.module, "state_size", None) != 0
         self._state: Any = None
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
@@ -89,7 +91,8 @@ def load_policy(
     if not isinstance(config, Config | None):
         raise ConfigError(f"config takes the result of load_config, not a {type(config).__name__}")
     config, checkpoint = trained(Path(run), {}, best, config)
-    bindings = _bindings_of(dataclasses.replace(config, server=ServerTable(device="cpu")))
+    config = dataclasses.replace(config, server=ServerTable(device="cpu"), eval=EvalTable())
+    bindings = _bindings_of(config)
     keys = [name for name in bindings if name in checkpoint.weights]
     if key not in keys:
         raise ConfigError(f"{run} has no key {key!r}; {suggest(str(key), keys)}")

@@ -285,7 +285,7 @@ def test_numpy_draws_from_the_distribution_that_torch_gives(space, normalise):
     in_torch, _ = network(seen, mask=mask)
     network.is_quick = True
     actions, log_p = asyncrl.to_torch(network.play(seen, mask=mask))
-    outputs = network.outputs(network.encode([seen], None))
+    outputs, _ = network.outputs(network.encode([seen], None), mask)
     torch.testing.assert_close(log_p, network.head.log_prob(outputs, mask, actions))
     assert actions.dtype == in_torch.dtype
     for moment in (torch.mean, torch.std):

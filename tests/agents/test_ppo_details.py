@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from test_contracts import CPU, config_of
 
 import asyncrl
-from asyncrl.agents.nn.encoders import RunningMoments
+from asyncrl.agents.nn.encoders import Encoded, RunningMoments
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
 from asyncrl.agents.ppo.network import Memory, Network, Sequences
@@ -53,8 +53,8 @@ def assert_sees_what_the_actors_did(network, unroll, settings):
     batch = prepare(network, unroll, settings, CPU)
     seen = []
     for rows, sequences in batch.minibatches(7):
-        outputs = network.outputs(network.encode(batch.features[rows], sequences))
-        log_p = network.head.log_prob(outputs, batch.masks[rows], batch.actions[rows])
+        outputs = network.outputs(batch.observed.run(rows, sequences)[0], batch.masks[rows])
+        log_p = network.head.log_prob(*outputs, batch.actions[rows])
         torch.testing.assert_close(log_p, batch.log_probabilities[rows], atol=1e-5, rtol=0)
         seen += rows.tolist()
     assert sorted(seen) == list(range(unroll.steps))
@@ -109,7 +109,7 @@ async def test_a_cut_is_valued_with_the_memory_that_its_step_left(server, client
     state = None
     for seen in range(4):
         encoded, state = network.memory.step(torch.tensor([[float(seen)]]), state)
-    wanted = 50 + 0.5 * network.values(encoded)[0]
+    wanted = 50 + 0.5 * network.values(Encoded(encoded))[0]
     returns = prepare(network, unroll, config.settings, CPU).returns
     torch.testing.assert_close(
         returns[2] * network.returns.deviation + network.returns.mean, wanted
@@ -155,11 +155,12 @@ async def test_the_kl_limit_ends_an_update_early_and_the_metrics_are_as_defined(
     assert updated(None)[2]["minibatches"] == 20
     network, batch, figures = updated(1e-4)
     assert 0 < figures["minibatches"] < 20
-    log_p = network.head.log_prob(network.outputs(batch.features[:60][0]), None, batch.actions)
+    encoded = Encoded(batch.observed.of_actor[:60][0])
+    log_p = network.head.log_prob(*network.outputs(encoded, None), batch.actions)
     ratios = (log_p - batch.log_probabilities).exp()
     assert figures["kl"].item() == pytest.approx((ratios - 1 - ratios.log()).mean().item(), 0.01)
     returns = batch.returns * network.returns.deviation + network.returns.mean
-    errors = returns - first.values(batch.features[:60][0])
+    errors = returns - first.values(encoded)
     wanted = (1 - errors.var() / returns.var()).item()
     assert figures["explained_variance"] == pytest.approx(wanted, abs=1e-3)
 
@@ -232,7 +233,7 @@ async def test_dropout_and_batch_norms_do_not_pass_for_a_change_of_policy(server
     assert figures["kl"] < 1e-9
     norm.momentum = 1
     prepare(network, unroll, config.settings, CPU)
-    wanted = network.encoder.network[0](batch.features[:12][0]).mean(0)
+    wanted = network.encoder.network[0](batch.observed.of_actor[:12][0]).mean(0)
     torch.testing.assert_close(norm.running_mean, wanted)
 
 

@@ -10,7 +10,7 @@ import asyncrl
 from asyncrl.agents import dqn, efficientzero, ppo
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.observations import Observations
-from asyncrl.agents.spaces.readers import servers_conventions
+from asyncrl.agents.spaces.views import servers_conventions
 
 CUBE = spaces.Box(0, 1, (10, 10, 10), bool)
 BYTES = spaces.Box(0, 255, (6, 6, 1), np.uint8)

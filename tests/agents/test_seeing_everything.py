@@ -31,9 +31,9 @@ def network_of(agent, space, **env):
 
 
 def outputs_of(network, inputs):
-    return (
-        network.outputs(network.encode(inputs, None)) if type(network) is Ppo else network(*inputs)
-    )
+    if type(network) is Dqn:
+        return network(*inputs)
+    return network.outputs(network.encode(inputs, None), None)[0]
 
 
 def unseen_pixels(function, shape):

@@ -13,8 +13,7 @@ from fakes import free_address
 from in_process import invoke
 
 import asyncrl
-from asyncrl.agents import selfplay
-from asyncrl.agents.selfplay import rating
+from asyncrl.agents import elo, selfplay
 from asyncrl.agents.selfplay.league import champions_in
 
 TESTS = Path(__file__).parents[1]
@@ -82,7 +81,7 @@ def test_a_released_run_has_one_champion_and_other_agents_have_none():
     printed = invoke("rate", TESTS / "fixtures/format-1-agents/tsp", "--json")
     assert [rating["elo"] for rating in json.loads(printed)["ratings"]] == [0]
     for command in ("rate", "play"):
-        with pytest.raises(asyncrl.ConfigError, match=f"`asyncrl {command}` is for selfplay"):
+        with pytest.raises(asyncrl.ConfigError, match=f"`asyncrl {command}` is for .*selfplay"):
             invoke(command, TESTS / "fixtures/format-1")
 
 
@@ -178,17 +177,17 @@ def test_checkpoint_keep_says_how_many_stay(tmp_path, keep):
 
 def test_elo_matches_worked_examples():
     # With the extra draw, this is 3 to 1: 400 · log10(3).
-    assert rating.ratings(np.array([[0, 2.5], [8.5, 0]])) == pytest.approx([0, 190.85], abs=0.01)
+    assert elo.ratings(np.array([[0, 2.5], [8.5, 0]])) == pytest.approx([0, 190.85], abs=0.01)
     true = np.array([0, 350, 200, 900, 1000, 1500])
     points = np.zeros((6, 6))
-    for a, b in rating.pairings(6):
+    for a, b in elo.pairings(6):
         points[a, b] = 1e7 / (1 + 10 ** ((true[b] - true[a]) / 400))
         points[b, a] = 1e7 - points[a, b]
-    assert rating.ratings(points) == pytest.approx(true, abs=0.1)
+    assert elo.ratings(points) == pytest.approx(true, abs=0.1)
     sweep = np.zeros((40, 40))
-    for a, b in rating.pairings(40):
+    for a, b in elo.pairings(40):
         sweep[b, a] = 64
-    assert (np.diff(rating.ratings(sweep)) > 100).all()
+    assert (np.diff(elo.ratings(sweep)) > 100).all()
 
 
 def test_a_name_that_is_a_number_means_its_own_move(nim, monkeypatch):

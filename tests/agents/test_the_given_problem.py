@@ -18,6 +18,7 @@ from torch import nn
 import asyncrl
 from asyncrl.agents.dqn import learning
 from asyncrl.agents.dqn import network as dqn
+from asyncrl.agents.nn.policies import Rows
 from asyncrl.agents.ppo.network import Network, Returns
 
 SMALL = {"batch_size": 256, "minibatch_size": 128, "unroll": 8}
@@ -125,12 +126,13 @@ def test_ppo_learns_with_the_function_that_acted_in_a_mode_that_cudnn_takes():
     config = asyncrl.load_config({"settings.network": Attending})
     learning = Network(asyncrl.Seat(Signs.observation_space, Signs.action_space), config)
     rows = torch.linspace(-1, 1, 5)[:, None]
-    learning.encoder.update_statistics([rows])
-    acting = asyncrl.TorchModel(learning.encoder, device="cpu")
-    torch.testing.assert_close(acting.run("forward", (rows,), {}), learning.encoder(rows))
-    assert learning.encoder.network.lstm.training
+    learning.encoder.update_statistics(Rows([rows.numpy()], learning.encoder, rows.device), 5)
+    network = learning.encoder.network
+    acting = asyncrl.TorchModel(network, device="cpu")
+    torch.testing.assert_close(acting.run("forward", (rows,), {}), network(rows))
+    assert network.lstm.training
     learning.train()
-    assert not torch.equal(learning.encoder(rows), learning.encoder(rows))  # as dqn learns
+    assert not torch.equal(network(rows), network(rows))  # as dqn learns
 
 
 class Around(nn.Module):
@@ -160,7 +162,8 @@ def test_dqns_target_computes_with_its_own_weights(tmp_path, monkeypatch):
     def noting(network, target, *rest):
         rows = torch.ones(1, 1)
         own = target.encoder.network.body(rows)
-        differences.append([(one.encoder(rows) - own).abs().max() for one in (target, network)])
+        found = [one.encoder.encode([rows]).features for one in (target, network)]
+        differences.append([(features - own).abs().max() for features in found])
         return loss_of(network, target, *rest)
 
     monkeypatch.setattr(learning, "loss_of", noting)

@@ -46,6 +46,7 @@ SMALL_RUNS = {
         settings__samples_per_insert=0.5,
     ),
     "tsp": sets(stop__env_steps=100, rollout__concurrency=2, settings__min_size=20),
+    "counter.toml": sets(stop__env_steps=10_000),
     "stones.toml": sets(stop__env_steps=600, rollout__concurrency=8),
     "pathplan": sets(stop__env_steps=60, rollout__concurrency=2, settings__episodes_per_batch=2),
 }

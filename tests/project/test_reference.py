@@ -66,6 +66,7 @@ HOMES = {
         asyncrl.load_weights,
     ],
     ("policies.md", "In Python"): [asyncrl.load_policy, asyncrl.Policy],
+    ("own-simulators.md", "CallbackEnv"): [asyncrl.CallbackEnv],
     ("limits.md", "Sizes"): [asyncrl.Limits],
     ("search.md", "Tree search"): [search.Node],
     ("search.md", "The result"): [search.Result],
@@ -139,7 +140,7 @@ def arguments_of(function):
 
 def members_of(kind):
     """The public members by name: a method's arguments, or None for a field or a property."""
-    if kind is asyncrl.TorchModel:  # Its members are a Model's, for the server to use.
+    if kind in (asyncrl.TorchModel, asyncrl.CallbackEnv):  # They have a Model's, or Gymnasium's.
         return {}
     assigned = set(re.findall(r"self\.(\w+)(?=(?:: [^=\n]+)? = )", inspect.getsource(kind)))
     if kind in CONSTRUCTED:

@@ -67,10 +67,10 @@ async def judged(folder, evaluations, before_each=lambda number: None):
     """The best's version and score, after a version for each list of episodes' returns."""
     async with asyncrl.Server() as server, asyncrl.connect(server) as client:
         server.bind("policy", Scale())
-        judge = Evaluator(client, EvalTable(episodes=2), folder, ["policy"])
+        judge = Evaluator(client, asyncrl.Config(eval=EvalTable(episodes=2)), folder, ["policy"])
 
         async def play(task):
-            episode, versions = task
+            episode, versions, _ = task
             return {"return": evaluations[versions["policy"] - 1][episode]}
 
         async with running(client.jobs("run.evaluate").work(play)):

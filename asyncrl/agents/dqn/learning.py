@@ -12,7 +12,7 @@ from asyncrl.agents.dqn.network import Network, best_legal, seat_of
 from asyncrl.agents.dqn.returns import LEAST_PRIORITY, n_step, reward_unit
 from asyncrl.agents.dqn.settings import Settings
 from asyncrl.agents.nn.losses import adam, descend, reset_settings
-from asyncrl.agents.nn.policies import Rows
+from asyncrl.agents.nn.policies import Rows, as_column
 
 
 async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl.Learner) -> None:
@@ -62,6 +62,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
             await learner.report(loss=loss, mean_q=unit * values.mean())
     finally:
         coming.cancel()
+        await asyncio.gather(coming, return_exceptions=True)
 
 
 def _follow_rewards(
@@ -93,7 +94,7 @@ def loss_of(
     steps = _stacked(sample.items, network)
     rows = np.arange(len(sample.ids))
     assert sample.mask is not None
-    sums, horizons, factors = n_step(steps["reward"], steps["alive"], sample.mask, gamma)
+    sums, horizons, factors = n_step(steps, sample.mask, gamma)
     now, later = (
         Rows([column[rows, place] for column in steps["features"]], network.encoder, device)[:]
         for place in (0, horizons)
@@ -111,14 +112,14 @@ def loss_of(
 
 
 def _stacked(items: Any, network: Network) -> dict[str, Any]:
-    """The sample as columns. It comes as a list if only some of its windows have masks."""
+    """The sample as columns. It comes as a list if its windows have bytes, or other columns."""
     if isinstance(items, dict):
         return items
-    everything = np.ones((len(items[0]["action"]), network.masks.width), bool)
-    steps: dict[str, Any] = {
-        name: np.array([window.get(name, everything) for window in items])
-        for name in ("action", "reward", "alive", "mask")
-    }
+    length = len(items[0]["action"])
+    steps: dict[str, Any] = {}
+    for name in set().union(*items) - {"features"}:
+        # A step without a mask allows everything, and one without a time took 1.
+        absent = np.ones((length, network.masks.width), bool) if name == "mask" else np.ones(length)
+        steps[name] = np.array([window.get(name, absent) for window in items])
     columns = zip(*(window["features"] for window in items), strict=True)
-    features = tuple(np.array(c, object if isinstance(c[0], bytes) else None) for c in columns)
-    return steps | {"features": features}
+    return steps | {"features": tuple(map(as_column, columns))}

@@ -9,16 +9,18 @@ Array = NDArray[Any]
 LEAST_PRIORITY = 1e-6
 
 
-def n_step(rewards: Array, alive: Array, mask: Array, gamma: float) -> tuple[Array, Array, Array]:
+def n_step(steps: dict[str, Array], mask: Array, gamma: float) -> tuple[Array, Array, Array]:
     """Each row is a window of a step and the n after it. `mask` is False past the unroll's end.
 
     Returns the discounted sum of the rewards, the index in the window to bootstrap from, and the
     discount of that value, which is 0 if the episode has terminated.
     """
     horizons = mask[:, 1:].sum(1)
-    discounts = gamma ** np.arange(mask.shape[1], dtype=np.float32)
-    sums = (rewards[:, :-1] * mask[:, 1:]) @ discounts[:-1]
-    return sums, horizons, discounts[horizons] * alive[np.arange(len(mask)), horizons]
+    times = np.zeros(mask.shape, np.float32)  # from the window's first step
+    times[:, 1:] = steps["elapsed"][:, :-1] if "elapsed" in steps else 1
+    discounts = gamma ** times.cumsum(1)
+    sums = (steps["reward"] * discounts)[:, :-1].sum(1, where=mask[:, 1:])
+    return sums, horizons, (discounts * steps["alive"])[np.arange(len(mask)), horizons]
 
 
 def reward_unit(largest: float) -> float:

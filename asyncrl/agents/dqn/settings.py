@@ -31,6 +31,8 @@ class Settings:
     network: str | None = None
     network_kwargs: dict[str, Any] = field(default_factory=dict)
     masks: bool = True
+    candidates: str | None = None
+    elapsed: str | None = None
 
     def __post_init__(self) -> None:
         if self.min_size > self.capacity:
@@ -49,5 +51,5 @@ class Settings:
         if self.network:
             return
         yield "settings.network_kwargs", "there is no settings.network"
-        if self.hidden != Settings.hidden and has_only_images(config):
+        if self.hidden != Settings.hidden and not self.candidates and has_only_images(config):
             yield "settings.hidden", NO_VECTOR

@@ -12,7 +12,7 @@ from asyncrl import search
 from asyncrl.agents.efficientzero.network import Network
 from asyncrl.agents.efficientzero.settings import END_OF_PLAY, Settings
 from asyncrl.agents.efficientzero.targets import Array
-from asyncrl.agents.spaces.readers import expose_conventions
+from asyncrl.agents.spaces.views import Conventions, expose_conventions
 
 _Method = TypeVar("_Method")
 _never_compiled: Callable[[_Method], _Method] = torch.compiler.disable
@@ -142,4 +142,4 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     server.add_replay("steps", replay)
     server.add_queue("batches", settings.queue)
     server.expose(END_OF_PLAY, end_of_play)
-    expose_conventions(server, config)
+    expose_conventions(server, Conventions.of(config))

@@ -17,7 +17,7 @@ from asyncrl.agents.efficientzero.targets import (
     value_targets,
 )
 from asyncrl.agents.spaces.observations import Observations
-from asyncrl.agents.spaces.readers import servers_conventions
+from asyncrl.agents.spaces.views import servers_conventions
 
 _REST_SECONDS = 5.0
 

@@ -2,11 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from asyncrl.agents.spaces.observations import Observations
+from asyncrl.agents.spaces.observations import Observations, Reader
+
+Inputs = Sequence[Any]
 
 LIMIT = 10
 """Normalised values are clamped to this many standard deviations."""
@@ -44,19 +48,70 @@ class RunningMoments(nn.Module):
         self.variance.lerp_(spread, share)
 
 
-class Encoder(nn.Module):
-    """Joins the vector, which may be normalised, with a CNN's features of each image."""
+class Choices(NamedTuple):
+    """The candidates of a batch, one after the other."""
 
-    collate = None
-    has_heads = False
+    features: Tensor  # (candidates, n)
+    rows: Tensor  # (candidates,): the row of each
+    places: Tensor  # (candidates,): its place in that row
+    legal: Tensor  # (rows, longest)
+
+    @classmethod
+    def of(cls, features: Tensor, present: Tensor, legal: Tensor) -> "Choices":
+        rows, places = present.nonzero().unbind(1)
+        return cls(features, rows, places, legal)
+
+    def padded(self, values: Tensor, filler: float) -> Tensor:
+        """Values of (candidates, n) as (rows, longest, n)."""
+        grid = values.new_full((*self.legal.shape, values.shape[1]), filler)
+        return grid.index_put((self.rows, self.places), values)
+
+
+class Encoded(NamedTuple):
+    features: Tensor
+    """(rows, n). If a user's network has heads, these are its logits or means."""
+    choices: Choices | None = None
+    values: Tensor | None = None
+    """(rows, 1), if a user's network has heads."""
+
+
+class BaseEncoder(nn.Module):
+    """The first part of a network. Its inputs are made from the columns of its `reader`."""
+
+    reader: Reader
+    size: int
+    """The number of features."""
+    candidate_size = 0
     reading = "features"
+    has_heads = False
+    has_images = False
+    has_only_images = False
+    """If so, the heads need no hidden layers, since a CNN ends in one."""
+    is_ragged = False
+    """Whether columns hold bytes, which `unpacked` and then `collated` turn into inputs."""
+
+    def unpacked(self, columns: Sequence[Any]) -> Sequence[Any]:
+        return columns
+
+    def collated(self, columns: Sequence[Any]) -> Inputs:
+        return columns
+
+    def encode(self, inputs: Inputs) -> Encoded:
+        raise NotImplementedError
+
+    def update_statistics(self, rows: Any, steps: int) -> None:
+        """Update what normalises the inputs, with the first `steps` of these `Rows`."""
+        raise NotImplementedError
+
+
+class Encoder(BaseEncoder):
+    """Joins the vector, which may be normalised, with a CNN's features of each image."""
 
     def __init__(self, observations: Observations, normalise: bool, pad: bool = True) -> None:
         super().__init__()
-        self.reader = observations
+        self.reader: Observations = observations
         self.has_images = bool(observations.image_shapes)
         self.has_only_images = not observations.vector_size
-        """If so, the heads need no hidden layers, since a CNN ends in one."""
         self.moments = RunningMoments(observations.vector_size) if normalise else None
         self.cnns = nn.ModuleList(_Cnn(shape, pad) for shape in observations.image_shapes)
         self.scales = observations.image_scales
@@ -73,6 +128,13 @@ class Encoder(nn.Module):
         planes = (image.contiguous(memory_format=torch.channels_last).float() for image in images)
         views = (cnn(p / s) for cnn, p, s in zip(self.cnns, planes, self.scales, strict=True))
         return torch.cat([vector, *views], dim=1)
+
+    def encode(self, inputs: Inputs) -> Encoded:
+        return Encoded(self(*inputs))
+
+    def update_statistics(self, rows: Any, steps: int) -> None:
+        if self.moments is not None:
+            self.moments.update(rows[:steps][0])
 
 
 def mark(module: nn.Module, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import asyncrl
+from asyncrl.agents.nn.encoders import Inputs
 from asyncrl.agents.nn.own_network import examples_of
-from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
+from asyncrl.agents.nn.policies import PolicyNetwork
 from asyncrl.agents.spaces.images import image_layout
-from asyncrl.agents.spaces.observations import FIXED, Observations, name_of, parts_of
+from asyncrl.agents.spaces.observations import FIXED, Observations, Path, name_of, parts_of, without
 from asyncrl.agents.spaces.readers import Leaves
 
 RESETS = 5
 """How many of an environment's first observations an export looks at."""
+_EXTRAS = "present", "mask", "state"
 
 Example = dict[str, NDArray[Any]]
 Exportable = tuple[nn.Module, list[Example], list[str]]
@@ -27,28 +30,35 @@ Exportable = tuple[nn.Module, list[Example], list[str]]
 
 
 class GreedyPolicy(nn.Module):
-    """Its inputs are the observation's leaves, then the mask and the state if it has them.
+    """Its inputs are the observation's leaves, then those of `_EXTRAS` that it has.
 
-    For a network that collates, the leaves are those of the collated batch. `to_env` turns the
-    network's actions into the environment's.
+    For a network that collates, the leaves are those of the collated batch. Otherwise candidates
+    are padded. `to_env` turns the network's actions into the environment's, by output name.
     """
 
     def __init__(
         self,
         network: PolicyNetwork,
         seat: asyncrl.Seat,
-        to_env: Callable[[Tensor], Tensor] = lambda actions: actions,
+        to_env: Callable[[Tensor], dict[str, Tensor]] = lambda actions: {"action": actions},
     ) -> None:
         super().__init__()
         self.network = network.eval()
         self._seat = seat
         self._to_env = to_env
         self._has_mask = seat.has_masks and network.follows_masks
-        self._parts = list(parts_of(seat.observation_space))
-        if network.encoder.collate:
-            (self._collated,) = network.inputs_for(examples_of(seat, 2))
+        self._candidates = candidates = network.candidates
+        self._collates = network.encoder.reading == "packed"
+        if self._collates:
+            self._collated = network.inputs_for(examples_of(seat, 2))[0]
             return
-        for path, part in self._parts:
+        self._fixed = seat.observation_space
+        self._of_each: list[tuple[Path, Any]] = []
+        if candidates:
+            self._fixed = without(self._fixed, [candidates.key])
+            self._of_each = [((candidates.key, *path), part) for path, part in candidates.parts]
+        self._parts = list(parts_of(self._fixed))
+        for path, part in self._parts + self._of_each:
             if not isinstance(part, FIXED):
                 raise asyncrl.ConfigError(
                     f"cannot export a policy whose {name_of(path)} is of {part}: ONNX needs "
@@ -57,15 +67,23 @@ class GreedyPolicy(nn.Module):
 
     def exportable(self) -> Exportable:
         examples = [self._example(examples_of(self._seat, 3)), self._larger_example()]
-        of_observation = [name for name in examples[0] if name not in ("mask", "state")]
-        return self, examples, of_observation if self.network.encoder.collate else []
+        ragged = [name for name in examples[0] if name not in _EXTRAS] if self._collates else []
+        if self._candidates:
+            ragged += ["present", "mask"]
+        return self, examples, ragged
 
-    def forward(self, inputs: list[Tensor]) -> Any:
+    def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
         leaves = list(inputs)
         state = leaves.pop() if self.network.state_size else None
         mask = leaves.pop() if self._has_mask else None
-        actions, state = self.network.choose(self._inputs(leaves), mask, state)
-        return self._to_env(actions) if state is None else (self._to_env(actions), state)
+        if self._candidates:
+            present = leaves.pop()
+            mask = present if mask is None else mask & present
+            encoders_inputs = *self._inputs(leaves, present), present, mask
+        else:
+            encoders_inputs = tuple(self._inputs(leaves))
+        actions, state = self.network.choose(encoders_inputs, mask, state)
+        return self._to_env(actions) | ({} if state is None else {"next_state": state})
 
     def _larger_example(self) -> Example:
         """The second example batch. torch makes an axis of length 0 or 1 static.
@@ -74,7 +92,7 @@ class GreedyPolicy(nn.Module):
         takes them.
         """
         observations = examples_of(self._seat, RESETS)
-        if self.network.encoder.collate:
+        if self._collates:
             samples = examples_of(dataclasses.replace(self._seat, observations=[]), RESETS)
             with contextlib.suppress(Exception):
                 example = self._example(observations + samples)
@@ -90,27 +108,41 @@ class GreedyPolicy(nn.Module):
 
     def _example(self, observations: list[Any]) -> Example:
         rows = len(observations)
-        if self.network.encoder.collate:
-            (collated,) = self.network.inputs_for(observations)
+        if self._collates:
+            collated, *flags = self.network.inputs_for(observations)
             leaves = list(_arrays_of(collated))
         else:
-            columns = Leaves(self._seat.observation_space).stack(observations)
-            leaves = [
-                (path, column) for (path, _), column in zip(self._parts, columns, strict=True)
-            ]
+            columns = Leaves(self._fixed).stack(observations)
+            leaves = [(path, one) for (path, _), one in zip(self._parts, columns, strict=True)]
+            flags = [np.ones((rows, rows + 4), bool)]  # Each example has a length of its own.
+            for path, part in self._of_each:
+                leaves.append((path, np.zeros((*flags[0].shape, *part.shape), part.dtype)))
         example = {".".join(map(str, ["observation", *path])): leaf for path, leaf in leaves}
+        if self._candidates:
+            example["present"] = flags[0]
         if self._has_mask:
-            example["mask"] = np.ones((rows, self.network.masks.width), bool)
+            width = flags[0].shape[1] if self._candidates else self.network.masks.width
+            example["mask"] = np.ones((rows, width), bool)
         if self.network.state_size:
             example["state"] = np.zeros((rows, self.network.state_size), np.float32)
         return example
 
-    def _inputs(self, leaves: list[Tensor]) -> Inputs:
-        reader = self.network.encoder.reader
-        if self.network.encoder.collate:
+    def _inputs(self, leaves: list[Tensor], present: Tensor | None = None) -> Inputs:
+        reader: Any = self.network.encoder.reader
+        if self._collates:
             return [_like(self._collated, iter(leaves))]
-        if not isinstance(reader, Observations):
+        if isinstance(reader, Leaves):
             return leaves
+        if present is None:
+            return self._features(leaves, reader)
+        fixed, padded = leaves[: len(self._parts)], leaves[len(self._parts) :]
+        vectors = []
+        for leaf, (_, part) in zip(padded, self._of_each, strict=True):
+            vectors += _vectors(leaf.reshape(-1, math.prod(part.shape)), part)
+        real = torch.cat(vectors, 1).unflatten(0, present.shape)[present]
+        return [*(self._features(fixed, reader.others) if fixed else ()), real]
+
+    def _features(self, leaves: list[Tensor], reader: Observations) -> Inputs:
         rows = leaves[0].shape[0]
         vectors, images = [], []
         for leaf, (_, part) in zip(leaves, self._parts, strict=True):

@@ -54,13 +54,13 @@ def advantages(
     terminated: NDArray[np.bool],
     cut: NDArray[np.bool],
     cut_values: Floats,
-    gamma: float,
+    gamma: float | Floats,
     gae_lambda: float,
 ) -> Floats:
     """Generalised advantage estimates. The arrays are (unrolls, steps).
 
     Each unroll ends with a terminated or a cut step. `cut_values` has, in row order, the value of
-    the observation that followed each cut step.
+    the observation that followed each cut step. `gamma` may be a discount for each step.
     """
     next_values = np.roll(values, -1, axis=1)
     next_values[cut] = cut_values

@@ -1,17 +1,21 @@
 """The user's `settings.network`: making it, and trying it out before the run starts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import asyncrl
+from asyncrl.agents.nn.encoders import BaseEncoder, Choices, Encoded, Inputs
+from asyncrl.agents.spaces.candidates import Candidates, padded_flags
 from asyncrl.agents.spaces.readers import Leaves, Packed, packed
 from asyncrl.agents.user_errors import raised, shapes_of
 
 TRIAL_ROWS = (3, 5)
+_STATISTICS_ROWS = 2048
 
 _WITH_TWO_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase
 """In eval mode without gradients, torch's attention takes a fast path with other results. And cuDNN
@@ -19,48 +23,77 @@ refuses the backward pass of a recurrent layer in eval mode.
 """
 
 
-class OwnEncoder(nn.Module):
+class OwnEncoder(BaseEncoder):
     """Wraps the user's network, which gives features, or a pair of policy outputs and values.
 
-    `outputs` is the width that the policy outputs must have. If the agent cannot take such a pair,
-    `outputs` is a string that says why.
+    With `candidates`, it gives features and the features of each candidate. `outputs` is the width
+    that the policy outputs must have. If the agent cannot take those, it is a string that says why.
     """
 
-    moments = None
-    has_only_images = False
-
-    def __init__(self, seat: asyncrl.Seat, settings: Any, outputs: int | str) -> None:
+    def __init__(
+        self, seat: asyncrl.Seat, settings: Any, outputs: int | str, candidates: Candidates | None
+    ) -> None:
         super().__init__()
+        space = seat.observation_space
         self.network = made_by_user(
-            settings, observation_space=seat.observation_space, action_space=seat.action_space
+            settings, observation_space=space, action_space=seat.action_space
         )
         self.collate: Callable[[list[Any]], Any] | None = getattr(self.network, "collate", None)
-        self.reader = (Packed if self.collate else Leaves)(seat.observation_space)
+        self.is_ragged = self.collate is not None
+        hides_keys = bool(getattr(settings, "critic_only", ()))
+        self.reader = Packed(space, hides_keys) if self.collate else Leaves(space)
         self.reading = "packed" if self.collate else "leaves"
         self.has_images = any(isinstance(part, nn.Conv2d) for part in self.network.modules())
         results = {rows: self._try(seat, rows) for rows in TRIAL_ROWS}
         first = results[TRIAL_ROWS[0]]
-        self.has_heads = isinstance(first, tuple | list) and len(first) == 2
-        self.size = first.shape[1] if isinstance(first, Tensor) and first.ndim == 2 else 0
-        """The number of features."""
+        is_pair = isinstance(first, tuple | list) and len(first) == 2
+        self.has_heads = is_pair and not candidates
+        if is_pair and candidates:
+            first, each = first
+            self.candidate_size = _last_size(each, axes=3)
+        self.size = _last_size(first, axes=2)
         for rows, result in results.items():
-            if fault := self._fault_of(result, rows, outputs):
+            if candidates:
+                counts = [candidates.count(one[candidates.key]) for one in examples_of(seat, rows)]
+                fault = self._fault_with_candidates(result, rows, max(counts))
+            else:
+                fault = self._fault_of(result, rows, outputs)
+            if fault:
                 raise wrong_result(result, rows, fault)
 
-    def forward(self, *inputs: Any) -> Any:
+    def unpacked(self, columns: Sequence[Any]) -> Sequence[Any]:
+        if not self.collate:
+            return columns
+        column, *flags = columns
+        return np.fromiter(map(asyncrl.from_bytes, column), object, len(column)), *flags
+
+    def collated(self, columns: Sequence[Any]) -> Inputs:
+        if not self.collate:
+            return columns
+        observations, *flags = columns
+        return self.collate(list(observations)), *(padded_flags(*flags) if flags else ())
+
+    def encode(self, inputs: Inputs) -> Encoded:
         result = self.network(self._argument(inputs))
+        if self.candidate_size:
+            features, each = result
+            _, present, legal = inputs
+            choices = Choices.of(each, present, legal)
+            real = each[choices.rows, choices.places].float()
+            return Encoded(features.float(), choices._replace(features=real))
         if self.has_heads:
             outputs, values = result
-            return outputs.float(), values.float().reshape(-1, 1)
-        return result.float()
+            return Encoded(outputs.float(), values=values.float().reshape(-1, 1))
+        return Encoded(result.float())
 
     @torch.no_grad()
-    def update_statistics(self, inputs: Any) -> None:
+    def update_statistics(self, rows: Any, steps: int) -> None:
         """One pass in training mode, which updates the statistics of batch norms."""
-        self.train()(*inputs)
-        self.eval()
+        if steps > 1 and [*self.buffers()]:
+            self.train().encode(rows[: min(steps, _STATISTICS_ROWS)])
+            self.eval()
 
-    def _argument(self, inputs: tuple[Any, ...]) -> Any:
+    def _argument(self, inputs: Inputs) -> Any:
         return self.reader.structured(inputs) if isinstance(self.reader, Leaves) else inputs[0]
 
     def _try(self, seat: asyncrl.Seat, rows: int) -> Any:
@@ -83,6 +116,21 @@ class OwnEncoder(nn.Module):
         shapes = [part.shape if isinstance(part, Tensor) else None for part in result]
         fits = shapes[0] == (rows, outputs) and shapes[1] in ((rows,), (rows, 1))
         return "" if fits else f"expected logits or means ({rows}, {outputs}) and values ({rows},)"
+
+    def _fault_with_candidates(self, result: Any, rows: int, longest: int) -> str:
+        if self.size and self.candidate_size:
+            features, each = result
+            is_long_enough = each.shape[1] >= longest
+            if features.shape == (rows, self.size) and len(each) == rows and is_long_enough:
+                return ""
+        return (
+            f"with settings.candidates, expected features ({rows}, n) and the features of each "
+            f"candidate ({rows}, {longest}, m)"
+        )
+
+
+def _last_size(result: Any, axes: int) -> int:
+    return result.shape[-1] if isinstance(result, Tensor) and result.ndim == axes else 0
 
 
 @torch.no_grad()

@@ -1,8 +1,9 @@
-"""What the networks of ppo and dqn share: their inputs, and the served method `greedy`.
+"""What the networks of ppo and dqn share: their encoder, its inputs, and the method `greedy`.
 
 An observation reaches an encoder in two steps. First, an actor's *reader* turns it into features,
-which stack into columns. Usually those columns are the encoder's inputs. If the user's network has
-a `collate`, there is one column of packed observations, and `collate` makes the input from it.
+which stack into columns. Usually those columns are the encoder's inputs. Candidates, and the
+observations of a user's network with a `collate`, are columns of bytes. The encoder makes its
+inputs from those.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,28 +14,50 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.nn.encoders import Encoder
+from asyncrl.agents.nn.candidates import CandidateEncoder
+from asyncrl.agents.nn.encoders import BaseEncoder, Encoder, Inputs
 from asyncrl.agents.nn.own_network import OwnEncoder
+from asyncrl.agents.spaces.candidates import (
+    CandidateObservations,
+    Candidates,
+    check_choices,
+    padded_flags,
+)
+from asyncrl.agents.spaces.observations import Observations
 
-Inputs = Sequence[Any]
 Calls = list[tuple[Any, ...]]
 
 _QUICK_WEIGHTS = 100_000  # A full batch then takes a few milliseconds.
+_CANDIDATE_WIDTH = 64  # without hidden layers
 
 
 class PolicyNetwork(nn.Module):
-    encoder: Encoder | OwnEncoder
-    masks: asyncrl.Masks
-    follows_masks: bool
-    served_methods: tuple[str, ...] = ("greedy",)
+    served_methods = ("greedy", "play")
     is_quick = False
     """Whether this is a served copy that is small, in `float32` and on a CPU."""
     state_size = 0
     """The length of its memory's state."""
 
-    def __init__(self, seat: asyncrl.Seat) -> None:
+    def __init__(
+        self, seat: asyncrl.Seat, config: asyncrl.Config, outputs: int | str, normalise: bool
+    ) -> None:
+        """`seat` has what the actor sees. `outputs` is for an `OwnEncoder`."""
         super().__init__()
+        settings = config.settings
         self._seat = asyncrl.Seat(seat.observation_space, seat.action_space)
+        self.masks = asyncrl.Masks(seat.action_space)
+        self.follows_masks = settings.masks and bool(self.masks.width)
+        self.candidates = Candidates(seat, settings.candidates) if settings.candidates else None
+        space, env = seat.observation_space, config.env
+        self.encoder: BaseEncoder
+        if settings.network is not None:
+            self.encoder = OwnEncoder(seat, settings, outputs, self.candidates)
+        elif self.candidates:
+            reader = CandidateObservations(self.candidates, space, env.channel_axis)
+            width = settings.hidden[0] if settings.hidden else _CANDIDATE_WIDTH
+            self.encoder = CandidateEncoder(reader, width, normalise, env.pad_images)
+        else:
+            self.encoder = Encoder(Observations(space, env.channel_axis), normalise, env.pad_images)
 
     def choose(
         self, inputs: Inputs, mask: Tensor | None, state: Tensor | None
@@ -42,17 +65,23 @@ class PolicyNetwork(nn.Module):
         """The best legal actions, and the next states."""
         raise NotImplementedError
 
-    def greedy(self, call: tuple[Inputs, Any, Any], mask: Any = None, state: Any = None) -> Any:
+    def greedy(
+        self, call: tuple[Inputs, Any, Any, Any], mask: Any = None, state: Any = None
+    ) -> Any:
         """`call` comes from `collate_greedy`.
 
-        A mask or a state that was passed by name comes apart.
+        A mask or a state that was passed by name comes apart, stacked by the server.
         """
-        inputs, collated_mask, collated_state = call
-        mask = collated_mask if mask is None else self._checked_mask(mask)
+        inputs, checked_mask, collated_state, rows = call
+        if mask is not None:
+            device = next(self.parameters()).device
+            checked_mask = asyncrl.to_torch(
+                self._stacked(_rows_of(mask, len(rows)), inputs), device
+            )
         state = collated_state if state is None else state
         if state is not None:
             self._check_state(state)
-        actions, state = self.choose(inputs, mask, state)
+        actions, state = self.choose(inputs, checked_mask, state)
         return actions if state is None else (actions, state)
 
     def collate_greedy(self, calls: Calls) -> tuple[Any]:
@@ -62,20 +91,23 @@ class PolicyNetwork(nn.Module):
         if any(state is not None for state in states):
             blank = np.zeros(self.state_size, np.float32)
             stacked_states = np.array([blank if s is None else s for s in states], np.float32)
-        return ((self.inputs_for(observations), self.masks.stack(masks), stacked_states),)
+        inputs = self.inputs_for(observations)
+        return ((inputs, self._stacked(masks, inputs), stacked_states, np.arange(len(calls))),)
 
     def inputs_for(self, observations: Sequence[Any]) -> Inputs:
-        if self.encoder.collate:
-            return (self.encoder.collate(list(observations)),)
-        return self.encoder.reader.stack(observations)
+        columns = self.encoder.reader.stack(observations)
+        if self.candidates:
+            counts = [self.candidates.count(one[self.candidates.key]) for one in observations]
+            columns = *columns, self.candidates.flags(counts, [None] * len(counts))
+        return self.encoder.collated(self.encoder.unpacked(columns))
 
     def bind(
         self, server: asyncrl.Server, key: str, config: asyncrl.Config, **options: Any
     ) -> None:
         model = config.served(self, self.served_methods)
         collate: dict[str, Callable[[Calls], Any]] = {"greedy": self.collate_greedy}
-        if self.encoder.collate:
-            collate = dict.fromkeys(["forward", *model.methods], self._collate_packed) | collate
+        if self.encoder.is_ragged:
+            collate = dict.fromkeys(["forward", *model.methods], self._collate_ragged) | collate
         is_plain = isinstance(self.encoder, Encoder) and not self.encoder.has_images
         is_small = is_plain and sum(part.numel() for part in self.parameters()) <= _QUICK_WEIGHTS
         if is_small and model.device.type == "cpu" and not config.server.compile:
@@ -83,8 +115,9 @@ class PolicyNetwork(nn.Module):
             model.module.is_quick = config.server.precision in ("auto", "float32")
         server.bind(key, model, max_batch=1024, collate=collate, **options)
 
-    def _collate_packed(self, calls: Calls) -> Inputs:
-        return self.inputs_for(unpacked([packed for (packed,) in calls]))
+    def _collate_ragged(self, calls: Calls) -> Inputs:
+        columns = list(map(as_column, zip(*calls, strict=True)))
+        return tuple(self.encoder.collated(self.encoder.unpacked(columns)))
 
     def _arguments(self, observation: Any, mask: Any = None, state: Any = None) -> tuple[Any, ...]:
         self._seat.check(observation)
@@ -92,13 +125,14 @@ class PolicyNetwork(nn.Module):
             mask = observation.get("action_mask")
         return observation, mask, state
 
-    def _checked_mask(self, mask: Any) -> Tensor:
-        """Check a mask that was passed by name.
-
-        The server has stacked a list of flags as columns.
-        """
-        rows = _side_by_side(mask)
-        return asyncrl.to_torch(self.masks.stack(list(rows.cpu().numpy())), rows.device)
+    def _stacked(self, masks: Sequence[Any], inputs: Inputs) -> Any:
+        """Check the masks of a call of `greedy`."""
+        if not self.candidates:
+            return self.masks.stack(masks)
+        *_, present, _ = inputs
+        flags = self.candidates.flags(present.sum(1).tolist(), masks)
+        check_choices(flags)
+        return padded_flags(flags)[1]
 
     def _check_state(self, state: Any) -> None:
         if not self.state_size:
@@ -107,32 +141,39 @@ class PolicyNetwork(nn.Module):
             raise ValueError(f"a state is the array of {self.state_size} that greedy last gave")
 
 
-def _side_by_side(nest: Any) -> Tensor:
+def as_column(values: Sequence[Any]) -> Any:
+    """Stack a reader's values. NumPy's own type for bytes would drop their last zeros."""
+    return np.array(values, object if isinstance(values[0], bytes) else None)
+
+
+def _rows_of(nest: Any, count: int) -> list[Any]:
+    """Take a stacked nest apart."""
+    if nest is None:
+        return [None] * count
+    if isinstance(nest, dict):
+        rows = _rows_of(list(nest.values()), count)
+        return [dict(zip(nest, row, strict=True)) for row in rows]
     if isinstance(nest, tuple | list):
-        return torch.cat([_side_by_side(part) for part in nest], 1)
-    return nest.reshape(len(nest), -1)
+        parts = [_rows_of(part, count) for part in nest]
+        return [tuple(part[row] for part in parts) for row in range(count)]
+    return list(nest.cpu().numpy())
 
 
 class Rows:
     """A batch's features in the learner. Index it by rows to get an encoder's inputs."""
 
-    def __init__(self, columns: Sequence[Any], encoder: Any, device: torch.device) -> None:
+    def __init__(self, columns: Sequence[Any], encoder: BaseEncoder, device: torch.device) -> None:
         self.count = len(columns[0])
-        self._collate = encoder.collate
+        self._encoder = encoder
         self._device = device
-        if self._collate:
-            self._observations = unpacked(columns[0])
+        if encoder.is_ragged:
+            self._columns = encoder.unpacked(columns)
         else:
-            self._tensors: list[Tensor] = asyncrl.to_torch(list(columns), device)
+            self._columns = asyncrl.to_torch(list(columns), device)
 
     def __getitem__(self, rows: Tensor | slice) -> Inputs:
-        if not self._collate:
-            return [column[rows] for column in self._tensors]
-        numbers = range(self.count)[rows] if isinstance(rows, slice) else rows.tolist()
-        collated = self._collate([self._observations[number] for number in numbers])
-        return asyncrl.to_torch([collated], self._device)
-
-
-def unpacked(column: Any) -> list[Any]:
-    """Unpack a column that a `Packed` reader has made."""
-    return [asyncrl.from_bytes(one) for one in column]
+        if not self._encoder.is_ragged:
+            return [column[rows] for column in self._columns]
+        numbers = rows if isinstance(rows, slice) else rows.cpu().numpy()
+        inputs = self._encoder.collated([column[numbers] for column in self._columns])
+        return asyncrl.to_torch(inputs, self._device)

@@ -6,10 +6,19 @@ from asyncrl.agents.ppo.playing import play_together
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.teams import evaluate
 
-__all__ = ["Settings", "evaluate", "exportable", "learn", "play_together", "setup"]
+__all__ = [
+    "Settings",
+    "evaluate",
+    "exportable",
+    "learn",
+    "play_together",
+    "rate_champions",
+    "setup",
+]
 
 setup, learn = setup_and_learn(__name__, "serving")  # `serving.setup` and `learning.learn`
 exportable = function_of(f"{__name__}.serving", "exportable")
+rate_champions = function_of(f"{__name__}.rating", "rate_champions")
 requirements = asyncrl.Requirements(
     env=True,
     strict_observations=True,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import asyncrl
+from asyncrl.agents.nn.encoders import Encoded
 from asyncrl.agents.nn.losses import advantages
-from asyncrl.agents.nn.own_network import OwnEncoder
 from asyncrl.agents.nn.policies import Rows
 from asyncrl.agents.ppo.network import Network, Sequences
 from asyncrl.agents.ppo.settings import Settings
@@ -44,10 +44,34 @@ class Stretches(NamedTuple):
             yield rows, Sequences(states, on_grid, longest)
 
 
+class Observed:
+    """A batch's features, split between the actor's encoder and the critic's own."""
+
+    def __init__(self, network: Network, columns: list[Any], device: torch.device) -> None:
+        self._network = network
+        self._of_critic = None
+        if encoder := network.critic_encoder:
+            first = len(columns) - encoder.reader.columns
+            self._of_critic = Rows(columns[first:], encoder, device)
+            columns = columns[:first]
+        self.of_actor = Rows(columns, network.encoder, device)
+
+    def update_statistics(self, steps: int) -> None:
+        self._network.encoder.update_statistics(self.of_actor, steps)
+        if encoder := self._network.critic_encoder:
+            encoder.update_statistics(self._of_critic, steps)
+
+    def run(self, rows: Tensor | slice, sequences: Sequences | None) -> tuple[Encoded, Tensor]:
+        """The encoded rows, and their normalised values."""
+        encoded = self._network.encode(self.of_actor[rows], sequences)
+        critic_inputs = () if self._of_critic is None else self._of_critic[rows]
+        return encoded, self._network.values(encoded, critic_inputs)
+
+
 class Batch(NamedTuple):
     """The tensors have a row for each step."""
 
-    features: Rows
+    observed: Observed
     masks: Tensor | None
     actions: Tensor
     log_probabilities: Tensor
@@ -82,13 +106,10 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
     is_cut = ~unroll.terminated[lasts]
     pairs = zip(unroll.features, unroll.last_features, strict=True)
     columns = [np.concatenate([of_steps, last[is_cut]]) for of_steps, last in pairs]
-    features = Rows(columns, network.encoder, device)
-    if network.encoder.moments is not None:
-        network.encoder.moments.update(features[:steps][0])
-    elif isinstance(network.encoder, OwnEncoder) and steps > 1 and [*network.encoder.buffers()]:
-        network.encoder.update_statistics(features[: min(steps, _ROWS_AT_ONCE)])
+    observed = Observed(network, columns, device)
+    observed.update_statistics(steps)
 
-    all_values = _values(network, features, _stretches_of(unroll, is_cut), device)
+    all_values = _values(network, observed, _stretches_of(unroll, is_cut), device)
     values = all_values[:steps]
     cut = np.zeros(steps, bool)
     cut[lasts[is_cut]] = True
@@ -99,7 +120,7 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
         unroll.terminated[None],
         cut[None],
         all_values[steps:],
-        settings.gamma,
+        settings.gamma if unroll.elapsed is None else settings.gamma ** unroll.elapsed[None],
         settings.gae_lambda,
     )[0]
     returns = estimates + values
@@ -112,7 +133,7 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
     masks, actions, log_probabilities, advantage, targets = asyncrl.to_torch(arrays, device)
     network.returns.update(targets)
     return Batch(
-        features,
+        observed,
         masks,
         actions,
         log_probabilities,
@@ -135,16 +156,17 @@ def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool]) -> Stretches | None:
 
 
 def _values(
-    network: Network, features: Rows, stretches: Stretches | None, device: torch.device
+    network: Network, observed: Observed, stretches: Stretches | None, device: torch.device
 ) -> NDArray[Any]:
     """The value of every row, in the scale of the rewards."""
+    count = observed.of_actor.count
     parts: Iterator[tuple[Any, Sequences | None]]
     if stretches:
         parts = stretches.parts(np.arange(len(stretches.rows)), _ROWS_AT_ONCE, device)
     else:
-        firsts = range(0, features.count, _ROWS_AT_ONCE)
+        firsts = range(0, count, _ROWS_AT_ONCE)
         parts = ((slice(first, first + _ROWS_AT_ONCE), None) for first in firsts)
-    values = torch.empty(features.count, device=device)
+    values = torch.empty(count, device=device)
     for rows, sequences in parts:
-        values[rows] = network.values(network.encode(features[rows], sequences))
+        _, values[rows] = observed.run(rows, sequences)
     return (values * network.returns.deviation + network.returns.mean).cpu().numpy()

@@ -1,4 +1,7 @@
-"""The distributions that PPO's actions are drawn from. Only discrete ones have masks."""
+"""The distributions that PPO's actions are drawn from. Only discrete ones have masks.
+
+All have the same methods, so that a `Joint` can hold the others as its parts.
+"""
 
 import math
 
@@ -20,6 +23,8 @@ class Categorical(nn.Module):
     def __init__(self, choices: list[int]) -> None:
         super().__init__()
         self.inputs = len(choices) * max(choices)
+        self.own_inputs = sum(choices)
+        self.size = len(choices)
         self._shape = -1, len(choices), max(choices)
         self._is_padded = min(choices) < max(choices)
         used = torch.arange(max(choices)) < torch.tensor(choices)[:, None]
@@ -46,7 +51,9 @@ class Categorical(nn.Module):
         return self._logits(outputs, mask).argmax(2)
 
     def log_prob(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> Tensor:
-        return self._log_probabilities(outputs, mask).gather(2, actions.unsqueeze(2)).sum((1, 2))
+        return (
+            self._log_probabilities(outputs, mask).gather(2, actions.long()[..., None]).sum((1, 2))
+        )
 
     def mean_entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         log_p = self._log_probabilities(outputs, mask)
@@ -56,7 +63,7 @@ class Categorical(nn.Module):
         return self._logits(outputs, mask).log_softmax(2)
 
     def _logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        logits = outputs.float().view(self._shape)
+        logits = outputs.float().reshape(self._shape)
         if self._is_padded:
             logits = logits + self.padding
         if mask is None:
@@ -64,10 +71,21 @@ class Categorical(nn.Module):
         return logits.where(mask[:, self.places].view(self._shape), _NEVER)
 
 
+class AmongCandidates(Categorical):
+    """One choice, among as many places as the batch's longest row has. It always has a mask."""
+
+    def __init__(self) -> None:
+        super().__init__([1])
+
+    def _logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        assert mask is not None
+        return outputs.where(mask, _NEVER).unsqueeze(1)
+
+
 class Gaussian(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.inputs = size
+        self.inputs = self.own_inputs = self.size = size
         self.log_deviation = nn.Parameter(torch.full((size,), -0.5))
 
     def from_own(self, means: Tensor) -> Tensor:
@@ -89,3 +107,52 @@ class Gaussian(nn.Module):
 
     def _log_scale(self) -> Tensor:
         return self.log_deviation.sum() + self.inputs * math.log(2 * math.pi) / 2
+
+
+class Joint(nn.Module):
+    """Independent parts. Its actions are theirs side by side, as floats."""
+
+    def __init__(self, discrete: Categorical, continuous: Gaussian) -> None:
+        super().__init__()
+        self.discrete = discrete
+        self.continuous = continuous
+        self.inputs = discrete.inputs + continuous.inputs
+
+    @property
+    def parts(self) -> tuple[Categorical, Gaussian]:
+        return self.discrete, self.continuous
+
+    def from_own(self, outputs: Tensor) -> Tensor:
+        logits, means = outputs.tensor_split([self.discrete.own_inputs], 1)
+        return torch.cat([self.discrete.from_own(logits), self.continuous.from_own(means)], 1)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        drawn = [part.sample(share, mask) for part, share in self._shares(outputs)]
+        actions, log_probabilities = zip(*drawn, strict=True)
+        return torch.cat([one.float() for one in actions], 1), torch.add(*log_probabilities)
+
+    def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return torch.cat(
+            [part.mode(share, mask).float() for part, share in self._shares(outputs)], 1
+        )
+
+    def log_prob(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> Tensor:
+        own_actions = actions.split([part.size for part in self.parts], 1)
+        pairs = zip(self._shares(outputs), own_actions, strict=True)
+        return torch.add(*(part.log_prob(share, mask, own) for (part, share), own in pairs))
+
+    def mean_entropy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return torch.add(*(part.mean_entropy(share, mask) for part, share in self._shares(outputs)))
+
+    def _shares(self, outputs: Tensor) -> list[tuple[Categorical | Gaussian, Tensor]]:
+        shares = outputs.split([part.inputs for part in self.parts], 1)
+        return list(zip(self.parts, shares, strict=True))
+
+
+Head = Categorical | Gaussian | Joint
+
+
+def head_for(choices: list[int], box_size: int) -> Head:
+    if choices and box_size:
+        return Joint(Categorical(choices), Gaussian(box_size))
+    return Categorical(choices) if choices else Gaussian(box_size)

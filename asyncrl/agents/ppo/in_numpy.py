@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from asyncrl.agents.nn.encoders import LIMIT, RunningMoments
-from asyncrl.agents.ppo.heads import Categorical, Gaussian
+from asyncrl.agents.ppo.heads import Categorical, Gaussian, Head, Joint
 
 Array = NDArray[Any]
 
@@ -21,19 +21,21 @@ Array = NDArray[Any]
 class NumpyPolicy:
     """The policy of one version, with copies of its weights."""
 
-    def __init__(
-        self, moments: RunningMoments | None, actor: nn.Sequential, head: Categorical | Gaussian
-    ) -> None:
+    def __init__(self, moments: RunningMoments | None, actor: nn.Sequential, head: Head) -> None:
         self._moments = None if moments is None else _arrays(moments.mean, moments.deviation)
         layers = [layer for layer in actor if isinstance(layer, nn.Linear)]
         *self._hidden, self._last = [_arrays(layer.weight.T, layer.bias) for layer in layers]
         self._rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
-        self._is_discrete = isinstance(head, Categorical)
-        if isinstance(head, Categorical):
-            self._padding, self._places = _arrays(head.padding, head.places)
-            self._is_padded = bool(self._padding.any())
-        else:
-            (self._log_deviation,) = _arrays(head.log_deviation)
+        self._logit_count = 0
+        self._has_means = False
+        for part in head.parts if isinstance(head, Joint) else [head]:
+            if isinstance(part, Categorical):
+                self._logit_count = part.inputs
+                self._padding, self._places = _arrays(part.padding, part.places)
+                self._is_padded = bool(self._padding.any())
+            elif isinstance(part, Gaussian):
+                self._has_means = True
+                (self._log_deviation,) = _arrays(part.log_deviation)
 
     def sample(self, values: Array, mask: Array | None) -> tuple[Array, Array]:
         """The actions, and their log-probabilities."""
@@ -44,7 +46,13 @@ class NumpyPolicy:
             values = np.tanh(values @ weight + bias)
         weight, bias = self._last
         outputs = values @ weight + bias
-        return self._choose(outputs, mask) if self._is_discrete else self._draw(outputs)
+        if not self._has_means:
+            return self._choose(outputs, mask)
+        if not self._logit_count:
+            return self._draw(outputs)
+        logits, means = np.hsplit(outputs, [self._logit_count])
+        actions, log_probabilities = zip(self._choose(logits, mask), self._draw(means), strict=True)
+        return np.hstack(actions, dtype=np.float32), np.add(*log_probabilities)
 
     def _choose(self, outputs: Array, mask: Array | None) -> tuple[Array, Array]:
         if mask is not None:

@@ -5,12 +5,14 @@ import contextlib
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 
 import asyncrl
 from asyncrl.agents.nn.losses import adam, anneal, clipped_loss, descend
 from asyncrl.agents.ppo.batches import Batch, prepare
 from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.past import RENEW
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unroll_queue import UnrollQueue
 from asyncrl.agents.ppo.unrolls import Unroll
@@ -23,7 +25,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         key: Trainer(client.model(key), Network(team.seat, config), config, learner.device)
         for key, team in teams.items()
     }
-    counters = {"dropped_steps": 0}
+    counters = {"dropped_steps": 0, "updates": 0}
     kept = {name: value for one in trainers.values() for name, value in one.kept().items()}
     keys = sorted(teams)
     await learner.keep(**kept, counters=counters, keys=keys)
@@ -34,6 +36,7 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
         )
 
     await asyncio.gather(*(trainer.publish() for trainer in trainers.values()))
+    await _renew_past(client, config, counters["updates"], keep=False)
     await client.call("learner_is_ready")
     async with contextlib.aclosing(UnrollQueue(client, config, agents_per_game(teams))) as unrolls:
         unrolls.dropped_steps = counters["dropped_steps"]
@@ -44,8 +47,19 @@ async def learn(client: asyncrl.Client, config: asyncrl.Config, learner: asyncrl
                 figures |= trainers[key].train(unroll, learner.env_steps)
             await asyncio.gather(*(trainers[key].publish() for key in batch))
             counters["dropped_steps"] = unrolls.dropped_steps
-            learner.gauge(**counters)
+            counters["updates"] += 1
+            keep = counters["updates"] % config.settings.past_every == 0
+            await _renew_past(client, config, counters["updates"], keep)
+            learner.gauge(dropped_steps=unrolls.dropped_steps)
             await learner.report(**figures)
+
+
+async def _renew_past(
+    client: asyncrl.Client, config: asyncrl.Config, updates: int, keep: bool
+) -> None:
+    """Have the server draw the next past opponents, and with `keep` add to its pool first."""
+    if client.serves(RENEW):
+        await client.call(RENEW, keep, np.random.default_rng([config.seed, updates]).random())
 
 
 class Trainer:
@@ -96,16 +110,17 @@ def update(
     passes = (batch.minibatches(settings.minibatch_size) for _ in range(settings.epochs))
     steps = 0
     for rows, sequences in itertools.chain.from_iterable(passes):
-        encoded = network.encode(batch.features[rows], sequences)
-        outputs = network.outputs(encoded)
-        masks = None if batch.masks is None else batch.masks[rows]
+        encoded, values = batch.observed.run(rows, sequences)
+        outputs, masks = network.outputs(
+            encoded, None if batch.masks is None else batch.masks[rows]
+        )
         log_probabilities = network.head.log_prob(outputs, masks, batch.actions[rows])
         log_ratio = log_probabilities - batch.log_probabilities[rows]
         # The first step is always taken: a batch that lags may start beyond the limit.
         if settings.max_kl and steps and _kl(log_ratio) > settings.max_kl:
             break
         policy_loss = clipped_loss(log_ratio, batch.advantages[rows], settings.clip)
-        value_loss = torch.nn.functional.mse_loss(network.values(encoded), batch.returns[rows])
+        value_loss = torch.nn.functional.mse_loss(values, batch.returns[rows])
         loss = policy_loss + settings.value_weight * value_loss
         if entropy_weight:
             loss = loss - entropy_weight * network.head.mean_entropy(outputs, masks)

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.agents.nn.encoders import Encoder, RunningMoments, mark, mlp
-from asyncrl.agents.nn.own_network import OwnEncoder
-from asyncrl.agents.nn.policies import Inputs, PolicyNetwork
-from asyncrl.agents.ppo.heads import Categorical, Gaussian
+from asyncrl.agents.nn.candidates import Scorer
+from asyncrl.agents.nn.encoders import Encoded, Encoder, Inputs, RunningMoments, mark, mlp
+from asyncrl.agents.nn.policies import PolicyNetwork
+from asyncrl.agents.ppo.heads import AmongCandidates, Head, head_for
 from asyncrl.agents.ppo.in_numpy import NumpyPolicy
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.observations import Observations
+from asyncrl.agents.spaces.views import actors_seat, critics_space
 
 _ROUNDING = 1e-5  # Returns that differ by a smaller share of their mean count as equal.
 _LEAST_DEVIATION = 1e-30
@@ -85,38 +86,53 @@ class Returns(RunningMoments):
 
 
 class Network(PolicyNetwork):
-    """The critic predicts normalised returns."""
-
-    served_methods = ("greedy", "play")
+    """The critic predicts normalised returns. What only it sees has an encoder of its own."""
 
     def __init__(self, seat: asyncrl.Seat, config: asyncrl.Config) -> None:
-        super().__init__(seat)
         settings: Settings = config.settings
-        self.actions = Actions(seat.action_space, config.env.scale_wide_actions)
-        self.masks = asyncrl.Masks(seat.action_space)
-        self.follows_masks = settings.masks and bool(self.masks.width)
-        self.encoder = _encoder(seat, config, self.masks.width or self.actions.size)
-        choices = self.actions.choices
-        self.head = Categorical(choices) if choices else Gaussian(self.actions.size)
+        actions = Actions(seat.action_space, config.env.scale_wide_actions)
+        normalise = settings.normalise_observations
+        seen = actors_seat(seat, settings.critic_only)
+        super().__init__(seen, config, _own_outputs(actions, settings), normalise)
+        # It learns in the mode that it acts in, or dropout and batch norms would pass for a new
+        # policy.
+        self.encoder.eval()
+        self.actions = actions
+        self.head: Head = (
+            AmongCandidates() if self.candidates else head_for(actions.choices, actions.box_size)
+        )
         self.memory = None
         size = self.encoder.size
         if settings.memory != "none":
             self.memory = Memory(settings.memory, size, settings.memory_size)
             size, self.state_size = self.memory.size, self.memory.state_size
+        self.critic_encoder = None
+        if (hidden_space := critics_space(seat, settings.critic_only)) is not None:
+            reader = Observations(hidden_space, config.env.channel_axis)
+            self.critic_encoder = Encoder(reader, normalise, config.env.pad_images)
         if not self.encoder.has_heads:
-            sizes = [size, *(() if self.encoder.has_only_images else settings.hidden)]
-            self.actor = mlp([*sizes, self.head.inputs], nn.Tanh, last_gain=0.01)
-            self.critic = mlp([*sizes, 1], nn.Tanh)
+            self._add_heads(size, settings)
         self.returns = Returns()
         if self.actions.is_revised:
             mark(self, "env_scale_wide_actions")
+
+    def _add_heads(self, size: int, settings: Settings) -> None:
+        hidden = () if self.encoder.has_only_images else settings.hidden
+        self.actor: Any
+        if self.candidates:
+            self.actor = Scorer(self.encoder.candidate_size, [size, *hidden], last_gain=0.01)
+        else:
+            self.actor = mlp([size, *hidden, self.head.inputs], nn.Tanh, last_gain=0.01)
+        if self.critic_encoder:
+            size, hidden = size + self.critic_encoder.size, settings.hidden
+        self.critic = mlp([size, *hidden, 1], nn.Tanh)
 
     def forward(
         self, *inputs: Any, mask: Tensor | None = None, state: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """Sampled actions and their log-probabilities, and with a memory the next states."""
-        outputs, state = self._step(inputs, state)
-        drawn = self.head.sample(outputs, mask)
+        encoded, state = self._step(inputs, state)
+        drawn = self.head.sample(*self.outputs(encoded, mask))
         return drawn if state is None else (*drawn, state)
 
     def play(self, *inputs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
@@ -128,37 +144,50 @@ class Network(PolicyNetwork):
     @functools.cached_property
     def _in_numpy(self) -> NumpyPolicy:
         """Cached for one version. A `TorchModel` clears cached properties when it loads weights."""
+        assert isinstance(self.encoder, Encoder)
         return NumpyPolicy(self.encoder.moments, self.actor, self.head)
 
     def choose(
         self, inputs: Inputs, mask: Tensor | None, state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        outputs, state = self._step(inputs, state)
-        return self.head.mode(outputs, mask), state
+        encoded, state = self._step(inputs, state)
+        return self.head.mode(*self.outputs(encoded, mask)), state
 
-    def encode(self, inputs: Inputs, sequences: Sequences | None) -> Any:
+    def encode(self, inputs: Inputs, sequences: Sequences | None) -> Encoded:
         """Encode a minibatch for learning. Pass the result to `outputs` and `values`."""
-        encoded = self.encoder(*inputs)
-        return self.memory.unroll(encoded, sequences) if self.memory and sequences else encoded
+        encoded = self.encoder.encode(inputs)
+        if self.memory and sequences:
+            return encoded._replace(features=self.memory.unroll(encoded.features, sequences))
+        return encoded
 
-    def outputs(self, encoded: Any) -> Tensor:
-        return self.head.from_own(encoded[0]) if self.encoder.has_heads else self.actor(encoded)
+    def outputs(self, encoded: Encoded, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The first two arguments of the head's methods. Candidates bring a mask of their own."""
+        if choices := encoded.choices:
+            return self.actor(encoded.features, choices), choices.legal if mask is None else mask
+        if self.encoder.has_heads:
+            return self.head.from_own(encoded.features), mask
+        return self.actor(encoded.features), mask
 
-    def values(self, encoded: Any) -> Tensor:
-        return (encoded[1] if self.encoder.has_heads else self.critic(encoded)).squeeze(1)
+    def values(self, encoded: Encoded, critic_inputs: Inputs = ()) -> Tensor:
+        if encoded.values is not None:
+            return encoded.values.squeeze(1)
+        features = encoded.features
+        if self.critic_encoder:
+            features = torch.cat([features, self.critic_encoder(*critic_inputs)], 1)
+        return self.critic(features).squeeze(1)
 
-    def _step(self, inputs: Inputs, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        encoded = self.encoder(*inputs)
-        if self.state_size:
-            encoded, state = self.memory.step(encoded, state)  # type: ignore[union-attr]
-        return self.outputs(encoded), state
+    def _step(self, inputs: Inputs, state: Tensor | None) -> tuple[Encoded, Tensor | None]:
+        encoded = self.encoder.encode(inputs)
+        if self.memory:
+            features, state = self.memory.step(encoded.features, state)
+            encoded = encoded._replace(features=features)
+        return encoded, state
 
 
-def _encoder(seat: asyncrl.Seat, config: asyncrl.Config, outputs: int) -> Encoder | OwnEncoder:
-    settings: Settings = config.settings
-    if settings.network is None:
-        observations = Observations(seat.observation_space, config.env.channel_axis)
-        return Encoder(observations, settings.normalise_observations, config.env.pad_images)
-    no_heads = "settings.memory comes before the heads"
-    # It learns in the mode that it acts in, or dropout and batch norms would pass for a new policy.
-    return OwnEncoder(seat, settings, outputs if settings.memory == "none" else no_heads).eval()
+def _own_outputs(actions: Actions, settings: Settings) -> int | str:
+    """The width of a user's logits and means, or the reason why a user's network can have none."""
+    if settings.memory != "none":
+        return "settings.memory comes before the heads"
+    if settings.critic_only:
+        return "settings.critic_only goes to ppo's own critic"
+    return sum(actions.choices) + actions.box_size

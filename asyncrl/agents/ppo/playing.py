@@ -1,18 +1,18 @@
 """PPO's actors. They play in groups, and a group needs a slot in the queue for each item."""
 
 import asyncio
+import contextlib
+import functools
 import itertools
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 import asyncrl
+from asyncrl.agents.ppo.past import SUFFIX, cast_of
+from asyncrl.agents.ppo.players import PastPlayer, Player, RecordingPlayer
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, Unroll, group_sizes
-from asyncrl.agents.spaces.actions import Actions
-from asyncrl.agents.spaces.readers import Conventions, reader_for, servers_conventions
-from asyncrl.agents.spaces.teams import MaskRecord, keys_by_agent
+from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, group_sizes
+from asyncrl.agents.spaces.teams import MaskRecord, key_of, keys_by_agent
+from asyncrl.agents.spaces.views import Conventions, servers_conventions
 
 _SLOT_LEAD = 4
 """A group asks for its next slot this many steps before the end of its item.
@@ -42,22 +42,32 @@ async def _play(
 ) -> None:
     settings: Settings = config.settings
     queue = client.queue("unrolls")
-    players: dict[str, Player] = {}
     mask_record = MaskRecord(client)
-    seats = asyncrl.Seats(
-        actors,
-        team_of=keys_by_agent(config),
-        masks=settings.masks,
-        info=["lives"] if settings.end_on_life_loss else [],
-        stack=conventions.reading != "packed",
+    cast = None
+    if conventions.past_opponents:
+        usual_key = functools.partial(key_of, policies=settings.policies)
+        cast = cast_of(conventions.past_opponents, usual_key, actors[0].rng)
+    info = ["lives"] if settings.end_on_life_loss else []
+    seats = conventions.seats(
+        actors, settings.masks, info, team_of=keys_by_agent(config), cast=cast
     )
+    players: dict[str, RecordingPlayer] = {}
+    past_players: dict[str, PastPlayer] = {}
+    pins = contextlib.AsyncExitStack()
+
+    def new_player(team: str) -> Player:
+        arguments = client.model(team), seats.spaces(team), settings, conventions
+        if cast and team.endswith(SUFFIX):
+            past_players[team] = PastPlayer(*arguments)
+            pins.push_async_callback(past_players[team].aclose)
+            return past_players[team]
+        players[team] = RecordingPlayer(*arguments)
+        return players[team]
 
     def see(ready: asyncrl.Ready) -> Player:
-        if ready.team not in players:
-            policy = client.model(ready.team)
-            players[ready.team] = Player(policy, seats.spaces(ready.team), settings, conventions)
-        players[ready.team].see(ready)
-        return players[ready.team]
+        player = players.get(ready.team) or past_players.get(ready.team) or new_player(ready.team)
+        player.see(ready)
+        return player
 
     def has_enough() -> bool:
         steps = sum(player.recorder.steps for player in players.values())
@@ -65,7 +75,7 @@ async def _play(
         length = min(settings.unroll, SHORTEST_UNROLL) if is_late else settings.unroll
         return steps >= length * seats.count
 
-    async with seats, asyncio.TaskGroup() as tasks:
+    async with pins, seats, asyncio.TaskGroup() as tasks:
         to_move = [see(await anext(seats))]
         await client.call("await_learner")  # Its first weights may not be those that are bound.
         slot = _Slot(queue, tasks)
@@ -77,7 +87,8 @@ async def _play(
                 for player in to_move:
                     actions = await player.choose(seats.count)
                     seats.act(actions)
-                    moves += len(actions)
+                    if isinstance(player, RecordingPlayer):
+                        moves += len(actions)
                 moves_left = settings.unroll - moves / seats.count
                 if moves_left <= _SLOT_LEAD and settings.max_lag > 1:
                     next_slot = next_slot or _Slot(queue, tasks)
@@ -87,9 +98,11 @@ async def _play(
                     to_move = [see(ready) for ready in await seats.all_turns()]
             item = _item_of(players)
             for key, unroll in item.unrolls.items():
-                if unroll.masks is not None:
+                if unroll.masks is not None or players[key].has_met_a_mask:
                     await mask_record.note(key)
             slot.fill(item)
+            for past_player in past_players.values():
+                past_player.wants_another = True
             slot = next_slot or _Slot(queue, tasks)
 
 
@@ -108,103 +121,9 @@ class _Slot:
             await put(await self._item)
 
 
-def _item_of(players: dict[str, "Player"]) -> Item:
+def _item_of(players: dict[str, RecordingPlayer]) -> Item:
     begun_at = {key: one.versions[0] for key, one in players.items() if one.versions}
     unrolls = {key: one.take_unroll() for key, one in players.items() if one.recorder.steps}
     for player in players.values():
         player.versions.clear()
     return Item(unrolls, begun_at)
-
-
-class _Notes(NamedTuple):
-    """What is recorded of a turn, with a row for each seat that acted."""
-
-    actions: NDArray[Any]
-    log_probabilities: NDArray[np.float32]
-    versions: NDArray[np.int64]
-    states: NDArray[np.float32] | None
-    lives: NDArray[np.float64] | None
-
-
-class Player:
-    """Acts for the seats of one key, and records their steps. Call `see`, and then `choose`."""
-
-    def __init__(
-        self,
-        policy: asyncrl.ModelHandle,
-        spaces: asyncrl.Seat,
-        settings: Settings,
-        conventions: Conventions,
-    ) -> None:
-        self.recorder = asyncrl.Recorder(reader_for(spaces.observation_space, conventions))
-        self.versions: list[int] = []
-        """The version of each model call since the last item."""
-        self._policy = policy.method("play").stamped  # `Network.play`, on the server
-        self._settings = settings
-        self._actions = Actions(spaces.action_space, conventions.scale_wide_actions)
-        self._states = np.zeros((0, conventions.state_size), np.float32)
-        """The memory of each seat."""
-
-    def see(self, ready: asyncrl.Ready) -> None:
-        self._ready = ready
-        self._features = self.recorder.see(ready)
-
-    async def choose(self, seat_count: int) -> NDArray[Any]:
-        """Ask the model for the ready seats' actions, and return them in the environments' form."""
-        ready = self._ready
-        # Only the keywords that are needed, since a call of arrays alone is the quickest.
-        keywords: dict[str, Any] = {} if ready.masks is None else {"mask": ready.masks}
-        states = self._states_of(ready, seat_count)
-        if states is not None:
-            keywords["state"] = states
-        outputs, version = await self._policy.many(*self._features, **keywords)
-        actions, log_probabilities, *next_states = outputs
-        if next_states:
-            self._states[ready.seats] = next_states[0]
-        self.versions.append(version)
-        versions = np.full(len(actions), version)
-        self.recorder.note(_Notes(actions, log_probabilities, versions, states, _lives(ready.info)))
-        return self._actions.for_envs(actions)
-
-    def is_late(self) -> bool:
-        """Whether the item must be sent now, because one more version would put it at `max_lag`."""
-        lag = self.versions[-1] - self.versions[0] if self.versions else 0
-        return lag >= max(2, self._settings.max_lag - 1)
-
-    def take_unroll(self) -> Unroll:
-        steps = self.recorder.take(longest=self._settings.unroll)
-        notes: _Notes = steps.notes
-        terminated = steps.terminated
-        if notes.lives is not None:
-            terminated = terminated | (steps.info["lives"] < notes.lives)
-        firsts = steps.lengths.cumsum() - steps.lengths
-        return Unroll(
-            lengths=steps.lengths,
-            last_features=steps.last_observations,
-            states=None if notes.states is None else notes.states[firsts],
-            features=steps.observations,
-            masks=steps.masks,
-            actions=notes.actions,
-            log_probabilities=notes.log_probabilities,
-            versions=notes.versions,
-            rewards=steps.rewards,
-            terminated=terminated,
-        )
-
-    def _states_of(self, ready: asyncrl.Ready, seat_count: int) -> NDArray[np.float32] | None:
-        rows, size = self._states.shape
-        if not size:
-            return None
-        if rows < seat_count:
-            self._states = np.pad(self._states, [(0, seat_count - rows), (0, 0)])
-        states = self._states[ready.seats]
-        states[ready.first] = 0
-        return states
-
-
-def _lives(info: dict[str, NDArray[np.float64]]) -> NDArray[np.float64] | None:
-    if info and np.isnan(info["lives"]).any():
-        raise asyncrl.ConfigError(
-            'settings.end_on_life_loss needs info["lives"], which this environment does not give'
-        )
-    return info.get("lives")

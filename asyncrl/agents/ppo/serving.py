@@ -12,23 +12,45 @@ from torch import Tensor, nn
 import asyncrl
 from asyncrl.agents.nn.export import RESETS, Exportable, GreedyPolicy
 from asyncrl.agents.ppo.network import Network
+from asyncrl.agents.ppo.past import RENEW, SUFFIX, Pool
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.spaces.actions import Actions
-from asyncrl.agents.spaces.readers import expose_conventions
-from asyncrl.agents.spaces.teams import agents_per_game, seat_for_export, teams_of
+from asyncrl.agents.spaces.actions import Actions, Leaf
+from asyncrl.agents.spaces.teams import (
+    agents_per_game,
+    check_evaluations,
+    seat_for_export,
+    teams_of,
+)
+from asyncrl.agents.spaces.views import Conventions, actors_seat, expose_conventions
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     teams = teams_of(config)
+    check_evaluations(config, teams)
     networks = {key: Network(team.seat, config) for key, team in teams.items()}
     for key, network in networks.items():
         split = {"greedy": functools.partial(_for_each_caller, network.actions)}
         network.bind(server, key, config, split=split)
+        if config.settings.past_opponents:
+            network.bind(server, key + SUFFIX, config, split=split)
+    if config.settings.past_opponents:
+        if any(team.agents == [None] for team in teams.values()):
+            raise asyncrl.ConfigError(
+                "settings.past_opponents is for a PettingZoo environment, and this one has a "
+                "single agent"
+            )
+        server.expose(RENEW, Pool(server, config.run_dir, list(teams)).renew)
     server.add_queue("unrolls", capacity=1)  # The learner sets it.
     first = next(iter(networks.values()))  # They are all of one kind.
     if first.encoder.has_heads and config.settings.hidden != Settings.hidden:
         logging.getLogger("asyncrl").warning("settings.hidden does nothing: the network has heads")
-    expose_conventions(server, config, first.encoder.reading, first.state_size)
+    conventions = Conventions.of(
+        config,
+        reading=first.encoder.reading,
+        state_size=first.state_size,
+        needs_game_state=any(team.seat.state_space is not None for team in teams.values()),
+    )
+    expose_conventions(server, conventions)
     _expose_start_of_play(server, agents_per_game(teams))
 
 
@@ -58,16 +80,31 @@ def _expose_start_of_play(server: asyncrl.Server, agents: int) -> None:
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
-    seat = seat_for_export(teams_of(config, RESETS)[key].seat, key, config, checkpoint)
+    teams = teams_of(config, RESETS)
+    own_key = key if key in teams else key.removesuffix(SUFFIX)
+    seat = seat_for_export(teams[own_key].seat, own_key, config, checkpoint)
     network = Network(seat, config)
     network.load_state_dict(asyncrl.to_torch(checkpoint.weights[key]))
-    return GreedyPolicy(network, seat, _ForEnvs(network.actions)).exportable()
+    seen = actors_seat(seat, config.settings.critic_only)
+    return GreedyPolicy(network, seen, _ForEnvs(network.actions)).exportable()
 
 
 class _ForEnvs(nn.Module):
-    """`Actions.for_envs`, in torch."""
+    """`Actions.for_envs`, in torch. It gives each leaf of the actions, by its output's name."""
 
     def __init__(self, actions: Actions) -> None:
+        super().__init__()
+        self._names = [".".join(map(str, ["action", *path])) for path in actions.leaves]
+        self._columns = [actions.columns[path] for path in actions.leaves]
+        self.leaves = nn.ModuleList(map(_LeafForEnvs, actions.leaves.values()))
+
+    def forward(self, chosen: Tensor) -> dict[str, Tensor]:
+        parts = zip(self._names, self.leaves, self._columns, strict=True)
+        return {name: leaf(chosen[:, columns]) for name, leaf, columns in parts}
+
+
+class _LeafForEnvs(nn.Module):
+    def __init__(self, actions: Leaf) -> None:
         super().__init__()
         self._dtype: torch.dtype = getattr(torch, actions.space.dtype.name)
         self._shape = actions.space.shape
@@ -81,7 +118,7 @@ class _ForEnvs(nn.Module):
 
     def forward(self, chosen: Tensor) -> Tensor:
         if self._range is None:
-            chosen = chosen + self._start  # type: ignore[operator]
+            chosen = chosen.long() + self._start  # type: ignore[operator]
         else:
             middle, reach, low, high = self._range.unbind()
             chosen = (middle + reach * chosen).maximum(low).minimum(high)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import asyncrl
+from asyncrl.agents.ppo.past import SUFFIX
 from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
@@ -35,8 +36,20 @@ class Settings:
     memory: Literal["none", "lstm", "gru"] = "none"
     memory_size: Size = 64
     policies: dict[str, list[str | int]] = field(default_factory=dict)
+    candidates: str | None = None
+    elapsed: str | None = None
+    critic_only: tuple[str, ...] = ()
+    past_opponents: Fraction = 0.0
+    past_every: Size = 50
 
     def __post_init__(self) -> None:
+        for key in self.critic_only:
+            if key == self.candidates or (key == "action_mask" and self.masks):
+                raise ValueError(f"critic_only names {key!r}, which the actor needs for its choice")
+        if self.past_opponents and (taken := [k for k in self.policies if k.endswith(SUFFIX)]):
+            raise ValueError(
+                f"rename policies.{taken[0]}: {SUFFIX!r} ends the keys of past opponents"
+            )
         listed = [str(agent) for agents in self.policies.values() for agent in agents]
         for key, agents in self.policies.items():
             if not agents:
@@ -51,11 +64,14 @@ class Settings:
             yield "settings.gae_lambda", "settings.gamma is 0"
         if self.memory == "none":
             yield "settings.memory_size", 'settings.memory is "none"'
+        if not self.past_opponents:
+            yield "settings.past_every", "settings.past_opponents is 0"
         if self.network:
-            yield "settings.normalise_observations", "settings.network gets them as they are"
+            if not self.critic_only:
+                yield "settings.normalise_observations", "settings.network gets them as they are"
             return
         yield "settings.network_kwargs", "there is no settings.network"
         shapes_vectors = self.hidden != Settings.hidden or not self.normalise_observations
-        if shapes_vectors and has_only_images(config):
+        if shapes_vectors and not self.candidates and has_only_images(config):
             yield "settings.hidden", NO_VECTOR
             yield "settings.normalise_observations", NO_VECTOR

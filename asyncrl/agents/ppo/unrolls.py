@@ -27,6 +27,7 @@ class Unroll(NamedTuple):
     versions: NDArray[np.int64]  # (steps,)
     rewards: NDArray[np.float32]  # (steps,)
     terminated: NDArray[np.bool]  # (steps,)
+    elapsed: NDArray[np.float32] | None = None  # (steps,): the time that each took
 
     @property
     def steps(self) -> int:

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 import asyncrl
+from asyncrl.agents.spaces.observations import Path, parts_of, structured_as
 
 Bounds = NDArray[np.float64]
 
@@ -16,9 +17,40 @@ _ENDLESS = 1e18
 
 
 class Actions:
-    """Converts a network's action: an index for each choice, or for a Box a point near [-1, 1]."""
+    """Converts a network's action into one of any space, which may be a Dict or a Tuple.
+
+    A network's action is one row. It has the columns of all discrete leaves, and then those of all
+    Box leaves.
+    """
 
     def __init__(self, space: spaces.Space[Any], scale_wide: bool = True) -> None:
+        self.space = space
+        self.leaves = {path: Leaf(part, scale_wide) for path, part in parts_of(space)}
+        if not self.leaves:
+            raise asyncrl.ConfigError(f"the action space {space} has nothing to choose")
+        self.choices = asyncrl.Masks(space).choices
+        self.is_revised = any(leaf.is_revised for leaf in self.leaves.values())
+        self.columns: dict[Path, slice] = {}
+        size = 0
+        for path, leaf in sorted(self.leaves.items(), key=lambda item: not item[1].choices):
+            self.columns[path] = slice(size, size + leaf.size)
+            size += leaf.size
+        self.box_size = size - len(self.choices)
+        self._only = self.leaves.get(())
+
+    def for_env(self, action: NDArray[Any]) -> Any:
+        parts = [leaf.for_env(action[self.columns[path]]) for path, leaf in self.leaves.items()]
+        return structured_as(self.space, iter(parts))
+
+    def for_envs(self, actions: NDArray[Any]) -> Any:
+        """An array of actions, or for a Dict or a Tuple a list of them."""
+        return self._only.for_envs(actions) if self._only else list(map(self.for_env, actions))
+
+
+class Leaf:
+    """Converts an index for each choice, or for a Box a point near [-1, 1]."""
+
+    def __init__(self, space: spaces.Space[Any], scale_wide: bool) -> None:
         self.space: Any = space
         self.choices = asyncrl.Masks(space).choices
         self.start: Any = 0
@@ -37,14 +69,15 @@ class Actions:
             self.reach = (high - low) / 2
         elif not isinstance(space, spaces.MultiBinary):
             raise asyncrl.ConfigError(
-                f"ppo takes Discrete, MultiDiscrete, MultiBinary or Box actions, not {space}"
+                "ppo takes Discrete, MultiDiscrete, MultiBinary or Box actions, and Dicts and "
+                f"Tuples of those, not {space}"
             )
         self.size = len(self.choices) or len(self.low)
         self._single = isinstance(space, spaces.Discrete)
 
     def for_env(self, action: NDArray[Any]) -> Any:
         if self._single:
-            return action.item() + self.start
+            return int(action.item()) + self.start
         return self.for_envs(action[None])[0, ...]
 
     def for_envs(self, action: NDArray[Any]) -> NDArray[Any]:

@@ -17,6 +17,8 @@ from asyncrl.agents.spaces.images import image_layout, image_reader, rows_of
 Features = tuple[Any, ...]
 """What an actor sends for a batch of observations: a tuple of arrays, with a row for each."""
 Path = tuple[Any, ...]
+ColumnAt = Callable[[Path], Any]
+"""A function that gives one part of a batch of observations, with a value for each row."""
 _Read = Callable[[Any], NDArray[Any]]
 """A function from the values of one part of a space to an array with a row for each value."""
 
@@ -35,13 +37,13 @@ class Reader:
         """Read a batch as `Seats` gives it: in columns, or as an array of objects."""
         if isinstance(observations, np.ndarray) and observations.dtype == object:
             return self.stack(observations)
-        return self._read(lambda path: part_at(observations, path))
+        return self.read(lambda path: part_at(observations, path))
 
     def stack(self, observations: Sequence[Any] | NDArray[np.object_]) -> Features:
         """Read a list of observations as the environment gives them."""
-        return self._read(lambda path: [part_at(one, path) for one in observations])
+        return self.read(lambda path: [part_at(one, path) for one in observations])
 
-    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+    def read(self, column_at: ColumnAt) -> Features:
         raise NotImplementedError
 
 
@@ -65,11 +67,15 @@ class Observations(Reader):
                 largest = float(np.abs([part.low, part.high], dtype=np.float64).max())
                 self.image_scales.append(largest if 0 < largest < 1e6 else 1.0)
             else:
-                size, reader = _vector_reader(part, path)
+                size, reader = vector_reader(part, path)
                 self._vectors.append((path, reader))
                 self.vector_size += size
         if not (self._images or self.vector_size):
             raise asyncrl.ConfigError(f"the observation space {space} has nothing to observe")
+
+    @property
+    def columns(self) -> int:
+        return 1 + len(self._images)
 
     @property
     def is_revised(self) -> bool:
@@ -80,7 +86,7 @@ class Observations(Reader):
             if isinstance(part, spaces.Box)
         )
 
-    def _read(self, column_at: Callable[[Path], Any]) -> Features:
+    def read(self, column_at: ColumnAt) -> Features:
         images = [read(column_at(path)) for path, read in self._images]
         vectors = [read(column_at(path)) for path, read in self._vectors]
         if not vectors:
@@ -100,17 +106,35 @@ def parts_of(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
+def has_key(space: Any, key: str) -> bool:
+    return isinstance(space, spaces.Dict) and key in space.spaces
+
+
+def structured_as(space: Any, leaves: Iterator[Any]) -> Any:
+    """Put values in the order of `parts_of` into the space's dicts and tuples."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: structured_as(space[key], leaves) for key in sorted(space.spaces, key=str)}
+        return {key: parts[key] for key in space.spaces}
+    if isinstance(space, spaces.Tuple):
+        return tuple([structured_as(part, leaves) for part in space.spaces])
+    return next(leaves)
+
+
 def part_at(observation: Any, path: Path) -> Any:
     for key in path:
         observation = observation[key]
     return observation
 
 
+def without(space: spaces.Dict, keys: Sequence[str]) -> spaces.Dict:
+    return spaces.Dict([(key, part) for key, part in space.items() if key not in keys])
+
+
 def name_of(path: Path) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
-def _vector_reader(space: Any, path: Path) -> tuple[int, _Read]:
+def vector_reader(space: Any, path: Path) -> tuple[int, _Read]:
     """Discrete values become one-hot. Those of varying length become their mean and their count.
 
     `path` is the space's place in the observation, for errors.
@@ -174,7 +198,7 @@ def _one_hot(space: Any, path: Path) -> _Read:
 
 def _pooled(space: Any, is_stacked: bool, path: Path) -> tuple[int, _Read]:
     """Reads sets of items. If `is_stacked`, a set is in columns, as a vector's observations are."""
-    parts = [(inner, *_vector_reader(part, path)) for inner, part in parts_of(space)]
+    parts = [(inner, *vector_reader(part, path)) for inner, part in parts_of(space)]
     size = sum(size for _, size, _ in parts)
     batched = batch_space(space) if is_stacked and not isinstance(space, FIXED) else None
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import asyncrl
-from asyncrl.agents.spaces.readers import servers_conventions
+from asyncrl.agents.spaces.observations import has_key
+from asyncrl.agents.spaces.views import STATE, actors_seat, servers_conventions
 
 SHARED_KEY = "policy"
 _HAS_MASKS = "has_masks/"
@@ -37,7 +38,11 @@ def keys_by_agent(config: asyncrl.Config) -> Callable[[Any], str] | None:
 def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
     """The team of each key. A user's network is tried on real observations, which takes a reset."""
     policies: Policies = getattr(config.settings, "policies", {})
-    seats = asyncrl.survey(config, max(resets, bool(config.settings.network)))
+    resets = max(resets, bool(config.settings.network))
+    seats = asyncrl.survey(config, resets)
+    is_own_key = any(has_key(seat.observation_space, STATE) for seat in seats.values())
+    if STATE in getattr(config.settings, "critic_only", ()) and not (is_own_key or None in seats):
+        seats = asyncrl.survey(config, resets, state=True)
     _check_names(policies, seats)
     if config.env.vector and None not in seats:
         raise asyncrl.ConfigError("a PettingZoo environment is played singly; remove env.vector")
@@ -54,6 +59,29 @@ def teams_of(config: asyncrl.Config, resets: int = 0) -> dict[str, Team]:
             team.agents.append(agent)
         team.seat.observations.extend(seat.observations)
     return teams
+
+
+def check_evaluations(config: asyncrl.Config, teams: Mapping[str, Team]) -> None:
+    """Refuse `eval.env_kwargs` that make an environment which the keys cannot play."""
+    if not config.eval.env_kwargs:
+        return
+    policies: Policies = getattr(config.settings, "policies", {})
+    hidden = getattr(config.settings, "critic_only", ())
+
+    def as_seen(seat: asyncrl.Seat) -> asyncrl.Seat:
+        return actors_seat(seat, [key for key in hidden if has_key(seat.observation_space, key)])
+
+    try:
+        for agent, seat in asyncrl.survey(config.for_evaluation()).items():
+            if agent is None and policies:
+                raise asyncrl.ConfigError("it has a single agent, and settings.policies has keys")
+            in_training = teams[key_of(agent, policies)].seat
+            if difference := as_seen(seat).difference_from(as_seen(in_training)):
+                raise asyncrl.ConfigError(f"its agent {difference}, which are those of training")
+    except asyncrl.ConfigError as error:
+        raise asyncrl.ConfigError(
+            f"cannot play the environment of eval.env_kwargs: {error}"
+        ) from None
 
 
 class MaskRecord:
@@ -102,7 +130,8 @@ def _check_names(policies: Policies, seats: Mapping[Any, Any]) -> None:
 
 async def evaluate(client: asyncrl.Client, config: asyncrl.Config, actor: asyncrl.Actor) -> None:
     """The evaluation of ppo and dqn: one greedy episode, with each team played by its key."""
-    has_memory = bool((await servers_conventions(client)).state_size)
+    conventions = await servers_conventions(client)
+    has_memory = bool(conventions.state_size)
     team_of = keys_by_agent(config)
-    masks = config.settings.masks
+    masks = conventions.masks_option(config.settings.masks)
     await asyncrl.play_greedily(client, actor, team_of=team_of, masks=masks, memory=has_memory)

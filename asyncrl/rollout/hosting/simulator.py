@@ -63,6 +63,9 @@ class Simulator:
     def step(self, action: Any) -> Any:
         return self.env.step(action)
 
+    def state(self) -> Any:
+        return self.env.latest_state()
+
     def action_masks(self) -> Any:
         """The environment's masks, or `NotImplemented` if it has no such method."""
         return self._mask_method() if self._mask_method else NotImplemented

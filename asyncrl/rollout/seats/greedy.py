@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from asyncrl.client.client import Client
 from asyncrl.client.model import ModelHandle
@@ -17,7 +17,7 @@ async def play_greedily(
     actor: Actor,
     *,
     team_of: Callable[[Any], str] | None = None,
-    masks: bool = False,
+    masks: bool | Literal["paired"] = False,
     memory: bool = False,
 ) -> None:
     """Play one episode. Each team is played by the key of its name.
@@ -36,6 +36,8 @@ async def play_greedily(
         greedy = greedy_of(ready.team)
         observation = ready.observations[row]
         mask = None if ready.masks is None else ready.masks[row]
+        if masks == "paired":
+            observation, mask = observation
         if not memory:
             return await (greedy(observation, mask) if masks else greedy(observation))
         seat = int(ready.seats[row])

@@ -19,13 +19,14 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.checks import ObservationCheck
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
 from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
 from asyncrl.rollout.seats.lanes import Lane, Stepped
-from asyncrl.rollout.seats.teams import Receiver, Seating, Team
-from asyncrl.rollout.survey import Seat
+from asyncrl.rollout.seats.teams import Receiver, Seating, Team, TeamOf
+from asyncrl.rollout.survey import Seat, space_of_state
 from asyncrl.rollout.vector import VectorEnvironment
 
 Script = Generator[Any, Any, Any]
@@ -242,7 +243,12 @@ class _Game:
         self._env = env
         self._seating = seating
         self._resume = resume
-        self._team_of = functools.lru_cache(REMEMBERED_AGENTS)(self._find_team)
+        self._team_named = functools.lru_cache(REMEMBERED_AGENTS)(self._find_team)
+        self._usual_team = functools.lru_cache(REMEMBERED_AGENTS)(seating.usual_team)
+        self._name_of: TeamOf = self._usual_team
+        """The name of each agent's team in this episode."""
+        self._state_space: Any = None
+        self._state_check = ObservationCheck(space=None)
         assert env.multi_agent is not None
         self._multi_agent = env.multi_agent
         self._multi_agent.team_of = lambda agent: self._team_of(agent).name
@@ -262,7 +268,11 @@ class _Game:
 
     def _play_episode(self) -> Script:
         env = self._env
-        observations, infos = env.finish_reset((yield env.start_reset()))
+        started = yield env.start_reset()
+        if cast := self._seating.cast:
+            self._name_of = cast(list(env.attribute("agents"))) or self._usual_team
+        state = yield from self._state()
+        observations, infos = env.finish_reset(started)
         nothing: ByAgent = dict.fromkeys(observations, False)
         outcomes: Outcomes = observations, nothing, nothing, nothing, infos
         self._left_at.clear()
@@ -270,8 +280,10 @@ class _Game:
             observations, _, terminated, truncated, infos = outcomes
             acting = [a for a in observations if not (terminated[a] or truncated[a])]
             masks = yield from self._masks(acting, observations, infos)
-            for agent in observations:
-                self._add_outcome(agent, masks.get(agent), *(field[agent] for field in outcomes))
+            for agent, own in observations.items():
+                seen = own if self._state_space is None else (own, state)
+                outcome = [field[agent] for field in outcomes[1:]]
+                self._add_outcome(agent, masks.get(agent), seen, *outcome)
             for agent in list(self._held):
                 waited = self._time - self._left_at.get(agent, -math.inf)
                 if not acting or waited >= 2 * self._seating.longest_reward_delay:
@@ -282,17 +294,30 @@ class _Game:
             for _ in acting:
                 agent, actions[agent] = yield ACTIONS
             outcomes = env.finish_step((yield env.start_step(actions)))
+            if self._state_space is not None:
+                state = yield from self._state()
             self._time += 1
-        if self._seating.team_of:
+        if self._seating.team_of or self._name_of is not self._usual_team:
             means = self._multi_agent.mean_returns()
             env.tally.metrics.add({TEAM_RETURN + team: mean for team, mean in means.items()})
+
+    def _state(self) -> Script:
+        """The result of the game's `state`, or None if the agent has not asked for it."""
+        if not self._seating.wanted.state:
+            return None
+        state = yield self._env.start_state()
+        if self._state_space is None:
+            self._state_space = space_of_state(self._env.declared("state_space"), state)
+            self._state_check = ObservationCheck(self._state_space, "the state")
+        return self._env.finish_state(state, self._state_check)
 
     def _masks(self, acting: list[Any], observations: ByAgent, infos: ByAgent) -> Script:
         masked = [agent for agent in observations if self._team_of(agent).wants_masks]
         masks = {agent: mask_in(observations[agent], infos[agent]) for agent in masked}
         if lacking := [agent for agent in acting if agent in masks and masks[agent] is None]:
             asked = yield from _asked_masks(self._env)
-            masks |= {agent: mask_of_agent(asked, agent) for agent in lacking}
+            for agent in lacking:
+                masks[agent] = mask_of_agent(asked, agent, self._team_of(agent).spaces.action_space)
         return masks
 
     def _add_outcome(
@@ -355,8 +380,12 @@ class _Game:
     def _unseat(self, agent: Any) -> None:
         self._team_of(agent).free_seats.append(self._seats.pop(agent))
 
-    def _find_team(self, agent: Any) -> Team:
-        spaces = (
-            self._env.attribute(name)(agent) for name in ("observation_space", "action_space")
+    def _team_of(self, agent: Any) -> Team:
+        return self._team_named(agent, self._name_of(agent))
+
+    def _find_team(self, agent: Any, name: str) -> Team:
+        observations, actions = (
+            self._env.attribute(method)(agent) for method in ("observation_space", "action_space")
         )
-        return self._seating.team_for(agent, Seat(*spaces))
+        seat = Seat(observations, actions, state_space=self._state_space)
+        return self._seating.team_for(agent, seat, name)

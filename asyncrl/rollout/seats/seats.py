@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from asyncrl.concurrency.tasks import running
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.seats.drivers import Driver
 from asyncrl.rollout.seats.lanes import step_lanes
-from asyncrl.rollout.seats.teams import Ready, Seating, Team, Waiting, Wanted
+from asyncrl.rollout.seats.teams import Cast, Ready, Seating, Team, TeamOf, Waiting, Wanted
 from asyncrl.rollout.survey import Seat
 
 
@@ -25,10 +25,12 @@ class Seats:
         self,
         actors: Sequence[Actor],
         *,
-        team_of: Callable[[Any], str] | None = None,
-        masks: bool = True,
+        team_of: TeamOf | None = None,
+        cast: Cast | None = None,
+        masks: bool | Literal["paired"] = True,
         info: Sequence[str] = (),
         stack: bool = True,
+        state: bool = False,
         once: bool = False,
     ) -> None:
         if not actors:
@@ -40,7 +42,7 @@ class Seats:
         members = self._envs[0].config.env.vector
         if once and members:
             raise ConfigError("Seats(once=True) plays single environments; remove env.vector")
-        self._seating = Seating(team_of, Wanted(masks, tuple(info), stack), once)
+        self._seating = Seating(team_of, cast, Wanted(masks, tuple(info), stack, state), once)
         self._least_count = len(actors) * (members or 1)
         self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
         self._stacks = stack
@@ -88,7 +90,7 @@ class Seats:
         if not count:
             return
         waiting = self._open_turns.pop(0)
-        shares = waiting.team.shares_of(actions, waiting)
+        shares = waiting.shares_of(actions)
         if waiting.team.has_lanes:
             step_lanes(waiting.team, waiting.receivers, shares)
         else:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.checks import casts_of, one_reward
-from asyncrl.rollout.masks import Flags, Masks, as_array
+from asyncrl.rollout.masks import Flags, Masks, as_array, flattened
 from asyncrl.rollout.seats.columns import FIXED, Column, Numbers, observations_for
 from asyncrl.rollout.survey import Seat
 
 ONE_TEAM = "policy"
 
+TeamOf = Callable[[Any], str]
+Cast = Callable[[list[Any]], TeamOf | None]
+"""A function from the agents that start an episode to the `TeamOf` for that episode."""
 Receiver = Callable[[Any], object]
 """A function that takes one seat's action, or the actions of a vector's block of seats.
 
@@ -62,26 +65,47 @@ class Waiting(NamedTuple):
     block_sizes: list[int]
     """For vectors: how many seats each receiver has."""
 
+    def shares_of(self, actions: Any) -> Any:
+        """Split the actions by receiver. Arrays are copied, as an environment may change them."""
+        if self.block_sizes:
+            edges = itertools.pairwise(itertools.accumulate(self.block_sizes, initial=0))
+            return [actions[start:stop] for start, stop in edges]
+        if not isinstance(actions, np.ndarray) or actions.dtype == object:
+            return actions
+        if actions.ndim == 1 and not isinstance(self.team.spaces.action_space, spaces.Box):
+            return actions.tolist()
+        own = actions.copy()
+        return [own[row, ...] for row in range(len(own))]
+
 
 class Wanted(NamedTuple):
     """The options of `Seats` that say what a row holds."""
 
-    masks: bool
+    masks: bool | Literal["paired"]
     info: Sequence[str]
     stack: bool
+    state: bool
 
 
 class _Observed:
     """A column of observations, each with its mask or None."""
 
-    def __init__(self, spaces: Seat, stack: bool) -> None:
-        self._observations = observations_for(spaces.observation_space, stack)
+    def __init__(self, seat: Seat, wanted: Wanted, reader: Masks) -> None:
+        space = seat.observation_space
+        if seat.state_space is not None:
+            space = spaces.Tuple([space, seat.state_space])
+        self._are_paired = wanted.masks == "paired"
+        self._observations = observations_for(space, wanted.stack and not self._are_paired)
         self._masks: list[Any] = []
+        self._reader = reader
+        self._as_array: Callable[[Any], NDArray[Any]] = as_array
+        if isinstance(seat.action_space, spaces.Dict | spaces.Tuple):
+            self._as_array = lambda mask: flattened(mask, seat.action_space, reader.width)
 
     def add(self, observation: Any, mask: Any) -> None:
         try:
             self._observations.add(observation)
-            self._masks.append(None if mask is None else as_array(mask).copy())
+            self._masks.append(None if mask is None else self._as_array(mask).copy())
         except Exception as error:
             raise _cannot_copy(error) from error
 
@@ -89,7 +113,7 @@ class _Observed:
         try:
             self._observations.add_block(batch, members)
             own = [None] * len(members) if masks is None else [masks[m] for m in members.tolist()]
-            self._masks += [None if mask is None else as_array(mask).copy() for mask in own]
+            self._masks += [None if mask is None else self._as_array(mask).copy() for mask in own]
         except Exception as error:
             raise _cannot_copy(error) from error
 
@@ -97,9 +121,12 @@ class _Observed:
         self._observations.add_own(batch)
         self._masks += [None] * len(batch)
 
-    def take(self, reader: Masks, are_last: bool) -> tuple[Any, Flags | None]:
+    def take(self, are_last: bool) -> tuple[Any, Flags | None]:
         masks, self._masks = self._masks, []
-        return self._observations.take(len(masks)), reader.stack(masks, are_last)
+        observations = self._observations.take(len(masks))
+        if self._are_paired:
+            return np.fromiter(zip(observations, masks, strict=True), object, len(masks)), None
+        return observations, self._reader.stack(masks, are_last)
 
 
 class Team:
@@ -112,9 +139,9 @@ class Team:
     def __init__(self, name: str, spaces: Seat, wanted: Wanted) -> None:
         self.name = name
         self.spaces = spaces
-        self._masks = Masks(spaces.action_space)
-        self.wants_masks = wanted.masks and bool(self._masks.width)
-        is_array = isinstance(spaces.observation_space, FIXED)
+        masks = Masks(spaces.action_space)
+        self.wants_masks = bool(wanted.masks and masks.width)
+        is_array = isinstance(spaces.observation_space, FIXED) and wanted.masks != "paired"
         self.has_plain_rows = is_array and wanted.stack and not wanted.info
         self.cast = casts_of(spaces.observation_space)
         self.has_lanes = False
@@ -128,8 +155,8 @@ class Team:
         self._terminated = Column(bool)
         self._truncated = Column(bool)
         self._completed_info = [Column(np.float64) for _ in wanted.info]
-        self._current = _Observed(spaces, wanted.stack)
-        self._last = _Observed(spaces, wanted.stack)
+        self._current = _Observed(spaces, wanted, masks)
+        self._last = _Observed(spaces, wanted, masks)
         self.free_seats: list[int] = []
         """The seats that agents have left. A seat's number always stays with its team."""
         self.receivers: list[Receiver] = []
@@ -222,12 +249,12 @@ class Team:
             self._terminated.take(),
             self._truncated.take(),
             self._take_info(self._completed_info),
-            *self._last.take(self._masks, are_last=True),
+            *self._last.take(are_last=True),
         )
         ready = Ready(
             self.name,
             self._offered.take(),
-            *self._current.take(self._masks, are_last=False),
+            *self._current.take(are_last=False),
             self._first.take(),
             self._take_info(self._offered_info),
             transitions,
@@ -237,27 +264,12 @@ class Team:
         self._block_sizes = []
         return ready, waiting
 
-    def shares_of(self, actions: Any, waiting: Waiting) -> Any:
-        """Split a turn's actions into a share for each receiver."""
-        if waiting.block_sizes:
-            return _blocks_of(actions, waiting.block_sizes)
-        return self._rows_of(actions)
-
     def _add_info(self, columns: list[Column], info: Any) -> None:
         for column, value in zip(columns, self._read(info), strict=True):
             column.add(value)
 
     def _take_info(self, columns: list[Column]) -> dict[str, NDArray[np.float64]]:
         return dict(zip(self._keys, map(Column.take, columns), strict=True)) if columns else {}
-
-    def _rows_of(self, actions: Any) -> Any:
-        """Split the actions by seat. Arrays are copied, since an environment may change them."""
-        if not isinstance(actions, np.ndarray) or actions.dtype == object:
-            return actions
-        if actions.ndim == 1 and not isinstance(self.spaces.action_space, spaces.Box):
-            return actions.tolist()
-        own = actions.copy()
-        return [own[row, ...] for row in range(len(own))]
 
     def wanted_of(self, info: Any) -> dict[str, float]:
         return dict(zip(self._keys, self._read(info), strict=True))
@@ -276,8 +288,11 @@ class Team:
 class Seating:
     """What the environments of one `Seats` share."""
 
-    def __init__(self, team_of: Callable[[Any], str] | None, wanted: Wanted, once: bool) -> None:
+    def __init__(
+        self, team_of: TeamOf | None, cast: Cast | None, wanted: Wanted, once: bool
+    ) -> None:
         self.team_of = team_of
+        self.cast = cast
         self.once = once
         self.teams: dict[str, Team] = {}
         self.seats = 0
@@ -287,12 +302,15 @@ class Seating:
         self.error: ConfigError | None = None
         self.woken = asyncio.Event()
         self.wake = self.woken.set
-        self._wanted = wanted
+        self.wanted = wanted
 
-    def team_for(self, agent: Any, spaces: Seat) -> Team:
-        name = self.team_of(agent) if self.team_of else ONE_TEAM
+    def usual_team(self, agent: Any) -> str:
+        return self.team_of(agent) if self.team_of else ONE_TEAM
+
+    def team_for(self, agent: Any, spaces: Seat, name: str | None = None) -> Team:
+        name = self.usual_team(agent) if name is None else name
         if name not in self.teams:
-            self.teams[name] = Team(name, spaces, self._wanted)
+            self.teams[name] = Team(name, spaces, self.wanted)
         team = self.teams[name]
         if agent is not None and (difference := spaces.difference_from(team.spaces)):
             raise ConfigError(
@@ -308,10 +326,7 @@ class Seating:
         return self.seats - 1
 
 
-def _blocks_of(actions: Any, sizes: list[int]) -> list[Any]:
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [actions[start:stop] for start, stop in edges]
-
-
 def _cannot_copy(error: Exception) -> ConfigError:
+    if isinstance(error, ConfigError):
+        return ConfigError(str(error))
     return ConfigError(f"an observation or its action mask cannot be copied: {error}")

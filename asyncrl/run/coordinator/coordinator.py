@@ -93,7 +93,7 @@ class Coordinator:
         """Let workers and the learner in. When the run has stopped, return its summary."""
         await self._open()
         keys = list(self._server.versions())
-        evaluator = Evaluator(self._client, self._config.eval, self._folder, keys)
+        evaluator = Evaluator(self._client, self._config, self._folder, keys)
         async with running(self._evaluations.keep_evaluating(evaluator)):
             async with running(
                 self._metrics.keep_writing(self._first_step),

@@ -12,7 +12,8 @@ from asyncrl.checkpoints.folder import BEST, add_checkpoint, newest_checkpoint
 from asyncrl.checkpoints.format import Checkpoint
 from asyncrl.client.client import Client
 from asyncrl.concurrency.threads import Threads
-from asyncrl.config.schema import EvalTable
+from asyncrl.config.arguments import as_text
+from asyncrl.config.schema import Config, EvalTable
 from asyncrl.errors import CheckpointError, Error
 from asyncrl.log import log
 from asyncrl.monitoring.records import Line
@@ -31,15 +32,18 @@ class Evaluator:
     They are kept apart from the checkpoints, since a resume must not start from them.
     """
 
-    def __init__(self, client: Client, table: EvalTable, folder: Path, keys: list[str]) -> None:
+    def __init__(self, client: Client, config: Config, folder: Path, keys: list[str]) -> None:
         self._client = client
-        self._table = table
+        self._table = config.eval
+        self._judged_on = as_text(config.for_evaluation().env.kwargs)
+        """Scores from an environment with other arguments cannot be compared."""
         self._folder = folder / BEST
         self._keys = keys
         self._best = -math.inf
         self._writer = Threads("best")  # One, since a cancelled write runs on.
         with contextlib.suppress(CheckpointError):
-            if kept := newest_checkpoint(self._folder):
+            kept = newest_checkpoint(self._folder)
+            if kept and kept.store.get("judged_on", self._judged_on) == self._judged_on:
                 self._best = kept.store["mean_return"]
 
     def pinned(self) -> contextlib.AbstractAsyncContextManager[Client]:
@@ -48,8 +52,9 @@ class Evaluator:
     async def evaluate(self, pinned: Client) -> tuple[Evaluation, int]:
         """Returns the outcome, and how many episodes failed."""
         versions = {key: pinned.model(key).version or 0 for key in self._keys}
+        env_kwargs = as_text(self._table.env_kwargs)
         outcomes = await self._client.jobs(names.EVALUATE).map(
-            [(number, versions) for number in range(self._table.episodes)],
+            [(number, versions, env_kwargs) for number in range(self._table.episodes)],
             timeout=self._table.timeout,
             return_exceptions=True,
         )
@@ -66,7 +71,8 @@ class Evaluator:
         weights = {}
         for key in versions:
             weights[key], _ = await pinned.model(key).weights()
-        checkpoint = Checkpoint(weights, versions, {"mean_return": score}, name=BEST)
+        store = {"mean_return": score, "judged_on": self._judged_on}
+        checkpoint = Checkpoint(weights, versions, store, name=BEST)
         try:
             await self._writer.run(self._write, checkpoint, score)
         except CheckpointError as error:
