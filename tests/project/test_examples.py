@@ -135,3 +135,13 @@ def test_breakthrough_is_trained_rated_and_played(tmp_path, monkeypatch):
     typed = iter(["A2B3", "q"])
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
     assert "\n2 . x x x x\n" in invoke("play", tmp_path)
+
+
+@pytest.mark.parametrize("example", ["simple_spread", "connect_four"])
+def test_a_config_of_several_agents_trains_and_is_evaluated(tmp_path, example):
+    small = sets(stop__env_steps=1200, rollout__concurrency=4, settings__batch_size=256)
+    invoke("train", ROOT / f"examples/{example}.toml", "--serial", "--out", tmp_path, *small)
+    assert summary(tmp_path)["updates"] > 1
+    assert not summary(tmp_path)["env_errors"]
+    found = json.loads(invoke("eval", tmp_path, "--json", "--episodes", 20))["mean_return"]
+    assert found < -10 if example == "simple_spread" else 0 < found <= 1
