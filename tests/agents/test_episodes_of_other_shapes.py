@@ -306,3 +306,18 @@ def test_candidates_of_another_form_are_refused_by_their_key(kind, stack, given)
     view = View(asyncrl.Seat(space, spaces.Discrete(9)), conventions, masks=False)
     with pytest.raises(asyncrl.ConfigError, match=r"observation\['jobs'\] does not fit"):
         view.stack([{"jobs": given}])
+
+
+@pytest.mark.parametrize("mode", ["inline", "thread"])
+async def test_the_critics_state_is_of_the_same_moment_as_the_observation(mode):
+    """simple_spread's state is its agents' observations, one after the other."""
+    env = {"factory": "mpe2.simple_spread_v4:parallel_env", "mode": mode}
+    config = asyncrl.load_config({"env": env, "settings.critic_only": ["state"]})
+    conventions, actor = Conventions.of(config, needs_game_state=True), asyncrl.Actor(0, config)
+    async with conventions.seats([actor], masks=True) as seats:
+        for _ in range(30):  # past an episode's end
+            ready = await anext(seats)
+            own, hidden = View(seats.spaces(ready.team), conventions, True)(ready.observations)
+            np.testing.assert_array_equal(hidden, [own.ravel()] * 3)
+            seats.act([1, 2, 4])
+    await actor.env.close()
