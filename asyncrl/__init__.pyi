@@ -9,6 +9,7 @@ from asyncrl.client.blocking import connect_blocking as connect_blocking
 from asyncrl.client.client import Client as Client
 from asyncrl.client.client import connect as connect
 from asyncrl.client.model import ModelHandle as ModelHandle
+from asyncrl.client.pasts import Past as Past
 from asyncrl.config.agents import Requirements as Requirements
 from asyncrl.config.loading import load_config as load_config
 from asyncrl.config.objects import load_object as load_object
@@ -31,6 +32,7 @@ from asyncrl.learner.episodes import mean_metrics as mean_metrics
 from asyncrl.learner.episodes import run_episodes as run_episodes
 from asyncrl.learner.episodes import work_episodes as work_episodes
 from asyncrl.learner.learner import Learner as Learner
+from asyncrl.models.history import History as History
 from asyncrl.models.model import Model as Model
 from asyncrl.models.torch.copying import copy_module as copy_module
 from asyncrl.models.torch.model import TorchModel as TorchModel

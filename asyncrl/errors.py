@@ -23,7 +23,7 @@ class Disconnected(Error):
 
 
 class SessionLost(Disconnected):
-    """The session ended, and took its pins and unanswered writes with it."""
+    """The session ended, and took its pins, pasts and unanswered writes with it."""
 
 
 class ConfigError(Error, ValueError):
@@ -89,7 +89,8 @@ Failure = tuple[str, str]
 """An error on the wire: the name of its class, and its text."""
 
 _TRAVELLING = {
-    kind.__name__: kind for kind in (RemoteError, RequestError, Disconnected, CheckpointError)
+    kind.__name__: kind
+    for kind in (RemoteError, RequestError, SessionLost, Disconnected, CheckpointError)
 }
 
 

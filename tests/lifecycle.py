@@ -27,6 +27,7 @@ from asyncrl.run.launch.start import Start
 from asyncrl.run.roles.agent_servers import serving_trained
 
 _PPO = {"unroll": 8, "batch_size": 16, "minibatch_size": 8, "epochs": 1, "hidden": [8]}
+_TRANSFORMER = {"memory": "transformer", "memory_size": 8, "memory_window": 3}
 _ARENA = {"min_size": 8, "batch_size": 8, "arena_every": 4, "arena_games": 2, "simulations": 2}
 _ARENA |= {"steps_per_game": 1, "width": 8, "layers": 1}
 _PROBLEM = _ARENA | {"eval_simulations": 2}
@@ -41,6 +42,7 @@ CASES = {
     "ppo-vector": ("cartpole-vector", {"settings": _PPO, "env.vector": 2}),
     "ppo-continuous": ("pendulum", {"settings": _PPO, "env.kwargs.max_episode_steps": 10}),
     "ppo-images": ("cartpole", {"settings": _PPO, **_PIXELS}),
+    "ppo-transformer": ("cartpole", {"settings": _PPO | _TRANSFORMER}),
     "dqn": ("catch-dqn", {"settings": _DQN}),
     "length": ("tsp", {"settings": _PROBLEM | {"cities": 5, "against": "length"}}),
     "jobshop": ("jobshop", {"settings": _PROBLEM | {"jobs": 3, "machines": 3}}),
@@ -135,6 +137,9 @@ async def check_export(config, checkpoint, folder):
     for path, part in parts_of(space):
         leaves = [functools.reduce(operator.getitem, path, one) for one in observations]
         inputs[".".join(map(str, ["observation", *path]))] = np.array(leaves, part.dtype)
+    if config.settings.__dict__.get("memory", "none") != "none":
+        served, states = zip(*served, strict=True)
+        inputs["state"] = np.zeros_like(states)
     np.testing.assert_allclose(run_onnx(folder / "policy.onnx", inputs), served, atol=1e-3)
 
 

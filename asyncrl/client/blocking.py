@@ -127,13 +127,14 @@ class BlockingModel(Blocking):
 
     def submit(self, /, *args: Nest, **kwargs: Nest) -> concurrent.futures.Future[Nest]:
         """Start a call of one row, and return at once. Cancelling the future cancels the call."""
+        past = {"past": kwargs.pop("past")} if self._target._has_past(kwargs) else {}
         try:
             args, kwargs = snapshot((args, kwargs))
         except Error as error:
             failed: concurrent.futures.Future[Nest] = concurrent.futures.Future()
             failed.set_exception(error)
             return failed
-        return self._bridge.thread.submit(lambda: self._target(*args, **kwargs))
+        return self._bridge.thread.submit(lambda: self._target(*args, **kwargs, **past))
 
     def _exchange(
         self, write: Callable[[Nest, Nest], PendingRows], args: Nest, kwargs: Nest
@@ -141,6 +142,8 @@ class BlockingModel(Blocking):
         """Make the call in this thread. Returns None if the direct line cannot take it now."""
         line = self._line
         if line is None or self._target._stacker.entry is None:
+            return None
+        if kwargs and self._target._has_past(kwargs):  # Pasts belong to the loop's session.
             return None
         token = object()
         try:

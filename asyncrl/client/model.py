@@ -3,17 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import traceback
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
 from asyncrl.client.connection import Connection
+from asyncrl.client.pasts import Holder, Past, Tickets, has_a_past
 from asyncrl.client.requests import Reply, exchange, refuse, request
 from asyncrl.client.rows import CallTarget, Row, RowWriter, whole_output
 from asyncrl.client.stacker import Stacker
-from asyncrl.errors import Error, RequestError, SessionLost
+from asyncrl.concurrency.tasks import all_of
+from asyncrl.errors import Disconnected, Error, RequestError, SessionLost
 from asyncrl.models.model import Weights
 from asyncrl.nests.codec import Frames, encode, pack
 from asyncrl.nests.nest import Nest, plain, snapshot
+from asyncrl.nests.rows import as_batch, stack_or_list, unstack
 from asyncrl.protocol.bodies import VersionedWeights, read
 from asyncrl.protocol.messages import Op
 from asyncrl.protocol.pending import PendingRows
@@ -43,6 +47,8 @@ class ModelHandle:
         self._constants = constants or {}
         self._pin = pin
         self._writer = RowWriter(target, stacker.router.sharing)
+        self._targets: dict[Holder, CallTarget] = {}
+        """The target of calls with a past, for each server."""
 
     def __repr__(self) -> str:
         return f"<ModelHandle {self.key!r} method={self._target.method!r} version={self.version}>"
@@ -57,9 +63,14 @@ class ModelHandle:
         return self._target.pin
 
     def __call__(self, /, *args: Nest, **kwargs: Nest) -> Reply[Nest]:
-        """Run one row, without a batch axis. Every argument is stacked with the other rows'."""
+        """Run one row, without a batch axis. Every argument is stacked with the other rows'.
+
+        If the key has a `History`, a call with `past=` returns the output and a new `Past`.
+        """
         stacker = self._stacker
         try:
+            if kwargs and self._has_past(kwargs):
+                return self._call_with_past(kwargs.pop("past"), args, kwargs)
             if stacker.stacks_all and not self._pin:
                 route, row = self._writer.stacked(args, kwargs, stacker.depth)
             elif stacker.entry:
@@ -71,8 +82,15 @@ class ModelHandle:
         return stacker.submit(self._target, route, row)
 
     def many(self, /, *args: Nest, **kwargs: Nest) -> Reply[Nest]:
-        """Run any number of rows, given along a leading axis, on one version."""
+        """Run any number of rows, given along a leading axis, on one version.
+
+        `past=` takes a list with an item for each row, or None if all their episodes start here.
+        """
         try:
+            if self._has_past(kwargs):
+                return self._many_with_pasts(kwargs.pop("past"), args, kwargs)
+            if "past" in kwargs and self._stacker.entry is None:
+                return self._many_once_located(*snapshot((args, kwargs)))
             return self._many(self._writer.whole(args, kwargs, self._stacker.depth))
         except RequestError as error:
             return refuse(error)
@@ -169,6 +187,10 @@ class ModelHandle:
         await self._stacker.locate()
         return await self(*args, **kwargs)
 
+    async def _many_once_located(self, args: Nest, kwargs: Nest) -> Nest:
+        await self._stacker.locate()
+        return await self.many(*args, **kwargs)
+
     async def _many(self, message: PendingRows) -> Nest:
         self._check_pin()
         if self._stacker.entry is None:
@@ -181,6 +203,79 @@ class ModelHandle:
         version, _ = await exchange(await self._home(), Op.PUBLISH, self.key, body)
         self._stacker.router.saw(self.key, version)
         return version
+
+    # Calls with a past
+
+    def _has_past(self, kwargs: dict[str, Nest]) -> bool:
+        """On a key without a `History`, `past` is a keyword like any other."""
+        if "past" not in kwargs:
+            return False
+        entry = self._stacker.entry
+        return (entry is not None and entry.history) or has_a_past(kwargs["past"])
+
+    def _call_with_past(self, past: Any, args: Nest, kwargs: Nest) -> Reply[Nest]:
+        holder = self._stacker.router.holder(self.key, past)
+        if holder not in self._targets:
+            self._targets[holder] = self._target._replace(holder=holder)
+        return self._step(holder, *self._write_row(self._writer, args, kwargs), past)
+
+    async def _step(self, holder: Holder, route: Route, row: Row, past: Past | None) -> Nest:
+        new = Past(holder)
+        try:
+            result = await self._stacker.submit(self._targets[holder], route, row, (past, new))
+        except BaseException as error:
+            del past, new
+            raise _without_pasts(error) from None
+        return self._with_new(result, new)
+
+    def _many_with_pasts(self, given: Any, args: Nest, kwargs: Nest) -> Reply[Nest]:
+        router = self._stacker.router
+        message = self._writer.whole(args, kwargs, self._stacker.depth)
+        if not isinstance(given, list | tuple | None):
+            raise RequestError(f"many takes a list for past=, not a {type(given).__name__}")
+        pasts = [None] * message.rows if given is None else list(given)
+        if len(pasts) != message.rows:
+            raise RequestError(f"many got {len(pasts)} pasts for {message.rows} rows")
+        holders = {router.holder(self.key, past) for past in pasts if past is not None}
+        if len(holders) > 1:
+            return self._on_several(unstack(as_batch((args, kwargs)), len(pasts)), pasts)
+        return self._steps(
+            holders.pop() if holders else router.holder(self.key, None), message, pasts
+        )
+
+    async def _steps(self, holder: Holder, message: PendingRows, pasts: list[Any]) -> Nest:
+        new = [Past(holder) for _ in pasts]
+        message.tickets = Tickets(
+            holder, [p for pair in zip(pasts, new, strict=True) for p in pair]
+        )
+        try:
+            result = await self._many(message)
+        except BaseException as error:
+            del message, pasts, new
+            raise _without_pasts(error) from None
+        return self._with_new(result, new)
+
+    async def _on_several(self, calls: list[Nest], pasts: list[Any]) -> Nest:
+        """A `many` whose pasts are on several servers. A pin keeps its rows on one version."""
+        async with self._with(self._target._replace(stamped=False)).pinned() as handle:
+            rows = zip(calls, pasts, strict=True)
+            results = await all_of(handle(*args, **kwargs, past=p) for (args, kwargs), p in rows)
+        result = stack_or_list([output for output, _ in results]), [new for _, new in results]
+        return (result, handle.version) if self._target.stamped else result
+
+    def _with_new(self, result: Nest, new: Past | list[Past]) -> Nest:
+        if self._target.stamped:
+            output, version = result
+            return (output, new), version
+        return result, new
+
+
+def _without_pasts(error: BaseException) -> BaseException:
+    """The error of a call with a past. Whoever keeps it must not keep the message's pasts alive."""
+    traceback.clear_frames(error.__traceback__)
+    if type(error) is Disconnected:
+        return SessionLost(f"the server that holds this past is lost: {error}")
+    return error
 
 
 def _version_number(version: Any) -> int:

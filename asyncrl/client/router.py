@@ -7,6 +7,7 @@ A model call may go to any server that binds its key. It goes to the server with
 unanswered rows from this client. If that server falls silent, the call is cancelled there and sent
 to another. If a replica cannot answer because it has lost its primary, the call goes to the home.
 So does a pinned call that a replica has answered with the versions of another start of the home.
+A call with a past never moves: only the server that holds the past can answer it.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from typing import Any, Protocol, TypeAlias
 
 from asyncrl.client.announcements import Announcements
 from asyncrl.client.connection import Connection
+from asyncrl.client.pasts import Holder, Holders
 from asyncrl.client.requests import request
 from asyncrl.client.rows import Sharing
 from asyncrl.concurrency.forks import inherited, watch_for_forks
@@ -65,6 +67,7 @@ class Router:
         self.connections = [Connection(a, keys, timeout, self._on_change) for a in addresses]
         self.first = self.connections[0]
         self.sharing = Sharing([connection.calls for connection in self.connections])
+        self.holders = Holders()
         self.entries: dict[str, Entry | None] = {}
         """The keys and functions of all servers. If several have a name, the first counts."""
         self.seen: dict[str, int] = {}
@@ -102,6 +105,7 @@ class Router:
         if self._is_inherited:
             return
         self.sharing.close()
+        self.holders.close()
         await asyncio.gather(*(connection.close() for connection in self.connections))
 
     def announcements(self, connection: Connection) -> Announcements:
@@ -151,6 +155,12 @@ class Router:
         having = [c for c in self.connections if name in c.terms.catalog] or [self.first]
         return min(having, key=is_replica)
 
+    def holder(self, key: str, past: object) -> Holder:
+        """Where a call with this past must go. A new episode may go to any server."""
+        if past is None:
+            return self.holders.at(key, self._pick(key) or self.home(key))
+        return self.holders.of(key, past)
+
     def launch(self, message: PendingRows) -> None:
         """Send the message to a server that binds its key."""
         message.floor = self.seen.get(message.route.key, 0)
@@ -158,7 +168,10 @@ class Router:
             self.first.calls.requests.submit(message)
             return
         key = message.route.key
-        self._attempt(message, self._pick(key) or self.home(key))
+        if message.tickets:
+            self._attempt(message, message.tickets.holder.connection)
+        else:
+            self._attempt(message, self._pick(key) or self.home(key))
 
     def abort(self, message: PendingRows) -> None:
         if message.done:
@@ -196,8 +209,11 @@ class Router:
                 result = None
                 error = SessionLost(f"the pin on version {message.pin} of {key!r} was lost")
             elif connection is not home and _must_ask_home(message, error, connection, home):
-                self._attempt(message, home)
-                return
+                if not message.tickets:
+                    self._attempt(message, home)
+                    return
+                result = None
+                error = error or SessionLost(f"{connection.address} has lost its primary")
             deliver = message.done
             message.done = None
             message.body = []
@@ -245,7 +261,7 @@ class Router:
             self.seen.clear()
         for message, (connection, attempt) in list(self._attempts.items()):
             stranded = message in self._attempts and not connection.calls.responsive
-            if stranded and self._pick(message.route.key):
+            if stranded and not message.tickets and self._pick(message.route.key):
                 self._end_attempt(message)
                 connection.cancel(attempt)
                 self.launch(message)

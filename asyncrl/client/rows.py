@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncrl.client.pasts import Holder
 from asyncrl.errors import RequestError, from_failure
 from asyncrl.nests.codec import decode
 from asyncrl.nests.layouts import NO_KEYWORDS, Container, Layout
@@ -76,6 +77,8 @@ class CallTarget(NamedTuple):
     options: bytes = b""
     pin: int | None = None
     stamped: bool = False
+    holder: Holder | None = None
+    """Where the rows' pasts are, if they have any."""
 
 
 class RowWriter:

@@ -17,6 +17,7 @@ import weakref
 from itertools import repeat
 from typing import Any
 
+from asyncrl.client.pasts import Past, Tickets
 from asyncrl.client.router import Router
 from asyncrl.client.rows import CallTarget, Row, error_of
 from asyncrl.concurrency.tasks import resolve
@@ -45,6 +46,7 @@ class _Message(PendingRows):
 
     target: CallTarget
     futures: list[asyncio.Future[Nest]]
+    pasts: list[Past | None]
 
 
 class Stacker:
@@ -92,8 +94,10 @@ class Stacker:
         if await self.router.locate(self.key) is None:
             raise RequestError(f"{self.key!r} is an exposed function; use client.call")
 
-    async def submit(self, target: CallTarget, route: Route, row: Row) -> Nest:
-        """Add a row to a message, and await its result.
+    async def submit(
+        self, target: CallTarget, route: Route, row: Row, pasts: tuple[Past | None, ...] = ()
+    ) -> Nest:
+        """Add a row to a message, and await its result. `pasts` has its old past and its new one.
 
         This runs once for each call, so every line shows in the benchmarks.
         """
@@ -114,6 +118,8 @@ class Stacker:
             message.futures.append(future)
         else:
             message = self._add(route, target, row, future)
+        if pasts:
+            message.pasts += pasts
         if len(message.futures) >= self._send_at_rows or message.flags:
             self._send(message)
         try:
@@ -151,6 +157,7 @@ class Stacker:
         message = _Message(route, target.pin, 0, APART if apart else 0, row)
         message.target = target
         message.futures = [future]
+        message.pasts = []
         if apart:
             return message
         if former := self._open.get((route, target)):
@@ -190,6 +197,8 @@ class Stacker:
         message.rows = len(message.futures)
         if message.cancelled < message.rows:
             self._count_in_flight(message.rows)
+            if holder := message.target.holder:
+                message.tickets = Tickets(holder, message.pasts)
             message.done = functools.partial(self._deliver, message)
             self.router.launch(message)
             if message.cancelled:

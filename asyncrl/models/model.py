@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, Self, TypeAlias, runtime
 import numpy as np
 
 from asyncrl.errors import RequestError
+from asyncrl.models.history import Arrays
 from asyncrl.nests.nest import Array, Nest, leaves, snapshot
 
 Weights: TypeAlias = dict[str, Any]
@@ -70,6 +71,8 @@ class Traits:
     """How many batches ran in each way, for the log and the stats. Its clones share it."""
     read_only: str = ""
     """If it is not empty, `publish` is refused with this reason."""
+    entry_arrays: Arrays | None = None
+    """How a `History`'s entries are held on its device. If set, `run` gets a `Step` as `past`."""
 
     @classmethod
     def of(cls, model: object) -> Self:

@@ -6,6 +6,7 @@ import math
 import msgspec
 import numpy as np
 from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -154,6 +155,10 @@ def render(status: Status) -> Group:
         lines.append(f"queue {name}: {queue.size:,} of {queue.capacity:,}")
     for name, replay in status.replays.items():
         lines.append(f"replay {name}: {replay.size:,} of {replay.capacity:,}")
+    for name, key in status.keys.items():
+        if key.max_past_bytes:
+            sizes = f"{decimal(key.past_bytes)} of {decimal(key.max_past_bytes)}"
+            lines.append(f"pasts of {name}: {key.pasts:,}, in {sizes}")
     for name, jobs in status.jobs.items():
         lines.append(f"jobs {name}: {jobs.waiting:,} waiting, {jobs.leased:,} leased")
     shares = (f"{part} {share:.0%}" for part, share in status.busy.items())

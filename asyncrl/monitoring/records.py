@@ -89,6 +89,10 @@ class KeyRates(msgspec.Struct, frozen=True, kw_only=True):
     busy: float
     """The share of the time in forward passes."""
     device: str = ""
+    pasts: int = 0
+    past_bytes: int = 0
+    max_past_bytes: int = 0
+    """0 for a key without a `History`."""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

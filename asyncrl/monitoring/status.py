@@ -139,4 +139,7 @@ def _key_rates(before: KeyStats | None, after: KeyStats, seconds: float) -> KeyR
         forward_ms=1000 * forward / (batches or 1),
         busy=forward / seconds,
         device=after.device,
+        pasts=after.pasts,
+        past_bytes=after.past_bytes,
+        max_past_bytes=after.max_past_bytes,
     )

@@ -22,7 +22,7 @@ NUMBER = struct.Struct("<Q")
 CALL_HEADER = struct.Struct("<BBBxIQqqII")
 """CALL, flags, route slot, rows, id, floor, pin or -1, number of acks, bytes of definition.
 
-After it come the acks, the definition and the rows.
+After it come the acks, the definition, any tickets, and the rows.
 """
 WHOLE = 1
 """The rows are one call: they run on one version, and fail together."""
@@ -30,6 +30,13 @@ APART = 2
 """The caller's last row failed, so this row should run in a batch of its own."""
 SHARED = 4
 """The rows are in shared memory, and the frame has the offset and length of each run of them."""
+PASTS = 8
+"""The rows have pasts, so the frame has tickets: their count, and then that many numbers."""
+
+NO_PAST = 0
+"""The ticket that an episode's first step goes on from."""
+MOST_DROPPED = 1024
+"""How many more tickets a message may drop than it makes."""
 
 _PART_HEADER = struct.Struct("<B?BxIQqIQ")
 """ANSWER, failed, layout slot, rows, id, version, bytes of definition, bytes of rows."""
@@ -47,6 +54,32 @@ class Part(msgspec.Struct, gc=False):
     @classmethod
     def failed(cls, rows: int, version: int, error: Error) -> "Part":
         return cls(rows, version, None, pack(to_failure(error)))
+
+
+class TicketNumbers(msgspec.Struct, frozen=True):
+    """A message lists each row's parent and child in turn, and then the dropped tickets."""
+
+    parents: tuple[int, ...]
+    children: tuple[int, ...]
+    dropped: tuple[int, ...]
+
+
+def pack_tickets(numbers: list[int]) -> bytes:
+    return struct.pack(f"<{1 + len(numbers)}Q", len(numbers), *numbers)
+
+
+def read_tickets(frame: Frame, start: int, rows: int) -> tuple[TicketNumbers, int]:
+    """The tickets that begin at `start`, and where they end."""
+    try:
+        (count,) = NUMBER.unpack_from(frame, start)
+        if not 2 * rows <= count <= 3 * rows + MOST_DROPPED:
+            raise RequestError(f"{count:,} tickets do not fit {rows:,} rows")
+        numbers = struct.unpack_from(f"<{count}Q", frame, start + NUMBER.size)
+    except struct.error:
+        raise RequestError("the tickets are cut short") from None
+    pairs = numbers[: 2 * rows]
+    tickets = TicketNumbers(pairs[::2], pairs[1::2], numbers[2 * rows :])
+    return tickets, start + NUMBER.size * (1 + count)
 
 
 def answer_chunks(number: int, parts: list[Part], layouts: Slots) -> Frames:

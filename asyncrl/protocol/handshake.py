@@ -42,6 +42,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """False until a replica has its first weights."""
     origin: str = ""
     """On a replica: the epoch of the server that numbered its versions."""
+    history: bool = False
+    """Whether the key keeps pasts."""
 
 
 Catalog: TypeAlias = dict[str, Entry | None]

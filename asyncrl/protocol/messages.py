@@ -60,6 +60,7 @@ class Op(StrEnum):
     INFER = "model.infer"
     """The kind under which model calls take credit. They travel as `frames`, without a header."""
     WITHDRAW = "model.withdraw"
+    DROP = "model.drop"
     PUBLISH = "model.publish"
     WEIGHTS = "model.weights"
     VERSIONS = "model.versions"
@@ -120,7 +121,7 @@ WAITS = frozenset(
 )
 """Requests whose reply may have to wait for another request."""
 
-ON_CALLS = frozenset({Op.INFER, Op.WITHDRAW, Op.PIN, Op.VERSIONS, Op.DESCRIBE})
+ON_CALLS = frozenset({Op.INFER, Op.WITHDRAW, Op.DROP, Op.PIN, Op.VERSIONS, Op.DESCRIBE})
 """Requests that use the channel for calls. All others use the one for bulk data."""
 
 

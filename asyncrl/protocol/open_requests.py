@@ -116,6 +116,8 @@ class OpenRequests:
             done = pending.done
             pending.done = None
             pending.body = []
+            if pending.tickets:
+                pending.tickets.on_reply(is_refused=error is not None)
             if done:  # `Stacker._deliver` for single calls. For others it resolves a future.
                 done(result, error)
             elif pending.lane[0] in _SETTLING:

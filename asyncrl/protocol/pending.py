@@ -1,12 +1,12 @@
 """What a client keeps of one request, from the call until its reply."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from asyncrl.errors import Error
 from asyncrl.nests.codec import Frames, frame_bytes
 from asyncrl.protocol.credit import Lane
-from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, SHARED
+from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, PASTS, SHARED
 from asyncrl.protocol.routes import Route, Slots
 
 Done = Callable[[Any, Error | None], object]
@@ -15,6 +15,15 @@ Place = tuple[Any, int, int]
 
 Holding the slab keeps the bytes reserved. The offset counts from the start of `slab.memory`.
 """
+
+
+class SentTickets(Protocol):
+    """What a request says of pasts. `client.pasts.Tickets` implements it."""
+
+    packed: bytes
+    holder: Any
+
+    def on_reply(self, is_refused: bool) -> None: ...
 
 
 class Pending:
@@ -26,6 +35,7 @@ class Pending:
     """When it was submitted, by the session's clock."""
     tied = False
     """Whether it relies on a pin or a queue's slot, and so must fail if the session ends."""
+    tickets: SentTickets | None = None
 
     def __init__(self, op: str, name: str, body: Frames, done: Done | None) -> None:
         self.lane: Lane = op, name
@@ -79,6 +89,9 @@ class PendingRows(Pending):
             rows = [self._runs()]
         elif self.shared:
             rows = self._unshared()
+        if self.tickets:
+            flags = flags | PASTS
+            rows = [self.tickets.packed, *rows]
         slot, definition = routes[self.route.definition]
         pin = -1 if self.pin is None else self.pin
         header = CALL_HEADER.pack(

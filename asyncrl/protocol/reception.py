@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from asyncrl.errors import RequestError, to_failure
 from asyncrl.nests.codec import Frame, Frames, decode, frame_bytes
 from asyncrl.nests.nest import Nest
-from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, SHARED
+from asyncrl.protocol.frames import CALL, CALL_HEADER, NUMBER, PASTS, SHARED, read_tickets
 from asyncrl.protocol.handshake import Hello, Introduction, Welcome, read_hello
 from asyncrl.protocol.limits import MOST_OBJECTS, Limits
 from asyncrl.protocol.messages import (
@@ -171,6 +171,9 @@ class Reception:
             if refusal:
                 raise refusal
             route = peer.routes[slot]
+            tickets = None
+            if flags & PASTS:
+                tickets, rows_at = read_tickets(frame, rows_at, rows)
             payload = frame[rows_at:]
             plan = route.plan
             size = rows * plan.row_bytes if flags & SHARED else len(payload)
@@ -188,6 +191,7 @@ class Reception:
         message.rows = rows
         message.flags = flags
         message.floor = floor
+        message.tickets = tickets
         message.pin = None if pin < 0 else pin
         if self._admit(peer, message):
             session.start(self._owner.infer, message)

@@ -21,7 +21,7 @@ from asyncrl.nests.nest import Nest
 from asyncrl.nests.plans import Chunk
 from asyncrl.protocol import bodies
 from asyncrl.protocol.credit import Credit, Lane
-from asyncrl.protocol.frames import Part, answer_chunks
+from asyncrl.protocol.frames import Part, TicketNumbers, answer_chunks
 from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.messages import Notice, Op, encode_notice
 from asyncrl.protocol.routes import Route, Slots, Table
@@ -62,6 +62,7 @@ class CallMessage(Record):
     floor: int
     """The newest version that the client has seen. A replica catches up with it first."""
     pin: int | None
+    tickets: TicketNumbers | None = None
     parts: list[Part] | None = None
     """The reply, unless the call was refused as a whole."""
 
@@ -165,6 +166,8 @@ class Session:
         self.unfinished_bytes = 0
         """The bytes of the answers that still lack some parts."""
         self.evict = evict
+        self.at_end: list[Callable[[], None]] = []
+        """Functions that free what the session has besides its requests' holds."""
         self._unread_bytes = 0
         """The bytes of the replies that the client has not acknowledged."""
         self._unread_budget = _UNREAD_BUDGETS * limits.credit_bytes
@@ -289,6 +292,8 @@ class Session:
         self.forget(list(self.records))
         for number in list(self._holds):
             self.cancel(number)
+        while self.at_end:
+            self.at_end.pop()()
 
     def _release(self, number: int) -> None:
         if settle := self._holds.pop(number, None):

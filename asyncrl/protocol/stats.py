@@ -34,6 +34,11 @@ class KeyStats(msgspec.Struct, frozen=True, kw_only=True):
 
     A batch that was given up counts too, until a later batch has ended.
     """
+    pasts: int = 0
+    """How many tickets are alive, if the key has a `History`."""
+    past_bytes: int = 0
+    """The size of the entries that those reach."""
+    max_past_bytes: int = 0
 
 
 class QueueStats(msgspec.Struct, frozen=True, kw_only=True):

@@ -19,6 +19,7 @@ from asyncrl.client.router import Router, Target
 from asyncrl.concurrency.blocking import LoopThread
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.log import log
+from asyncrl.models.history import History
 from asyncrl.models.model import FunctionModel, Model
 from asyncrl.nests.nest import Nest
 from asyncrl.protocol.limits import Limits
@@ -140,6 +141,7 @@ class Server:
         collate: Collate | Mapping[str, Collate] | None = None,
         split: Split | Mapping[str, Split] | None = None,
         inline: bool = False,
+        history: History | None = None,
     ) -> None:
         """Serve a `Model`, or a plain or async function, of nests with a leading row axis.
 
@@ -149,14 +151,19 @@ class Server:
 
         With `inline`, batches run on the server's loop, which saves two changes of thread for each.
         It is for quick passes on a CPU: while one runs, or hangs, the server does nothing else.
+
+        With a `history`, the key keeps the pasts of its callers, who name one with `past=`.
         """
         self._check_new(key, self._services.catalog())
+        if not isinstance(history, History | None):
+            raise ConfigError(f"history= takes an asyncrl.History, not a {type(history).__name__}")
         served = _as_model(key, model)
         settings = (
             key,
             served,
             Batching(max_batch, min_batch, max_wait, inline),
             Hooks(_by_method(collate), _by_method(split)),
+            history,
             self._limits,
             functools.partial(self._frontend.announce, "model", key),
         )

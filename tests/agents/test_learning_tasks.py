@@ -58,12 +58,13 @@ def test_without_masks_an_illegal_action_is_played(tmp_path):
     [
         ({}, {"memory": "gru"}),
         ({"kwargs": {"masked": True}}, {"memory": "lstm"}),
+        ({"kwargs": {"masked": True}}, {"memory": "transformer", "memory_window": 8}),
         (
             {"kwargs": {"masked": True}, "vector": 4},
             {"memory": "gru", "network": own_networks.Cues},
         ),
     ],
-    ids=["alone", "with masks", "with masks, a network and a vector"],
+    ids=["alone", "with masks", "a transformer", "with masks, a network and a vector"],
 )
 def test_memory(tmp_path, env, settings):
     config = trained(tmp_path, "Recall", 9000, env, memory_size=16, **settings)
@@ -71,6 +72,12 @@ def test_memory(tmp_path, env, settings):
     policy = BothWays(tmp_path, leaves)
     assert policy.names[:2] + policy.names[-1:] == ["observation.asks", "observation.cue", "state"]
     assert mean_return(config.make_env(), policy) > 0.9
+
+
+def test_with_a_learning_rate_of_0_a_transformer_learns_the_policy_that_acted(tmp_path):
+    settings = {"memory": "transformer", "memory_window": 2, "unroll": 3, "learning_rate": 0}
+    trained(tmp_path, "Recall", 1000, **settings)
+    assert max(line["kl"] for line in metrics(tmp_path) if "kl" in line) < 1e-12
 
 
 @pytest.mark.parametrize(("agent", "env"), [("ppo", {}), ("ppo", {"vector": 4}), ("dqn", {})])

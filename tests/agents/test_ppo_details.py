@@ -18,9 +18,11 @@ import asyncrl
 from asyncrl.agents.nn.encoders import Encoded, RunningMoments
 from asyncrl.agents.ppo.batches import prepare
 from asyncrl.agents.ppo.learning import update
-from asyncrl.agents.ppo.network import Memory, Network, Sequences
+from asyncrl.agents.ppo.memories import Recurrent, Sequences, Transformer
+from asyncrl.agents.ppo.network import Network
 
 RAW = {"normalise_observations": False}
+SHORT_WINDOW = {"memory": "transformer", "memory_window": 2, "memory_size": 8}
 
 
 class Lives(gymnasium.Env):
@@ -70,16 +72,20 @@ async def louder(client):
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 @pytest.mark.parametrize("make", [functools.partial(tasks.Recall, masked=True), tasks.Doors])
-async def test_the_learner_repeats_the_actors_probabilities(server, client, make, mode):
-    config = config_of(make, memory="lstm", batch_size=48, **RAW)
+@pytest.mark.parametrize("memory", [{"memory": "lstm"}, SHORT_WINDOW], ids=["lstm", "transformer"])
+async def test_the_learner_repeats_the_actors_probabilities(server, client, make, mode, memory):
+    config = config_of(make, **memory, batch_size=48, **RAW)
     if mode:
         in_vector(config, make, mode)
     unroll = await test_ppo.played(server, client, config, before=louder)
     assert_sees_what_the_actors_did(await served_network(client, config), unroll, config.settings)
 
 
-async def test_so_it_does_in_a_turn_based_game_where_each_move_gets_its_outcome(server, client):
-    config = config_of(tasks.tictactoe, memory="gru", batch_size=120, **RAW)
+@pytest.mark.parametrize("memory", [{"memory": "gru"}, SHORT_WINDOW], ids=["gru", "transformer"])
+async def test_so_it_does_in_a_turn_based_game_where_each_move_gets_its_outcome(
+    server, client, memory
+):
+    config = config_of(tasks.tictactoe, **memory, batch_size=120, **RAW)
     unroll = await test_ppo.played(server, client, config, before=louder)
     network = await served_network(client, config, asyncrl.survey(config)["player_1"])
     assert_sees_what_the_actors_did(network, unroll, config.settings)
@@ -91,19 +97,48 @@ async def test_so_it_does_in_a_turn_based_game_where_each_move_gets_its_outcome(
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_a_memorys_steps_are_those_of_torchs_layer(kind):
     torch.manual_seed(0)
-    memory, features = Memory(kind, 3, 4), torch.randn(5, 3)
+    memory, features = Recurrent(kind, 3, 4), torch.randn(5, 3)
     states = torch.randn(2, memory.state_size)
     stepped = []
     for state, rows in zip(states[:, None], features.split([2, 3]), strict=True):
         for row in rows:
             output, state = memory.step(row[None], state)
             stepped.append(output)
-    sequences = Sequences(states, torch.tensor([0, 1, 3, 4, 5]), longest=3)
+    sequences = Sequences(torch.tensor([[True, True, False], [True, True, True]]), states)
     torch.testing.assert_close(memory.unroll(features, sequences), torch.cat(stepped))
 
 
-async def test_a_cut_is_valued_with_the_memory_that_its_step_left(server, client):
-    config = config_of(Lives, memory="gru", unroll=3, batch_size=3, gamma=0.5, gae_lambda=0, **RAW)
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("unroll", [1, 5])
+async def test_so_it_does_across_unrolls_in_episodes_far_longer_than_the_window(
+    server, client, layers, unroll
+):
+    settings = SHORT_WINDOW | {"memory_layers": layers, "unroll": unroll, "batch_size": 100}
+    config = config_of(functools.partial(gymnasium.make, "CartPole-v1"), **settings, **RAW)
+    whole = await test_ppo.played(server, client, config, before=louder)
+    assert whole.context_lengths.max() == 2 * layers
+    for part in whole.split(0.4):
+        part = part._replace(masks=np.ones((part.steps, 2), bool))
+        assert_sees_what_the_actors_did(await served_network(client, config), part, config.settings)
+
+
+def test_a_transformers_state_gives_what_the_learner_computes_and_reaches_no_further():
+    torch.manual_seed(0)
+    memory, features = Transformer(3, 8, window=3, layers=2), torch.randn(10, 3, requires_grad=True)
+    state, stepped = None, []
+    for row in features:
+        output, state = memory.step(row[None], state)
+        stepped.append(output)
+    sequences = Sequences(torch.ones(1, 4) > 0, None, torch.ones(1, 6) > 0, features[:6])
+    unrolled = memory.unroll(features[6:], sequences)
+    torch.testing.assert_close(unrolled, torch.cat(stepped[6:]))
+    (gradient,) = torch.autograd.grad(unrolled[-1, -1], features)
+    assert gradient.any(1).tolist() == [False] * 3 + [True] * (1 + memory.context_steps)
+
+
+@pytest.mark.parametrize("memory", [{"memory": "gru"}, SHORT_WINDOW], ids=["gru", "transformer"])
+async def test_a_cut_is_valued_with_the_memory_that_its_step_left(server, client, memory):
+    config = config_of(Lives, **memory, unroll=3, batch_size=3, gamma=0.5, gae_lambda=0, **RAW)
     unroll, network = await test_ppo.played(server, client, config), test_ppo.network_of(config)
     network.returns.update(torch.tensor([-1.0, 1.0]))
     state = None

@@ -110,7 +110,8 @@ class PolicyNetwork(nn.Module):
             collate = dict.fromkeys(["forward", *model.methods], self._collate_ragged) | collate
         is_plain = isinstance(self.encoder, Encoder) and not self.encoder.has_images
         is_small = is_plain and sum(part.numel() for part in self.parameters()) <= _QUICK_WEIGHTS
-        if is_small and model.device.type == "cpu" and not config.server.compile:
+        is_quick = is_small and not options.get("history") and not config.server.compile
+        if is_quick and model.device.type == "cpu":
             options["inline"] = True  # Changing threads would cost as much as the pass.
             model.module.is_quick = config.server.precision in ("auto", "float32")
         server.bind(key, model, max_batch=1024, collate=collate, **options)

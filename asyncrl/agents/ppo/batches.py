@@ -12,7 +12,8 @@ import asyncrl
 from asyncrl.agents.nn.encoders import Encoded
 from asyncrl.agents.nn.losses import advantages
 from asyncrl.agents.nn.policies import Rows
-from asyncrl.agents.ppo.network import Network, Sequences
+from asyncrl.agents.ppo.memories import Sequences
+from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import Unroll
 
@@ -23,11 +24,13 @@ Part = tuple[Tensor, Sequences | None]
 
 
 class Stretches(NamedTuple):
-    """A batch's sequences, for a network with a memory. Each has the state at its start."""
+    """A batch's sequences, for a network with a memory."""
 
     rows: NDArray[np.intp]
     """Row indices, of shape (sequences, longest), with -1 after a sequence's end."""
-    states: NDArray[np.float32]
+    states: NDArray[np.float32] | None
+    contexts: NDArray[np.intp] | None
+    """For a transformer: the indices of the rows before each sequence, with -1 at the front."""
 
     def parts(self, order: NDArray[Any], size: int, device: torch.device) -> Iterator[Part]:
         """Yield minibatches of whole sequences, in this order, with about `size` rows each."""
@@ -36,12 +39,18 @@ class Stretches(NamedTuple):
         shares = (lengths.cumsum() - lengths) * count // lengths.sum()
         for share in np.unique(shares):
             chosen = order[shares == share]
-            longest = int(lengths[shares == share].max())
-            grid = self.rows[chosen, :longest].ravel()
-            places = np.flatnonzero(grid >= 0)
-            arrays = grid[places], self.states[chosen], places
-            rows, states, on_grid = asyncrl.to_torch(arrays, device)
-            yield rows, Sequences(states, on_grid, longest)
+            rows, is_step = _used(self.rows[chosen])
+            sequences = Sequences(is_step, None if self.states is None else self.states[chosen])
+            if self.contexts is not None:
+                context, is_context = _used(self.contexts[chosen])
+                sequences = sequences._replace(is_context=is_context, context=context)
+            yield asyncrl.to_torch((rows, sequences), device)
+
+
+def _used(grid: NDArray[np.intp]) -> tuple[Any, Any]:
+    """A grid's row indices, and their places in the columns that have any."""
+    is_used = grid >= 0
+    return grid[is_used], is_used[:, is_used.any(0)]
 
 
 class Observed:
@@ -63,6 +72,9 @@ class Observed:
 
     def run(self, rows: Tensor | slice, sequences: Sequences | None) -> tuple[Encoded, Tensor]:
         """The encoded rows, and their normalised values."""
+        if sequences and sequences.context is not None and len(sequences.context):
+            context = self._network.encoder.encode(self.of_actor[sequences.context])
+            sequences = sequences._replace(context=context.features)
         encoded = self._network.encode(self.of_actor[rows], sequences)
         critic_inputs = () if self._of_critic is None else self._of_critic[rows]
         return encoded, self._network.values(encoded, critic_inputs)
@@ -106,10 +118,16 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
     is_cut = ~unroll.terminated[lasts]
     pairs = zip(unroll.features, unroll.last_features, strict=True)
     columns = [np.concatenate([of_steps, last[is_cut]]) for of_steps, last in pairs]
+    valued = len(columns[0])
+    if unroll.contexts is not None:
+        columns = list(map(np.concatenate, zip(columns, unroll.contexts, strict=True)))
     observed = Observed(network, columns, device)
-    observed.update_statistics(steps)
+    if settings.learning_rate != 0:  # With 0, the policy must not change at all.
+        observed.update_statistics(steps)
 
-    all_values = _values(network, observed, _stretches_of(unroll, is_cut), device)
+    at_once = _ROWS_AT_ONCE if unroll.contexts is None else settings.minibatch_size
+    stretches = _stretches_of(unroll, is_cut, valued)
+    all_values = _values(network, observed, stretches, at_once, device)[:valued]
     values = all_values[:steps]
     cut = np.zeros(steps, bool)
     cut[lasts[is_cut]] = True
@@ -139,34 +157,43 @@ def prepare(network: Network, unroll: Unroll, settings: Settings, device: torch.
         log_probabilities,
         advantage,
         network.returns(targets),
-        _stretches_of(unroll, is_cut=np.zeros_like(is_cut)),
+        _stretches_of(unroll, np.zeros_like(is_cut), valued),
         float(1 - unexplained / spread if spread else np.nan),
     )
 
 
-def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool]) -> Stretches | None:
+def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool], first_context: int) -> Stretches | None:
     """A cut sequence gets one more row, so that its last observation is valued with its memory."""
-    if unroll.states is None:
+    if unroll.states is None and unroll.context_lengths is None:
         return None
     lengths = unroll.lengths
     rows = np.full((len(lengths), lengths.max() + 1), -1)
     rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.arange(unroll.steps)
     rows[is_cut, lengths[is_cut]] = unroll.steps + np.arange(is_cut.sum())
-    return Stretches(rows, unroll.states)
+    contexts = None
+    if (before := unroll.context_lengths) is not None:
+        contexts = np.full((len(lengths), before.max()), -1)
+        is_context = np.arange(before.max(), 0, -1) <= before[:, None]
+        contexts[is_context] = first_context + np.arange(before.sum())
+    return Stretches(rows, unroll.states, contexts)
 
 
 def _values(
-    network: Network, observed: Observed, stretches: Stretches | None, device: torch.device
+    network: Network,
+    observed: Observed,
+    stretches: Stretches | None,
+    at_once: int,
+    device: torch.device,
 ) -> NDArray[Any]:
-    """The value of every row, in the scale of the rewards."""
+    """The value of every row but the contexts, in the scale of the rewards."""
     count = observed.of_actor.count
     parts: Iterator[tuple[Any, Sequences | None]]
     if stretches:
-        parts = stretches.parts(np.arange(len(stretches.rows)), _ROWS_AT_ONCE, device)
+        parts = stretches.parts(np.arange(len(stretches.rows)), at_once, device)
     else:
-        firsts = range(0, count, _ROWS_AT_ONCE)
-        parts = ((slice(first, first + _ROWS_AT_ONCE), None) for first in firsts)
-    values = torch.empty(count, device=device)
+        firsts = range(0, count, at_once)
+        parts = ((slice(first, first + at_once), None) for first in firsts)
+    values = torch.zeros(count, device=device)
     for rows, sequences in parts:
         _, values[rows] = observed.run(rows, sequences)
     return (values * network.returns.deviation + network.returns.mean).cpu().numpy()

@@ -78,7 +78,9 @@ class Trainer:
         self._network = network.to(device)
         self._config = config
         self._device = device
-        rate = config.settings.learning_rate or (3e-4 if network.encoder.has_images else 1e-3)
+        rate = config.settings.learning_rate
+        if rate is None:
+            rate = 3e-4 if network.encoder.has_images else 1e-3
         self._optimizer = adam(network, rate)
 
     def kept(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """PPO's network: an encoder, perhaps a memory, and then an actor and a critic."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from asyncrl.agents.nn.encoders import Encoded, Encoder, Inputs, RunningMoments,
 from asyncrl.agents.nn.policies import PolicyNetwork
 from asyncrl.agents.ppo.heads import AmongCandidates, Head, head_for
 from asyncrl.agents.ppo.in_numpy import NumpyPolicy
+from asyncrl.agents.ppo.memories import Entry, Recurrent, Sequences, Transformer
 from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.observations import Observations
@@ -19,55 +20,6 @@ from asyncrl.agents.spaces.views import actors_seat, critics_space
 
 _ROUNDING = 1e-5  # Returns that differ by a smaller share of their mean count as equal.
 _LEAST_DEVIATION = 1e-30
-
-
-class Sequences(NamedTuple):
-    """How the rows of a batch form sequences. Each sequence's rows come together, in order."""
-
-    states: Tensor
-    """The memory's state before the first step of each sequence."""
-    places: Tensor
-    """Each row's index in a flattened grid of (sequences, longest)."""
-    longest: int
-
-
-class Memory(nn.Module):
-    """An LSTM or a GRU, whose output is appended to the features. A state is one vector."""
-
-    def __init__(self, kind: str, features: int, size: int) -> None:
-        super().__init__()
-        self._is_lstm = kind == "lstm"
-        self.layer = (nn.LSTM if self._is_lstm else nn.GRU)(features, size, batch_first=True)
-        self.size = features + size
-        self.state_size = 2 * size if self._is_lstm else size
-
-    def step(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One step, written out. That is quicker than the layer's own, and can be exported."""
-        if state is None:
-            state = features.new_zeros(features.shape[0], self.state_size)
-        layer: Any = self.layer  # torch's annotations lack its parameters.
-        hidden, *cell = state.float().split(layer.hidden_size, 1)
-        from_input = nn.functional.linear(features, layer.weight_ih_l0, layer.bias_ih_l0).float()
-        from_hidden = nn.functional.linear(hidden, layer.weight_hh_l0, layer.bias_hh_l0).float()
-        if self._is_lstm:
-            input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, 1)
-            cell = [forget_gate.sigmoid() * cell[0] + input_gate.sigmoid() * candidate.tanh()]
-            hidden = output_gate.sigmoid() * cell[0].tanh()
-        else:
-            reset, update, _ = (from_input + from_hidden).sigmoid().chunk(3, 1)
-            candidate = (from_input.chunk(3, 1)[2] + reset * from_hidden.chunk(3, 1)[2]).tanh()
-            hidden = update * hidden + (1 - update) * candidate
-        return torch.cat([features, hidden], 1), torch.cat([hidden, *cell], 1)
-
-    def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
-        count = len(sequences.states)
-        grid = features.new_zeros(count * sequences.longest, features.shape[1])
-        grid = grid.index_copy(0, sequences.places, features).view(count, sequences.longest, -1)
-        first = [
-            part[None].contiguous() for part in sequences.states.split(self.layer.hidden_size, 1)
-        ]
-        hidden, _ = self.layer(grid, tuple(first) if self._is_lstm else first[0])
-        return torch.cat([features, hidden.flatten(0, 1)[sequences.places]], 1)
 
 
 class Returns(RunningMoments):
@@ -101,10 +53,9 @@ class Network(PolicyNetwork):
         self.head: Head = (
             AmongCandidates() if self.candidates else head_for(actions.choices, actions.box_size)
         )
-        self.memory = None
+        self.memory = _memory_for(self.encoder.size, settings)
         size = self.encoder.size
-        if settings.memory != "none":
-            self.memory = Memory(settings.memory, size, settings.memory_size)
+        if self.memory:
             size, self.state_size = self.memory.size, self.memory.state_size
         self.critic_encoder = None
         if (hidden_space := critics_space(seat, settings.critic_only)) is not None:
@@ -135,8 +86,22 @@ class Network(PolicyNetwork):
         drawn = self.head.sample(*self.outputs(encoded, mask))
         return drawn if state is None else (*drawn, state)
 
-    def play(self, *inputs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
-        """What actors call: `forward`, in NumPy if the network is small enough."""
+    def play(
+        self,
+        *inputs: Any,
+        mask: Tensor | None = None,
+        state: Tensor | None = None,
+        past: tuple[Entry, Tensor] | None = None,
+    ) -> Any:
+        """What actors call: `forward`, in NumPy if the network is small enough.
+
+        A transformer's actors give a `past` in place of a state.
+        """
+        if past is not None:
+            assert isinstance(self.memory, Transformer)
+            encoded = self.encoder.encode(inputs)
+            features, entry = self.memory.step_from(encoded.features, past)
+            return self.head.sample(*self.outputs(encoded._replace(features=features), mask)), entry
         if not self.is_quick or self.memory:
             return self(*inputs, mask=mask, state=state)
         return self._in_numpy.sample(inputs[0].numpy(), None if mask is None else mask.numpy())
@@ -182,6 +147,13 @@ class Network(PolicyNetwork):
             features, state = self.memory.step(encoded.features, state)
             encoded = encoded._replace(features=features)
         return encoded, state
+
+
+def _memory_for(features: int, settings: Settings) -> Recurrent | Transformer | None:
+    size = settings.memory_size
+    if settings.memory == "transformer":
+        return Transformer(features, size, settings.memory_window, settings.memory_layers)
+    return None if settings.memory == "none" else Recurrent(settings.memory, features, size)
 
 
 def _own_outputs(actions: Actions, settings: Settings) -> int | str:

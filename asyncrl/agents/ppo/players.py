@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import asyncrl
 from asyncrl.agents.ppo.settings import Settings
-from asyncrl.agents.ppo.unrolls import Unroll
+from asyncrl.agents.ppo.unrolls import Contexts, Unroll
 from asyncrl.agents.spaces.actions import Actions
 from asyncrl.agents.spaces.observations import Features
 from asyncrl.agents.spaces.views import Conventions, View
@@ -27,6 +27,9 @@ class Drawn(NamedTuple):
     states: NDArray[np.float32] | None
     """The memory before the step."""
     lives: NDArray[np.float64] | None = None
+    seats: NDArray[np.intp] | None = None
+    first: NDArray[np.bool] | None = None
+    """Whether the step began its episode. This and `seats` are only for `Contexts`."""
 
 
 @dataclass
@@ -43,7 +46,8 @@ class Player:
         self._view = View(self.spaces, self.conventions, self.settings.masks)
         self._actions = Actions(self.spaces.action_space, self.conventions.scale_wide_actions)
         self._states = np.zeros((0, self.conventions.state_size), np.float32)
-        """The memory of each seat."""
+        self._pasts: dict[int, asyncrl.Past] = {}
+        """Each seat's memory is a state, or with a transformer a past on the server."""
 
     def see(self, ready: asyncrl.Ready) -> None:
         self._ready = ready
@@ -59,10 +63,19 @@ class Player:
     ) -> Drawn:
         # Only the keywords that are needed, since a call of arrays alone is the quickest.
         keywords: dict[str, Any] = {} if ready.masks is None else {"mask": ready.masks}
-        states = self._states_of(ready, seat_count)
-        if states is not None:
-            keywords["state"] = states
-        outputs, version = await play.many(*self._view.for_call(features), **keywords)
+        inputs = self._view.for_call(features)
+        states = None
+        if self.conventions.context_steps:
+            seats = ready.seats.tolist()
+            pairs = zip(seats, ready.first.tolist(), strict=True)
+            pasts = [None if is_first else self._pasts[seat] for seat, is_first in pairs]
+            (outputs, pasts), version = await play.many(*inputs, **keywords, past=pasts)
+            self._pasts.update(zip(seats, pasts, strict=True))
+        else:
+            states = self._states_of(ready, seat_count)
+            if states is not None:
+                keywords["state"] = states
+            outputs, version = await play.many(*inputs, **keywords)
         actions, log_probabilities, *next_states = outputs
         if next_states:
             self._states[ready.seats] = next_states[0]
@@ -85,6 +98,7 @@ class RecordingPlayer(Player):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.recorder = asyncrl.Recorder(self._view)
+        self._contexts = Contexts(self.conventions.context_steps)
         self.versions: list[int] = []
         """The version of each model call since the last item."""
 
@@ -97,6 +111,8 @@ class RecordingPlayer(Player):
         self.versions.append(drawn.versions.item(0))
         if self.settings.end_on_life_loss:
             drawn = drawn._replace(lives=_lives(self._ready))
+        if self.conventions.context_steps:
+            drawn = drawn._replace(seats=self._ready.seats, first=self._ready.first)
         self.recorder.note(drawn)
         return self._actions.for_envs(drawn.actions)
 
@@ -116,7 +132,7 @@ class RecordingPlayer(Player):
         if drawn.lives is not None:
             terminated = terminated | (steps.info["lives"] < drawn.lives)
         firsts = steps.lengths.cumsum() - steps.lengths
-        return Unroll(
+        unroll = Unroll(
             lengths=steps.lengths,
             last_features=steps.last_observations,
             states=None if drawn.states is None else drawn.states[firsts],
@@ -128,6 +144,11 @@ class RecordingPlayer(Player):
             rewards=steps.rewards,
             terminated=terminated,
             elapsed=self.conventions.elapsed_in(steps),
+        )
+        if drawn.seats is None or drawn.first is None:
+            return unroll
+        return self._contexts.add_to(
+            unroll, drawn.seats[firsts].tolist(), drawn.first[firsts].tolist()
         )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import logging
 from typing import Any
 
 import asyncrl
@@ -13,6 +14,8 @@ from asyncrl.agents.ppo.settings import Settings
 from asyncrl.agents.ppo.unrolls import SHORTEST_UNROLL, Item, group_sizes
 from asyncrl.agents.spaces.teams import MaskRecord, key_of, keys_by_agent
 from asyncrl.agents.spaces.views import Conventions, servers_conventions
+
+_log = logging.getLogger("asyncrl")
 
 _SLOT_LEAD = 4
 """A group asks for its next slot this many steps before the end of its item.
@@ -31,7 +34,22 @@ async def play_together(
     async with asyncio.TaskGroup() as groups:
         for size in group_sizes(config, len(actors), config.env.vector or agents):
             group = list(itertools.islice(waiting, size))
-            groups.create_task(_play(client, config, conventions, group))
+            play = _play_through_losses if conventions.context_steps else _play
+            groups.create_task(play(client, config, conventions, group))
+
+
+async def _play_through_losses(
+    client: asyncrl.Client,
+    config: asyncrl.Config,
+    conventions: Conventions,
+    actors: list[asyncrl.Actor],
+) -> None:
+    """A group whose pasts are lost starts new episodes. Other groups may use another server."""
+    while True:
+        try:
+            await _play(client, config, conventions, actors)
+        except* asyncrl.SessionLost as errors:
+            _log.warning("actors start new episodes: %r", str(errors.exceptions[0]))
 
 
 async def _play(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import asyncrl
 from asyncrl.agents.nn.export import RESETS, Exportable, GreedyPolicy
+from asyncrl.agents.ppo.memories import Transformer
 from asyncrl.agents.ppo.network import Network
 from asyncrl.agents.ppo.past import RENEW, SUFFIX, Pool
 from asyncrl.agents.ppo.settings import Settings
@@ -28,11 +29,16 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
     teams = teams_of(config)
     check_evaluations(config, teams)
     networks = {key: Network(team.seat, config) for key, team in teams.items()}
+    context_steps = 0
     for key, network in networks.items():
         split = {"greedy": functools.partial(_for_each_caller, network.actions)}
-        network.bind(server, key, config, split=split)
+        history = None
+        if isinstance(network.memory, Transformer):
+            history = network.memory.history(config.settings.memory_max_bytes)
+            context_steps = network.memory.context_steps
+        network.bind(server, key, config, split=split, history=history)
         if config.settings.past_opponents:
-            network.bind(server, key + SUFFIX, config, split=split)
+            network.bind(server, key + SUFFIX, config, split=split, history=history)
     if config.settings.past_opponents:
         if any(team.agents == [None] for team in teams.values()):
             raise asyncrl.ConfigError(
@@ -48,6 +54,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
         config,
         reading=first.encoder.reading,
         state_size=first.state_size,
+        context_steps=context_steps,
         needs_game_state=any(team.seat.state_space is not None for team in teams.values()),
     )
     expose_conventions(server, conventions)

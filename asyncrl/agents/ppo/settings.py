@@ -9,6 +9,9 @@ from asyncrl.agents.ppo.past import SUFFIX
 from asyncrl.agents.settings import Count, Fraction, Positive, Size, Weight
 from asyncrl.agents.spaces.observations import NO_VECTOR, has_only_images
 
+HEADS = 4
+"""Of each layer of a transformer."""
+
 
 @dataclass
 class Settings:
@@ -16,7 +19,7 @@ class Settings:
     batch_size: Size = 2048
     minibatch_size: Size = 256
     epochs: Size = 5
-    learning_rate: Positive | None = None
+    learning_rate: Weight | None = None
     anneal: bool = False
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
@@ -33,7 +36,7 @@ class Settings:
     network: str | None = None
     network_kwargs: dict[str, Any] = field(default_factory=dict)
     masks: bool = True
-    memory: Literal["none", "lstm", "gru"] = "none"
+    memory: Literal["none", "lstm", "gru", "transformer"] = "none"
     memory_size: Size = 64
     policies: dict[str, list[str | int]] = field(default_factory=dict)
     candidates: str | None = None
@@ -41,8 +44,16 @@ class Settings:
     critic_only: tuple[str, ...] = ()
     past_opponents: Fraction = 0.0
     past_every: Size = 50
+    memory_window: Size = 128
+    memory_layers: Size = 2
+    memory_max_bytes: Size | None = None
 
     def __post_init__(self) -> None:
+        if self.memory == "transformer" and self.memory_size % HEADS:
+            raise ValueError(
+                f"memory_size must be a multiple of {HEADS} for a transformer, "
+                f"not {self.memory_size}"
+            )
         for key in self.critic_only:
             if key == self.candidates or (key == "action_mask" and self.masks):
                 raise ValueError(f"critic_only names {key!r}, which the actor needs for its choice")
@@ -64,6 +75,9 @@ class Settings:
             yield "settings.gae_lambda", "settings.gamma is 0"
         if self.memory == "none":
             yield "settings.memory_size", 'settings.memory is "none"'
+        if self.memory != "transformer":
+            for name in ("window", "layers", "max_bytes"):
+                yield f"settings.memory_{name}", 'settings.memory is not "transformer"'
         if not self.past_opponents:
             yield "settings.past_every", "settings.past_opponents is 0"
         if self.network:

@@ -28,6 +28,8 @@ class Unroll(NamedTuple):
     rewards: NDArray[np.float32]  # (steps,)
     terminated: NDArray[np.bool]  # (steps,)
     elapsed: NDArray[np.float32] | None = None  # (steps,): the time that each took
+    context_lengths: NDArray[np.intp] | None = None  # (sequences,)
+    contexts: Features | None = None  # for a transformer: the steps before each sequence
 
     @property
     def steps(self) -> int:
@@ -37,18 +39,40 @@ class Unroll(NamedTuple):
         """Cut it in two between sequences, so that the first part has about this share of steps."""
         starts = np.append(0, self.lengths.cumsum())
         sequence = int(np.abs(starts - share * self.steps).argmin())
-        step = starts[sequence]
+        context = 0 if self.context_lengths is None else self.context_lengths[:sequence].sum()
+        cuts = dict.fromkeys(_BY_SEQUENCE, sequence) | {"contexts": context}
+        places = [cuts.get(name, starts[sequence]) for name in self._fields]
         return (
-            self._part(slice(sequence), slice(step)),
-            self._part(slice(sequence, None), slice(step, None)),
+            Unroll(*map(_rows_of, self, [slice(place) for place in places])),
+            Unroll(*map(_rows_of, self, [slice(place, None) for place in places])),
         )
 
-    def _part(self, sequences: slice, steps: slice) -> "Unroll":
-        rows = [sequences] * _BY_SEQUENCE + [steps] * (len(self) - _BY_SEQUENCE)
-        return Unroll(*map(_rows_of, self, rows))
+
+_BY_SEQUENCE = "lengths", "last_features", "states", "context_lengths"
 
 
-_BY_SEQUENCE = Unroll._fields.index("features")
+class Contexts:
+    """Each seat's last steps, from which the learner computes a transformer's memory again."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._last: dict[int, Features] = {}
+
+    def add_to(self, unroll: Unroll, seats: list[int], is_first: list[bool]) -> Unroll:
+        """The arguments say of each sequence whose it is, and whether it starts an episode."""
+        nothing = _rows_of(unroll.features, slice(0))
+        contexts = []
+        start = 0
+        for seat, starts_episode, length in zip(seats, is_first, unroll.lengths, strict=True):
+            contexts.append(nothing if starts_episode else self._last[seat])
+            own = _rows_of(unroll.features, slice(start, start + length))
+            so_far = _joined_columns((contexts[-1], own))
+            self._last[seat] = _rows_of(so_far, slice(-self._steps, None))
+            start += length
+        return unroll._replace(
+            context_lengths=np.array([len(columns[0]) for columns in contexts]),
+            contexts=_joined_columns(tuple(contexts)),
+        )
 
 
 class Item(NamedTuple):

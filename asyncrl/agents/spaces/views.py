@@ -41,6 +41,8 @@ class Conventions(NamedTuple):
     state_size: int = 0
     """The length of the memory's state."""
     needs_game_state: bool = False
+    context_steps: int = 0
+    """For a memory on a `History`: how many steps before an unroll the learner needs."""
 
     @classmethod
     def of(cls, config: asyncrl.Config, **of_the_network: Any) -> "Conventions":

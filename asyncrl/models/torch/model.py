@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError
+from asyncrl.models.entries import Step
 from asyncrl.models.model import Pass, Weights
 from asyncrl.models.torch import devices
 from asyncrl.models.torch.attributes import AsBound
@@ -29,7 +30,7 @@ from asyncrl.models.torch.graphs import Graphs
 from asyncrl.models.torch.seeding import Seeded, Seeds
 from asyncrl.models.torch.state import load_weights, weights_of
 from asyncrl.models.torch.streams import Streams
-from asyncrl.models.torch.tensors import as_tensors, map_tensors, to_torch
+from asyncrl.models.torch.tensors import TensorArrays, as_tensors, map_tensors, to_torch
 from asyncrl.nests.nest import Nest
 
 _PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "auto": None}
@@ -94,6 +95,7 @@ class TorchModel:
         self.computes_only = True
         self.allocate = self._streams.pinned if self._streams else np.empty
         self.passes: Counter[Pass] = Counter()
+        self.entry_arrays = TensorArrays(self.device)
         self.read_only = _FROZEN if _is_frozen(module) else ""
 
         self._copy_module(module)
@@ -162,17 +164,23 @@ class TorchModel:
         if self._wants_graphs and self.device.type == "cuda":
             self._graphs = Graphs(Capturer(self.device), self._graph_seeds, self._uncapturable)
 
-    def _compute(self, method: str, call: Nest) -> Nest:
+    def _compute(self, method: str, call: Nest, may_capture: bool = True) -> Nest:
+        args, kwargs = call
+        if kwargs and type(step := kwargs.get("past")) is Step:
+            _, mask = past = step.read()
+            # Each length of past would need a graph of its own, so only the full window gets one.
+            is_full = mask.shape[1] == step.entries.history.window
+            return step.keep(self._compute(method, (args, kwargs | {"past": past}), is_full))
         if self._is_plain:
             output = GATE.shared(self._eager, method, call)
             path = "eager"
             cause = ""
         else:
-            output, path, cause = GATE.shared(self._in_modes, method, call)
+            output, path, cause = GATE.shared(self._in_modes, method, call, may_capture)
         self.passes[_pass(method, self._device_name, path, cause)] += 1
         return output
 
-    def _in_modes(self, method: str, call: Nest) -> tuple[Nest, str, str]:
+    def _in_modes(self, method: str, call: Nest, may_capture: bool) -> tuple[Nest, str, str]:
         """Run inside autocast and the seeded generators, where the model has them.
 
         Modes belong to a thread, so each batch enters them.
@@ -184,12 +192,12 @@ class TorchModel:
                 modes.enter_context(autocast)
             if self._generators:
                 modes.enter_context(Seeded(*self._generators))
-            return self._captured(method, call)
+            if self._wants_graphs and may_capture:
+                return self._captured(method, call)
+            return self._compiled(method, call)
 
     def _captured(self, method: str, call: Nest) -> tuple[Nest, str, str]:
         """Returns the output, the path taken, and the cause if that is not the wanted path."""
-        if not self._wants_graphs:
-            return self._compiled(method, call)
         try:
             if self._graphs is None:
                 raise Declined("graphs need a CUDA device")

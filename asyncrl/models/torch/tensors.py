@@ -1,4 +1,4 @@
-"""Turning nests of arrays into nests of tensors."""
+"""Turning nests of arrays into nests of tensors, and holding a `History` in tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from asyncrl.models.history import Arrays
 from asyncrl.models.torch.devices import pick_device
-from asyncrl.nests.nest import Nest, leaves, map_leaves
+from asyncrl.nests.nest import Array, Nest, leaves, map_leaves
 
 _USUAL_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int64", "uint8", "bool")))
 
@@ -56,6 +57,44 @@ def signature(nest: Nest, first_axis: int = 0) -> str:
         return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
 
     return repr(map_leaves(describe, nest))
+
+
+class TensorArrays(Arrays):
+    counts_changes = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.get_device_properties(self._device).total_memory
+        return super().memory()
+
+    def dtype(self, name: str) -> torch.dtype:
+        return (
+            torch.float32
+            if (name, self._device.type) == ("float64", "mps")
+            else getattr(torch, name)
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype(dtype), device=self._device)
+
+    def from_host(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def gather(self, pool: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False):  # Only ordinary tensors count their changes.
+            return pool.index_select(0, slots.flatten()).view(*slots.shape, *pool.shape[1:])
+
+    def changes(self, array: torch.Tensor) -> int:
+        return array._version
+
+    def converted(self, value: Any, dtype: str) -> torch.Tensor:
+        tensor = torch.as_tensor(value)
+        if not torch.can_cast(tensor.dtype, wanted := self.dtype(dtype)):
+            raise TypeError(f"it has {tensor.dtype} in place of {wanted}")
+        return tensor.to(self._device, wanted)
 
 
 def _as_tensor(leaf: Any) -> Any:

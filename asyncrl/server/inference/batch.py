@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncrl.concurrency.tasks import awaited
-from asyncrl.errors import RemoteError, RequestError
+from asyncrl.errors import Error, RemoteError, RequestError
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version
 from asyncrl.nests.codec import decode
@@ -65,6 +65,8 @@ class Batch:
     """When a thread began to run it, by `perf_counter`."""
     seconds = 0.0
     given_up = False
+    refusal: Error | None = None
+    """Why the server will not run these rows. A caller gets this error as it is."""
     _form_in_doubt: Hashable | None = None
 
     def __init__(
@@ -106,10 +108,7 @@ class Batch:
                 # The client of a finished call may have reused its shared memory.
                 if message.over and message.flags & SHARED:
                     return None
-            if self.route.options:
-                kwargs = dict(**kwargs, **decode([self.route.options]))
-            # `TorchModel.run`, or `FunctionModel.run` for a plain function.
-            output = self.version.model.run(self.route.method, args, kwargs)
+            output = self._output_for(args, kwargs)
             if _is_awaitable(type(output)):
                 return self._finish_later(output)
             parts = self._finish(output)
@@ -118,6 +117,15 @@ class Batch:
             return parts
         finally:
             self.seconds = time.perf_counter() - started
+
+    def on_end(self, is_answered: bool) -> None:
+        """Called once, on the loop, when it has returned or is given up."""
+
+    def _output_for(self, args: Nest, kwargs: Nest, trial_rows: list[int] | None = None) -> Nest:
+        if self.route.options:
+            kwargs = dict(**kwargs, **decode([self.route.options]))
+        # `TorchModel.run`, or `FunctionModel.run` for a plain function.
+        return self.version.model.run(self.route.method, args, kwargs)
 
     async def _finish_later(self, output: Awaitable[Nest]) -> list[Part]:
         parts = self._finish(await awaited(output))
@@ -180,12 +188,10 @@ class Batch:
     def _trial(self) -> Nest:
         """The model's output for another number of rows, or None if it takes only this number."""
         calls = self._calls()
-        options = decode([self.route.options]) if self.route.options else {}
         # A model may fail on a single row, as one that squeezes its output does.
-        for rows in [calls[:2]] if self.rows > 2 else [calls[:1], [*calls, calls[0]]]:
+        for rows in [[0, 1]] if self.rows > 2 else [[0], [0, 1, 0]]:
             with contextlib.suppress(Exception):
-                args, kwargs = self._joined(rows)
-                return self.version.model.run(self.route.method, args, dict(**kwargs, **options))
+                return self._output_for(*self._joined([calls[row] for row in rows]), rows)
         return None
 
     def _compare_with(self, trial_output: Nest) -> None:

@@ -22,11 +22,12 @@ from asyncrl.errors import DeviceError, RequestError
 from asyncrl.log import log
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version, Versions
-from asyncrl.protocol.frames import APART, WHOLE, Part
+from asyncrl.protocol.frames import APART, PASTS, WHOLE, Part
 from asyncrl.protocol.server_session import CallMessage
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
 from asyncrl.server.inference.batch import Batch, Hooks, Sizes, still_wanted
+from asyncrl.server.inference.pasts import BatchWithPasts, Pasts
 from asyncrl.server.inference.recovery import Recovery
 
 _LARGE_ROWS = 32
@@ -43,10 +44,18 @@ class _Totals:
 
 
 class Batcher:
-    def __init__(self, key: str, versions: Versions[Model], rules: Batching, hooks: Hooks) -> None:
+    def __init__(
+        self,
+        key: str,
+        versions: Versions[Model],
+        rules: Batching,
+        hooks: Hooks,
+        pasts: Pasts | None,
+    ) -> None:
         self.rules = rules
         self.hooks = hooks
         self._key = key
+        self._pasts = pasts
         self._versions = versions
         self._backlog = Backlog()
         self._recovery = Recovery(key, versions)
@@ -95,7 +104,7 @@ class Batcher:
             alike = object()
         elif self.hooks.collate and self.hooks.collate_for(route.method):
             alike = route.method, route.options, route.keywords
-        message.bucket = alike, message.version
+        message.bucket = ((alike, PASTS) if message.tickets else alike), message.version
         message.arrived = self._now()
         message.stop = self._on_cancelled
         self._backlog.add(message)
@@ -160,7 +169,10 @@ class Batcher:
         if not spans or self._fault.done():
             self._versions.release(version)
             return
-        batch = Batch(spans, version, self.hooks, self._sizes)
+        if self._pasts and spans[0][0].tickets:
+            batch: Batch = BatchWithPasts(spans, version, self.hooks, self._pasts)
+        else:
+            batch = Batch(spans, version, self.hooks, self._sizes)
         self._running[batch] = None
         if self.rules.inline:
             self._on_done(batch, *outcome_of(batch.run))
@@ -182,6 +194,7 @@ class Batcher:
         self._recovery.on_return(batch)
         if not batch.given_up:
             del self._running[batch]
+            batch.on_end(is_answered=parts is not None)
             if error:
                 self._on_failure(batch, error)
             elif parts is None:
@@ -295,6 +308,7 @@ class Batcher:
         """Each batch holds its version until its thread returns, which may be never."""
         for batch, task in self._running.items():
             batch.given_up = True
+            batch.on_end(is_answered=False)
             if task:
                 task.cancel()
         self._running.clear()
@@ -333,6 +347,9 @@ class Batcher:
             wait_seconds=self._totals.wait_seconds,
             waiting_rows=self._backlog.rows,
             busy_seconds_now=self._busy_seconds_now(),
+            pasts=self._pasts.count() if self._pasts else 0,
+            past_bytes=self._pasts.bytes_in_use() if self._pasts else 0,
+            max_past_bytes=self._pasts.room.max_bytes if self._pasts else 0,
         )
 
     def _busy_seconds_now(self) -> float:

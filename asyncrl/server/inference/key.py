@@ -1,4 +1,4 @@
-"""A bound key: its calls, its weights and its pins.
+"""A bound key: its calls, its weights, its pins and its pasts.
 
 Calls are checked here, and go on to the key's `Batcher`.
 
@@ -22,6 +22,7 @@ from asyncrl.checkpoints.counter import DurableCounter
 from asyncrl.concurrency.tasks import resolve
 from asyncrl.concurrency.threads import Threads, outcome_of
 from asyncrl.errors import RequestError, unknown_name
+from asyncrl.models.history import Arrays, History
 from asyncrl.models.model import (
     FunctionModel,
     Model,
@@ -35,12 +36,14 @@ from asyncrl.models.model import (
 from asyncrl.models.versions import Version, Versions
 from asyncrl.nests.nest import Nest, snapshot
 from asyncrl.protocol.bodies import ModelWithdraw, VersionedWeights
+from asyncrl.protocol.frames import read_tickets
 from asyncrl.protocol.handshake import Entry
 from asyncrl.protocol.limits import Limits
 from asyncrl.protocol.server_session import CallMessage, Request, Session
 from asyncrl.server.inference.backlog import Batching
 from asyncrl.server.inference.batch import Hooks
 from asyncrl.server.inference.batcher import Batcher
+from asyncrl.server.inference.pasts import Pasts
 
 T = TypeVar("T")
 _Check = Callable[[Weights, Mapping[str, Any]], None]
@@ -54,12 +57,15 @@ class Key:
         model: Model,
         rules: Batching,
         hooks: Hooks,
+        history: History | None,
         limits: Limits,
         announce: Callable[[int], None],
     ) -> None:
         self.name = name
         self.live = Versions(name, model, limits.pinned_versions)
-        self.batcher = Batcher(name, self.live, rules, hooks)
+        arrays = self.live.newest.traits.entry_arrays or Arrays()
+        self._pasts = Pasts(name, history, arrays) if history else None
+        self.batcher = Batcher(name, self.live, rules, hooks, self._pasts)
         self.has_weights = not isinstance(model, FunctionModel)
         self.largest_min_batch = rules.min_batch
         self.version_counter = DurableCounter()
@@ -88,6 +94,7 @@ class Key:
             collated=list(self.batcher.hooks.collate),
             replica=False,
             ready=True,
+            history=self._pasts is not None,
         )
 
     def configure(self, **changes: Any) -> None:
@@ -131,7 +138,18 @@ class Key:
             message.size, self.batcher.rules.max_batch
         ):
             raise RequestError(f"{message.rows:,} rows that hold nothing are too many for one call")
+        if message.tickets:
+            self._drop(message.session, message.tickets.dropped)
         self.batcher.submit(message)
+
+    def drop(self, request: Request) -> None:
+        tickets, _ = read_tickets(request.read(bytes), 0, rows=0)
+        self._drop(request.session, tickets.dropped)
+
+    def _drop(self, session: Session, numbers: tuple[int, ...]) -> None:
+        if self._pasts is None:
+            raise RequestError(f"{self.name!r} keeps no pasts; bind it with history=")
+        self._pasts.drop(session, numbers)
 
     def withdraw(self, request: Request) -> None:
         """Note which callers of a message have left. This matters only if their batch hangs."""

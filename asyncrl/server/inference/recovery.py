@@ -60,6 +60,8 @@ class Recovery:
         if len(callers) > 1 or (is_too_large and batch.rows > 1):
             self.retry(batch.halves(), batch.version)
             return None
+        if batch.refusal:
+            return Part.failed(batch.rows, batch.version.number, batch.refusal)
         if not isinstance(error, BadOutput):
             error = raised_by(batch.label + batch.describe_row(), error)
         return Part.failed(batch.rows, batch.version.number, error)

@@ -1,0 +1,262 @@
+"""The pasts of one key: a tree of entries that never change, and the tickets that point into it.
+
+A call names a ticket that it goes on from, and a new ticket for its own step. The client chooses
+the numbers, so it can drop a ticket whether or not the answer reached it. The new ticket begins to
+exist when the row is answered. So a row that fails, is cancelled or runs again leaves nothing.
+
+An entry is in use while the window of some ticket, or of some running batch, reaches it. Nothing
+is counted as tickets come and go. When free slots run out, one sweep finds the unused ones.
+"""
+
+import weakref
+from collections.abc import Awaitable, Iterable
+from typing import Any
+
+import numpy as np
+
+from asyncrl.concurrency.tasks import awaited
+from asyncrl.errors import Error, RequestError, SessionLost
+from asyncrl.models.entries import NO_ENTRY, BadEntry, Block, Entries, Slots, Step
+from asyncrl.models.history import Arrays, History, Room
+from asyncrl.models.model import Model
+from asyncrl.models.versions import Version
+from asyncrl.nests.nest import Nest
+from asyncrl.nests.plans import Plan
+from asyncrl.protocol.frames import NO_PAST, Part
+from asyncrl.protocol.server_session import Session
+from asyncrl.server.inference.backlog import Span
+from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, Sizes
+
+_GROWTH = 1.25
+_LEAST_SPARE_SLOTS = 256
+_SHORTEST_BLOCK = 16  # Shorter pasts are as quick to gather.
+
+
+class Pasts:
+    def __init__(self, key: str, history: History, arrays: Arrays) -> None:
+        self.history = history
+        self.room = Room.of(history, arrays)
+        self.sizes: Sizes = {}
+        self._key = key
+        self._arrays = arrays
+        self._tickets: dict[Session, dict[int, int]] = {}
+        """For each session, the slot of each ticket's last entry."""
+        self._running: set[Step] = set()
+        self._blocks: dict[int, Block] = {}
+        """The block that each ticket is a row of, by the ticket's slot."""
+        self._wide_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._start_empty()
+
+    def count(self) -> int:
+        return sum(map(len, self._tickets.values()))
+
+    def bytes_in_use(self) -> int:
+        self._sweep()
+        return (len(self._earlier) - 1 - len(self._free)) * self.room.entry_bytes
+
+    def begin(self, spans: list[Span]) -> Step:
+        """Find the pasts of a batch's rows, and reserve slots for their new entries."""
+        parents = self._slots_of(spans)
+        children = self._reserve(len(parents))
+        lengths = self._lengths[parents]
+        self._earlier[children] = parents
+        self._lengths[children] = np.minimum(lengths + 1, self.history.window)
+        block = self._block_for(parents, int(lengths.max(initial=0)))
+        step = Step(self._entries, self._earlier, parents, lengths, children, block)
+        self._running.add(step)
+        return step
+
+    def end(self, step: Step, answered: list[Span]) -> None:
+        """Give the answered rows their tickets. `answered` is the whole batch, or empty."""
+        assert step.children is not None
+        step.block.tips = step.children.copy()
+        children = step.children.tolist()
+        for message, start, stop in answered:
+            slots, children = children[: stop - start], children[stop - start :]
+            if not message.over:
+                assert message.tickets
+                tickets = self._tickets_of(message.session)
+                numbers = message.tickets.children[start:stop]
+                self._forget(tickets, tickets.keys() & numbers)  # Only a faulty client repeats one.
+                own = dict(zip(numbers, slots, strict=True))
+                tickets.update(own)
+                self._blocks.update(dict.fromkeys(own.values(), step.block))
+        self._running.discard(step)
+        self._on_fewer_in_use()
+
+    def drop(self, session: Session, numbers: Iterable[int]) -> None:
+        if tickets := self._tickets.get(session):
+            self._forget(tickets, numbers)
+            self._on_fewer_in_use()
+
+    # Tickets
+
+    def _tickets_of(self, session: Session) -> dict[int, int]:
+        def drop_all() -> None:
+            self.drop(session, list(self._tickets[session]))
+            del self._tickets[session]
+
+        if session not in self._tickets:
+            self._tickets[session] = {}
+            session.at_end.append(drop_all)
+        return self._tickets[session]
+
+    def _forget(self, tickets: dict[int, int], numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._blocks.pop(tickets.pop(number, NO_ENTRY), None)
+
+    def _slots_of(self, spans: list[Span]) -> Slots:
+        slots: list[int] = []
+        for message, start, stop in spans:
+            assert message.tickets
+            tickets = self._tickets.get(message.session, {})
+            for number in message.tickets.parents[start:stop]:
+                if number != NO_PAST and number not in tickets:
+                    raise SessionLost(
+                        f"this past of {self._key!r} was lost with its session or its server; "
+                        "start the episode again with past=None"
+                    )
+                slots.append(NO_ENTRY if number == NO_PAST else tickets[number])
+        return np.array(slots, np.int64)
+
+    # Slots
+
+    def _start_empty(self) -> None:
+        self._entries = Entries(self.history, self._arrays)
+        self._earlier: Slots = np.array([NO_ENTRY], np.int64)
+        self._lengths = np.zeros(1, np.int64)
+        """For each slot, how many entries of the past that ends there are in the window."""
+        self._free: Slots = np.zeros(0, np.int64)
+        self._is_swept = True
+
+    def _on_fewer_in_use(self) -> None:
+        self._is_swept = False
+        if not (self._running or any(self._tickets.values())):
+            self._start_empty()
+
+    def _reserve(self, count: int) -> Slots:
+        if len(self._free) < count:
+            self._sweep()
+            self._grow(len(self._earlier) - 1 - len(self._free) + count)
+        if len(self._free) < count:
+            raise RequestError(
+                f"the pasts of {self._key!r} fill its History's max_bytes "
+                f"({self.room.max_bytes:,}), with {self.room.entry_bytes:,} for each step; "
+                "keep fewer pasts, or raise max_bytes"
+            )
+        reserved, self._free = self._free[:count], self._free[count:]
+        return reserved
+
+    def _sweep(self) -> None:
+        if self._is_swept:
+            return
+        self._is_swept = True
+        tips = [np.fromiter(tickets.values(), np.int64) for tickets in self._tickets.values()]
+        for step in self._running:
+            tips += step.parents, step.children  # type: ignore[arg-type]
+        is_used = np.zeros(len(self._earlier), bool)
+        is_used[NO_ENTRY] = True
+        slots = np.concatenate([[NO_ENTRY], *tips])
+        for _ in range(self.history.window):
+            slots = np.unique(slots[~is_used[slots]])
+            if not len(slots):
+                break
+            is_used[slots] = True
+            slots = self._earlier[slots]
+        self._free = np.flatnonzero(~is_used)
+
+    def _grow(self, needed: int) -> None:
+        """Keep spare slots in proportion to those in use, so that sweeps stay rare."""
+        slots = len(self._earlier) - 1
+        spare = max(int(needed * (_GROWTH - 1)), _LEAST_SPARE_SLOTS)
+        wanted = min(needed + spare, self.room.max_bytes // self.room.entry_bytes)
+        if slots < min(wanted, needed + spare // 2):
+            self._earlier = np.pad(self._earlier, (0, wanted - slots))
+            self._lengths = np.pad(self._lengths, (0, wanted - slots))
+            self._free = np.append(self._free, np.arange(slots, wanted) + 1)
+            if self._spare_entries() < 0:
+                self._blocks.clear()
+
+    # Blocks
+
+    def _block_for(self, parents: Slots, longest: int) -> Block:
+        """The last block of these rows, if most are in the same places. Others of theirs end."""
+        former = None
+        for block in {self._blocks.get(slot) for slot in parents.tolist()} - {None}:
+            assert block is not None
+            for row, slot in enumerate(block.tips.tolist()):
+                if self._blocks.get(slot) is block:
+                    del self._blocks[slot]
+                else:  # Its ticket was dropped, so its slot may be in another past by now.
+                    block.tips[row] = -1
+            if len(block.tips) == len(parents) and 2 * (block.tips == parents).sum() > len(parents):
+                former = block
+        if former is None or longest < _SHORTEST_BLOCK or not self._arrays.counts_changes:
+            return Block(parents)
+        if former.start + longest <= former.end < former.width:
+            return former
+        self._wide_blocks.discard(former)
+        width = longest + longest // 2
+        if len(parents) * width > self._spare_entries():
+            return Block(parents)
+        self._wide_blocks.add(block := Block(parents, width, end=longest))
+        return block
+
+    def _spare_entries(self) -> int:
+        """How many entries `max_bytes` allows besides the pool and the blocks."""
+        in_blocks = sum(len(block.tips) * block.width for block in self._wide_blocks)
+        return self.room.max_bytes // self.room.entry_bytes - (len(self._earlier) - 1) - in_blocks
+
+
+class BatchWithPasts(Batch):
+    """If a row's past is lost, or the pool is full, it fails like any batch, and is halved."""
+
+    def __init__(
+        self, spans: list[Span], version: Version[Model], hooks: Hooks, pasts: Pasts
+    ) -> None:
+        super().__init__(spans, version, hooks, pasts.sizes)
+        self._pasts = pasts
+        self._step: Step | None = None
+        try:
+            self._step = pasts.begin(spans)
+        except Error as error:
+            self.refusal = error.with_traceback(None)
+
+    def run(self) -> list[Part] | Awaitable[list[Part]] | None:
+        if self.refusal:
+            raise self.refusal
+        assert self._step
+        try:
+            return super().run()
+        except Exception:
+            if self._step.block.width:  # The model may need contiguous arrays, as `view` does.
+                return None
+            raise
+
+    def on_end(self, is_answered: bool) -> None:
+        if self._step:
+            self._step.is_void = not is_answered
+            self._pasts.end(self._step, self.spans if is_answered else [])
+
+    def _output_for(self, args: Nest, kwargs: Nest, trial_rows: list[int] | None = None) -> Nest:
+        assert self._step
+        step = self._step if trial_rows is None else self._step.trial(trial_rows)
+        if self.version.traits.entry_arrays:  # It reads and keeps the step itself, on its device.
+            return self._checked(super()._output_for, args, kwargs | {"past": step})
+        result = super()._output_for(args, kwargs | {"past": step.read()})
+        if isinstance(result, Awaitable):
+            return self._keep_later(step, result)
+        return self._checked(step.keep, result)
+
+    async def _keep_later(self, step: Step, result: Awaitable[Nest]) -> Nest:
+        return self._checked(step.keep, await awaited(result))
+
+    def _checked(self, function: Any, *args: Any) -> Nest:
+        try:
+            return function(*args)
+        except BadEntry as error:
+            raise BadOutput(f"{self.label} returned a bad result: {error}") from None
+
+    def _needs_trial(self, output: Plan) -> bool:
+        shapes = [leaf.shape for leaf in self._pasts.history.leaves]
+        return super()._needs_trial(output) or any(self.rows in shape for shape in shapes)
