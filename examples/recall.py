@@ -9,7 +9,7 @@ SYMBOLS = 4
 class Recall(gymnasium.Env):
     """Each step shows a random symbol, whether it is the marked one, and whether it asks.
 
-    The mark comes in the first five steps, and the question `delay` steps later. A guess scores 0.25.
+    The mark is in the first five steps, and the question `delay` steps later. Guesses score 0.25.
     """
 
     observation_space = gymnasium.spaces.MultiDiscrete([SYMBOLS, 2, 2])

@@ -62,11 +62,22 @@ class Block:
     """The slot of each row's last entry."""
     width: int = 0
     """The number of columns. With 0, the block only shows whether its episodes come again."""
+    most_steps: int = 0
+    """The longest past that it can take. The other columns let the window move on."""
     start: int = 0
     end: int = 0
     """The columns from `start` to `end` hold the pasts."""
     arrays: list[Any] | None = None
     """(rows, width, ...) for each leaf. None until they are gathered."""
+
+    def move_to_front(self, steps: int) -> None:
+        """Move the last steps to the first columns, in pieces that do not overlap their targets."""
+        distance = self.end - steps
+        for array in self.arrays or ():
+            for start in range(0, steps, distance):
+                stop = min(start + distance, steps)
+                array[:, start:stop] = array[:, start + distance : stop + distance]
+        self.end = steps
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,10 +107,7 @@ class Step:
         longest = int(self.lengths.max(initial=0))
         with self.entries.lock:
             self.entries.grow_to(len(self.earlier))
-            if self.block.width:
-                found = self._from_block(longest)
-            else:
-                found = self.entries.gather(self._slots_of(self.parents, longest, longest))
+            found = self._from_block(longest) if self.block.width else self._gather(slice(None))
         remaining = iter(found)
         entries = map_leaves(lambda _: next(remaining), self.entries.history.layout)
         return entries, arrays.from_host(np.arange(longest, 0, -1) <= self.lengths[:, None])
@@ -120,28 +128,29 @@ class Step:
         self._add_to_block(values)
         return output
 
-    def _slots_of(self, tips: Slots, longest: int, width: int) -> Slots:
-        """(rows, width). The first `longest` columns have each past, oldest first."""
-        slots = np.full((width, len(tips)), NO_ENTRY)
-        for column in reversed(range(longest)):
-            slots[column] = tips
+    def _gather(self, rows: Slots | slice) -> list[Any]:
+        """The pasts of these rows, oldest first, and padded to the longest of them."""
+        tips = self.parents[rows]
+        slots = np.empty((self.lengths[rows].max(initial=0), len(tips)), np.int64)
+        for column in slots[::-1]:
+            column[:] = tips
             tips = self.earlier[tips]
-        return np.ascontiguousarray(slots.T)
+        return self.entries.gather(np.ascontiguousarray(slots.T))
 
     def _from_block(self, longest: int) -> list[Any]:
-        block = self.block
+        block, arrays = self.block, self.entries.arrays
+        if block.end == block.width:
+            block.move_to_front(longest)
         block.start = block.end - longest
         columns = slice(block.start, block.end)
         if block.arrays is None:
-            block.arrays = self.entries.gather(self._slots_of(self.parents, longest, block.width))
+            block.arrays = [arrays.block(past, block.width) for past in self._gather(slice(None))]
         elif len(others := np.flatnonzero(block.tips != self.parents)):  # such as new episodes
-            their_longest = int(self.lengths[others].max())
-            slots = self._slots_of(self.parents[others], their_longest, their_longest)
-            rows = self.entries.arrays.from_host(others)
-            for array, past in zip(block.arrays, self.entries.gather(slots), strict=True):
+            rows = arrays.from_host(others)
+            for array, past in zip(block.arrays, self._gather(others), strict=True):
                 array[rows, columns] = 0
-                array[rows, block.end - their_longest : block.end] = past
-        self._changes = list(map(self.entries.arrays.changes, block.arrays))
+                array[rows, block.end - past.shape[1] : block.end] = past
+        self._changes = list(map(arrays.changes, block.arrays))
         return [array[:, columns] for array in block.arrays]
 
     def _add_to_block(self, values: list[Any]) -> None:
@@ -150,7 +159,7 @@ class Step:
             return
         if self._changes != list(map(self.entries.arrays.changes, block.arrays)):
             block.arrays = None  # The model has written to its past.
-            block.width = 0
+            block.width = block.most_steps = 0
             return
         for array, value in zip(block.arrays, values, strict=True):
             array[:, block.end] = value

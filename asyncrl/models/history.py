@@ -45,8 +45,8 @@ class History:
 class Arrays:
     """How a model holds entries. This is for NumPy, and `TensorArrays` is for torch."""
 
-    counts_changes = False
-    """Whether `changes` works. If so, the model may be shown arrays that are used again."""
+    has_blocks = False
+    """Whether it has `block` and `changes`. NumPy would not show a model's writes to a block."""
 
     def memory(self) -> int:
         """The bytes that the device has."""
@@ -64,6 +64,10 @@ class Arrays:
     def gather(self, pool: Any, slots: Any) -> Any:
         """A new array of the pool's items, whose first axes are those of `slots`."""
         return pool.take(slots, 0)
+
+    def block(self, pasts: Any, width: int) -> Any:
+        """A copy of (rows, steps, ...), with room for `width` steps."""
+        raise NotImplementedError
 
     def changes(self, array: Any) -> int:
         """A number that grows whenever the array, or a view of it, is written to."""

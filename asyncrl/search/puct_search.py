@@ -77,9 +77,13 @@ async def puct(
     tree = Tree(root, expand, select, rng, discount, in_flight)
     if rng is not None and noise_share:
         tree.root.rank(with_noise(tree.logits, rng, noise_alpha, noise_share))
-    await tree.grow(itertools.repeat(None, simulations))
-    visits, q = tree.statistics()
-    return tree.result(by_visits(visits, q, rng, temperature), visits / tree.root.total, visits, q)
+    try:
+        await tree.grow(itertools.repeat(None, simulations))
+        visits, q = tree.statistics()
+        action = by_visits(visits, q, rng, temperature)
+        return tree.result(action, visits / tree.root.total, visits, q)
+    finally:
+        del tree  # It and `select` refer to each other, which would keep its states alive.
 
 
 @functools.lru_cache(maxsize=16)

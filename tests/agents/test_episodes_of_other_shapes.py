@@ -176,12 +176,15 @@ EVERYTHING = {
 
 @pytest.mark.parametrize(
     ("network", "inputs"),
-    [({}, padded_points), (OWN_NETWORK, collated_points)],
-    ids=["built-in", "own network"],
+    [
+        ({"memory": "transformer", "memory_window": 2}, padded_points),
+        (OWN_NETWORK, collated_points),
+    ],
+    ids=["built-in, with a transformer", "own network"],
 )
 def test_all_of_them_together(tmp_path, network, inputs):
-    train(tmp_path, "Everything", 1000, **EVERYTHING, **network)
-    train(tmp_path, "Everything", 11_000, **EVERYTHING, **network)  # This resumes.
+    train(tmp_path, "Everything", 1000, **EVERYTHING | network)
+    train(tmp_path, "Everything", 11_000, **EVERYTHING | network)  # This resumes.
     assert evaluation(tmp_path)["mean_return"] > 0.9
     policy = BothWays(tmp_path, inputs, key="second")
     assert mean_return(episode_tasks.OddOneOut(masked=True), policy) > 0.9

@@ -10,12 +10,14 @@ from unittest import mock
 import lifecycle
 import numpy as np
 import pytest
+import sequences
 import stand_in
 import torch
 from fakes import running, until
 
 import asyncrl
 from asyncrl.learner.kept import restore, state_of
+from asyncrl.models.entries import Step
 from asyncrl.nests.nest import snapshot
 
 pytestmark = pytest.mark.skipif(not stand_in.AVAILABLE, reason="this torch is too old for it")
@@ -65,6 +67,23 @@ def _serve_frames():
 
 def test_rows_are_gathered_in_pinned_memory_and_answers_are_waited_for(on_stand_in):
     assert on_stand_in(_serve_frames) == [(2, 5000)]  # Only the trial of the first batch.
+
+
+def _march_with_pasts():
+    async def main():
+        async with asyncrl.Server() as server, asyncrl.connect(server) as client:
+            model = sequences.torch_model(stand_in.DEVICE)
+            server.bind("m", model, history=sequences.history(20))
+            await sequences.march(client.model("m"), sequences.long_episodes(), 20)
+            return server.stats()["keys"]["m"]["batches"]
+
+    with mock.patch.object(Step, "_gather", autospec=True, side_effect=Step._gather) as gather:
+        return asyncio.run(main()), gather.call_count
+
+
+def test_pasts_stay_on_the_card(on_stand_in):
+    batches, gathers = on_stand_in(_march_with_pasts)
+    assert gathers < batches / 3
 
 
 class Hanging(torch.nn.Module):

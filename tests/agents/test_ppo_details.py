@@ -129,7 +129,8 @@ def test_a_transformers_state_gives_what_the_learner_computes_and_reaches_no_fur
     for row in features:
         output, state = memory.step(row[None], state)
         stepped.append(output)
-    sequences = Sequences(torch.ones(1, 4) > 0, None, torch.ones(1, 6) > 0, features[:6])
+    is_step = torch.arange(10)[None] >= 6
+    sequences = Sequences(is_step, None, ~is_step, features[:6])
     unrolled = memory.unroll(features[6:], sequences)
     torch.testing.assert_close(unrolled, torch.cat(stepped[6:]))
     (gradient,) = torch.autograd.grad(unrolled[-1, -1], features)

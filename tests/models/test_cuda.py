@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 import pytest
+import sequences
 import torch
 from torch import nn
 
@@ -55,6 +56,12 @@ async def test_the_gpu_answers_as_the_cpu_does_while_weights_change(
         slack = 1e-4 if precision == "float32" else 0.05
         np.testing.assert_allclose(got, net(x).detach(), atol=slack)
     assert (await paths(client)).keys() == {"captured" if graphs else "eager"}
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+async def test_pasts_on_the_gpu_give_the_full_pass(server, client, device, graphs):
+    server.bind("f", sequences.torch_model(device, graphs=graphs), history=sequences.history(20))
+    await sequences.march(client.model("f"), sequences.long_episodes(), 20)
 
 
 def test_a_replay_runs_no_python(device):

@@ -50,6 +50,17 @@ def test_goofspiel_values_each_bid(capsys):
     )
 
 
+def test_the_search_over_a_transformer_closes_the_brackets(capsys):
+    text, pasts, *_ = (
+        printed_by(ROOT / "examples/sequence_search.py", capsys).splitlines()[-1].split()
+    )
+    assert text.startswith("([([")
+    for _ in range(6):
+        text = re.sub(r"\(\)|\[\]", "", text, count=1)
+    assert text == ""
+    assert int(pasts) < 12
+
+
 def test_orders_that_spread_the_armies_are_found_better_than_standing_still():
     printed = run(ROOT / "examples/orders.py", program=[sys.executable]).out
     holding, _, *sampled = map(float, re.findall(r"(0\.\d+) of the ring", printed))

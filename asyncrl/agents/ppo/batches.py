@@ -28,9 +28,10 @@ class Stretches(NamedTuple):
 
     rows: NDArray[np.intp]
     """Row indices, of shape (sequences, longest), with -1 after a sequence's end."""
-    states: NDArray[np.float32] | None
+    states: Any
+    """For an LSTM or a GRU: the state before each sequence."""
     contexts: NDArray[np.intp] | None
-    """For a transformer: the indices of the rows before each sequence, with -1 at the front."""
+    """For a transformer: the indices of the rows before each sequence, laid out like `rows`."""
 
     def parts(self, order: NDArray[Any], size: int, device: torch.device) -> Iterator[Part]:
         """Yield minibatches of whole sequences, in this order, with about `size` rows each."""
@@ -39,18 +40,19 @@ class Stretches(NamedTuple):
         shares = (lengths.cumsum() - lengths) * count // lengths.sum()
         for share in np.unique(shares):
             chosen = order[shares == share]
-            rows, is_step = _used(self.rows[chosen])
-            sequences = Sequences(is_step, None if self.states is None else self.states[chosen])
-            if self.contexts is not None:
-                context, is_context = _used(self.contexts[chosen])
-                sequences = sequences._replace(is_context=is_context, context=context)
-            yield asyncrl.to_torch((rows, sequences), device)
+            grid = self.rows[chosen]
+            yield asyncrl.to_torch((grid[grid >= 0], self._sequences(chosen)), device)
 
-
-def _used(grid: NDArray[np.intp]) -> tuple[Any, Any]:
-    """A grid's row indices, and their places in the columns that have any."""
-    is_used = grid >= 0
-    return grid[is_used], is_used[:, is_used.any(0)]
+    def _sequences(self, chosen: NDArray[np.intp]) -> Sequences:
+        steps = (self.rows[chosen] >= 0).sum(1, keepdims=True)
+        if self.states is not None:
+            return Sequences(np.arange(steps.max()) < steps, states=self.states[chosen])
+        assert self.contexts is not None
+        grid = self.contexts[chosen]
+        totals = steps + (grid >= 0).sum(1, keepdims=True)
+        from_the_end = np.arange(totals.max(), 0, -1)
+        is_step = from_the_end <= steps
+        return Sequences(is_step, None, (from_the_end <= totals) & ~is_step, grid[grid >= 0])
 
 
 class Observed:
@@ -173,7 +175,7 @@ def _stretches_of(unroll: Unroll, is_cut: NDArray[np.bool], first_context: int) 
     contexts = None
     if (before := unroll.context_lengths) is not None:
         contexts = np.full((len(lengths), before.max()), -1)
-        is_context = np.arange(before.max(), 0, -1) <= before[:, None]
+        is_context = np.arange(before.max()) < before[:, None]
         contexts[is_context] = first_context + np.arange(before.sum())
     return Stretches(rows, unroll.states, contexts)
 

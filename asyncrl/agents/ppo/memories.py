@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import asyncrl
 from asyncrl.agents.ppo.settings import HEADS
 
-_SLOPES = 1 / 2, 1 / 8, 1 / 32, 0.0
+_SLOPES = 1 / 2, 1 / 16, 0.0, 0.0
 """At first, each head's score for an earlier step falls by this much with each step of distance."""
 _BIAS_SCALE = 8.0  # Adam moves each weight by about the learning rate, which is slow for a score.
 _NEVER = -1e4  # A score that gets no attention, and is finite in float16.
@@ -25,11 +25,11 @@ class Sequences(NamedTuple):
     """How the rows of a batch form sequences. Each sequence's rows come together, in order."""
 
     is_step: Tensor
-    """(sequences, longest): False after a sequence's end."""
-    states: Tensor | None
+    """(sequences, places). A `Recurrent` has its steps at the front, a `Transformer` at the back."""
+    states: Tensor | None = None
     """For a `Recurrent`: the state before the first step of each sequence."""
     is_context: Tensor | None = None
-    """For a `Transformer`: (sequences, longest), for the steps before each. False at the front."""
+    """For a `Transformer`: the places of the earlier steps that it attends to."""
     context: Any = None
     """Those steps, one sequence after the other: the batch's rows, and later their features."""
 
@@ -118,14 +118,15 @@ class Transformer(nn.Module):
     def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
         is_step, is_context = sequences.is_step, sequences.is_context
         assert is_context is not None
-        is_real = torch.cat([is_context, is_step], 1)
+        is_real = is_context | is_step
+        longest = int(is_step.any(0).sum())
         tokens = _on_grid(self.embed(features), is_step)
-        if is_context.shape[1]:
-            tokens = torch.cat([_on_grid(self.embed(sequences.context), is_context), tokens], 1)
+        if len(sequences.context):
+            tokens = tokens + _on_grid(self.embed(sequences.context), is_context)
         for index, layer in enumerate(self.layers):
             # A layer's output is needed only as far back as the layers after it can see.
             later_layers = len(self.layers) - 1 - index
-            count = min(tokens.shape[1], is_step.shape[1] + later_layers * self._window)
+            count = min(tokens.shape[1], longest + later_layers * self._window)
             times = torch.arange(tokens.shape[1], device=tokens.device)
             distances = times[-count:, None] - times
             is_seen = (
@@ -134,7 +135,7 @@ class Transformer(nn.Module):
             queries, keys, values = layer.project(tokens).unbind(2)
             tokens, queries = tokens[:, -count:], queries[:, -count:]
             tokens = layer(tokens, queries, keys, values, distances.clamp(1, self._window), is_seen)
-        return torch.cat([features, self.norm(tokens[is_step])], 1)
+        return torch.cat([features, self.norm(tokens[is_step[:, -longest:]])], 1)
 
 
 class _Layer(nn.Module):

@@ -60,7 +60,7 @@ def signature(nest: Nest, first_axis: int = 0) -> str:
 
 
 class TensorArrays(Arrays):
-    counts_changes = True
+    has_blocks = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -84,8 +84,17 @@ class TensorArrays(Arrays):
         return torch.from_numpy(array).to(self._device)
 
     def gather(self, pool: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        return pool.index_select(0, slots.flatten()).view(*slots.shape, *pool.shape[1:])
+
+    def block(self, pasts: torch.Tensor, width: int) -> torch.Tensor:
+        """Attention reads one head at a time, so each head's steps lie together in memory."""
+        rows, steps, *shape = pasts.shape
+        heads = shape[:-1]
         with torch.inference_mode(False):  # Only ordinary tensors count their changes.
-            return pool.index_select(0, slots.flatten()).view(*slots.shape, *pool.shape[1:])
+            block = pasts.new_empty((rows, *heads, width, *shape[len(heads) :]))
+            block = block.movedim(1 + len(heads), 1)
+        block[:, :steps] = pasts
+        return block
 
     def changes(self, array: torch.Tensor) -> int:
         return array._version

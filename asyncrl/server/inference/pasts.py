@@ -29,6 +29,7 @@ from asyncrl.server.inference.batch import BadOutput, Batch, Hooks, Sizes
 
 _GROWTH = 1.25
 _LEAST_SPARE_SLOTS = 256
+_LEAST_SPARE_COLUMNS = 8
 _SHORTEST_BLOCK = 16  # Shorter pasts are as quick to gather.
 
 
@@ -191,15 +192,16 @@ class Pasts:
                     block.tips[row] = -1
             if len(block.tips) == len(parents) and 2 * (block.tips == parents).sum() > len(parents):
                 former = block
-        if former is None or longest < _SHORTEST_BLOCK or not self._arrays.counts_changes:
+        if former is None or longest < _SHORTEST_BLOCK or not self._arrays.has_blocks:
             return Block(parents)
-        if former.start + longest <= former.end < former.width:
+        if longest <= min(former.end - former.start, former.most_steps):
             return former
         self._wide_blocks.discard(former)
-        width = longest + longest // 2
+        most_steps = min(2 * longest, self.history.window)
+        width = most_steps + max(most_steps // 8, _LEAST_SPARE_COLUMNS)
         if len(parents) * width > self._spare_entries():
             return Block(parents)
-        self._wide_blocks.add(block := Block(parents, width, end=longest))
+        self._wide_blocks.add(block := Block(parents, width, most_steps, end=longest))
         return block
 
     def _spare_entries(self) -> int:

@@ -199,12 +199,16 @@ async def test_status_and_the_metrics_show_the_pool(server, client, capsys):
     assert (values["asyncrl_key_pasts"], values["asyncrl_key_past_bytes"]) == (1, ENTRY_BYTES)
 
 
-async def test_a_search_shares_prefixes_and_frees_them_with_its_tree(client, model):
+@pytest.mark.parametrize("in_flight", [1, 4])
+@pytest.mark.parametrize("kind", [search.puct, search.gumbel])
+async def test_a_search_shares_prefixes_and_frees_them_with_its_tree(
+    client, model, kind, in_flight
+):
     async def expand(past, action):
         answer, past = await model(action, past=past)
         return search.Node(past, np.zeros(3), value=answer % 7 / 7)
 
-    result = await search.puct(await expand(None, 1), expand, 40, in_flight=4)
+    result = await kind(await expand(None, 1), expand, 40, in_flight=in_flight)
     await stat_is(client, "keys.m.pasts", 41)
     await stat_is(client, "keys.m.past_bytes", 41 * ENTRY_BYTES)
     del result

@@ -146,6 +146,7 @@ class Machine(RuleBasedStateMachine):
 
 def test_each_answer_is_the_full_pass_and_nothing_is_left(monkeypatch, request):
     monkeypatch.setattr(pasts, "_SHORTEST_BLOCK", 2)
+    monkeypatch.setattr(pasts, "_LEAST_SPARE_COLUMNS", 2)
     monkeypatch.setattr(pasts, "_LEAST_SPARE_SLOTS", 1)  # so that slots are soon used again
     examples = 400 if request.config.option.long else 15
     run_state_machine_as_test(
