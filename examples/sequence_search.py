@@ -92,13 +92,17 @@ async def main():
         root = search.Node(("", None))
         for token in PROMPT:
             root = await expand(root.state, TOKENS.index(token))
-        while root.logits is not None:
+        result = await search.puct(root, expand, simulations=400, in_flight=8)
+        stats = server.stats()["keys"]["model"]
+        print(f"The tree has {stats['pasts']} pasts, in {stats['past_bytes']:,} bytes.")
+
+        while (root := result.subtree(result.action)).logits is not None:
             result = await search.puct(root, expand, simulations=100, in_flight=8)
-            root = result.subtree(result.action)  # The other branches go, and their pasts too.
-            stats = server.stats()["keys"]["model"]
-            print(
-                f"{root.state[0]:{LENGTH}}  {stats['pasts']:3} pasts in {stats['past_bytes']:,} bytes"
-            )
+        print(root.state[0])
+
+        del root, result
+        await asyncio.sleep(0.5)
+        print(f"Without the tree, there are {server.stats()['keys']['model']['pasts']}.")
 
 
 if __name__ == "__main__":

@@ -40,16 +40,16 @@ async def gumbel(
     if isinstance(root, Unexplored):
         root = await reached(root, expand)
     rule = _Rule(scale, rescale)
-    tree = Tree(root, expand, rule.select, rng, discount, in_flight)
+    tree = Tree(root, expand, rng, discount, in_flight)
     logits = tree.logits
     noisy = logits if rng is None else logits + rng.gumbel(size=len(logits))
     halving = _Halving(tree.root, rule, noisy, considered)
     rounds = halving_rounds(halving.considered, simulations)
     if in_flight == 1:
-        await tree.simulate(halving.moves_of(rounds))
+        await tree.simulate(halving.moves_of(rounds), rule.select)
     else:
         for count in rounds:
-            await tree.grow(halving.moves_of([count]))
+            await tree.grow(halving.moves_of([count]), rule.select)
     factor, mixed, highest, _ = rule.completion(tree.root)
     for child in tree.root.children:
         if child.visits:

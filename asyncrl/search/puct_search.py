@@ -74,16 +74,12 @@ async def puct(
 
     if isinstance(root, Unexplored):
         root = await reached(root, expand)
-    tree = Tree(root, expand, select, rng, discount, in_flight)
+    tree = Tree(root, expand, rng, discount, in_flight)
     if rng is not None and noise_share:
         tree.root.rank(with_noise(tree.logits, rng, noise_alpha, noise_share))
-    try:
-        await tree.grow(itertools.repeat(None, simulations))
-        visits, q = tree.statistics()
-        action = by_visits(visits, q, rng, temperature)
-        return tree.result(action, visits / tree.root.total, visits, q)
-    finally:
-        del tree  # It and `select` refer to each other, which would keep its states alive.
+    await tree.grow(itertools.repeat(None, simulations), select)
+    visits, q = tree.statistics()
+    return tree.result(by_visits(visits, q, rng, temperature), visits / tree.root.total, visits, q)
 
 
 @functools.lru_cache(maxsize=16)

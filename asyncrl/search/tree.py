@@ -3,6 +3,8 @@
 A simulation walks down from the root, by the moves that the search's `select` chooses and those
 that chance draws, until it takes a move that is new. It awaits `expand` for that move's node, and
 adds the node's value to the mean of each move on its path.
+
+Nothing in a tree refers to itself, so its states are freed as soon as it is dropped.
 """
 
 import asyncio
@@ -49,6 +51,8 @@ class Unexplored(NamedTuple):
 
 
 Root: TypeAlias = Node | Unexplored
+Select: TypeAlias = Callable[[Branch], Branch]
+"""It is only called for a branch that has a child, and has looked ahead."""
 
 
 async def reached(root: Unexplored, expand: Expand) -> Node:
@@ -64,24 +68,21 @@ class Tree:
         self,
         root: Node,
         expand: Expand,
-        select: Callable[[Branch], Branch],
         rng: np.random.Generator | None,
         discount: float,
         in_flight: int,
     ) -> None:
-        """`select` is only called for a branch that has a child, and has looked ahead."""
         if in_flight < 1:
             raise ValueError(f"in_flight must be 1 or more, not {in_flight!r}")
         if root.chances is not None:
             raise ValueError("the root is a chance node; draw its outcome, and search from there")
         self._expand = expand
-        self._select = select
         self._rng = rng
         self._discount = discount
         self._in_flight = in_flight
         self._players: list[Any] = getattr(root, "_players", None) or [root.player]
         self.root: Branch = getattr(root, "_branch", None) or Branch(0, 1.0)
-        self._fill(self.root, root, None)
+        self._fill(self.root, Node(*root), None)  # A `Subtree` refers to its branch.
         self.logits = np.zeros(0) if root.logits is None else logits_of(root)
         """The root's logits, masked. The search may change them."""
         if not self.root.rank(self.logits.copy()):
@@ -94,22 +95,23 @@ class Tree:
         0, and no other move would be tried.
         """
 
-    async def grow(self, first_moves: Iterator[Branch | None]) -> None:
+    async def grow(self, first_moves: Iterator[Branch | None], select: Select) -> None:
         """Run a simulation through each of these children of the root. For None, `select` picks."""
         if self._in_flight > 1:
-            await all_of(self.simulate(first_moves) for _ in range(self._in_flight))
+            await all_of(self.simulate(first_moves, select) for _ in range(self._in_flight))
         else:
-            await self.simulate(first_moves)
+            await self.simulate(first_moves, select)
 
-    async def simulate(self, first_moves: Iterable[Branch | None]) -> None:
-        select, expand = self._select, self._expand
+    async def simulate(self, first_moves: Iterable[Branch | None], select: Select) -> None:
+        expand = self._expand
         for child in first_moves:
             branch = self.root
             path = [branch]
             try:
                 while branch.children is not None or branch.open():
                     if child is None:
-                        child = select(branch) if branch.has_looked_ahead else self._choose(branch)
+                        is_ready = branch.has_looked_ahead
+                        child = select(branch) if is_ready else self._choose(branch, select)
                     branch.passed += 1
                     child.started += 1
                     path.append(child)
@@ -145,14 +147,14 @@ class Tree:
         vars(result)["_root"] = Subtree.of(self.root, self._players)
         return result
 
-    def _choose(self, branch: Branch) -> Branch:
+    def _choose(self, branch: Branch, select: Select) -> Branch:
         """Choose a move at a chance node, or at a branch that is not yet ready for `select`."""
         if branch.chances is not None:
             return self._draw(branch)
         if not branch.children:
             return branch.try_next_move()
         branch.look_ahead()
-        return self._select(branch)
+        return select(branch)
 
     def _draw(self, branch: Branch) -> Branch:
         chances = np.array(as_array_or_list(branch.chances), np.float64)

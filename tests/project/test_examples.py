@@ -51,14 +51,12 @@ def test_goofspiel_values_each_bid(capsys):
 
 
 def test_the_search_over_a_transformer_closes_the_brackets(capsys):
-    text, pasts, *_ = (
-        printed_by(ROOT / "examples/sequence_search.py", capsys).splitlines()[-1].split()
-    )
+    _, text, last = printed_by(ROOT / "examples/sequence_search.py", capsys).splitlines()
     assert text.startswith("([([")
     for _ in range(6):
         text = re.sub(r"\(\)|\[\]", "", text, count=1)
     assert text == ""
-    assert int(pasts) < 12
+    assert last == "Without the tree, there are 0."
 
 
 def test_orders_that_spread_the_armies_are_found_better_than_standing_still():

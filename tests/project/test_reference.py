@@ -67,6 +67,8 @@ HOMES = {
     ],
     ("policies.md", "In Python"): [asyncrl.load_policy, asyncrl.Policy],
     ("own-simulators.md", "CallbackEnv"): [asyncrl.CallbackEnv],
+    ("models-with-state.md", "History"): [asyncrl.History],
+    ("models-with-state.md", "Past"): [asyncrl.Past],
     ("limits.md", "Sizes"): [asyncrl.Limits],
     ("search.md", "Tree search"): [search.Node],
     ("search.md", "The result"): [search.Result],
@@ -91,7 +93,7 @@ HOMES = {
     ("writing-an-agent.md", "`learner`"): [asyncrl.Learner],
 }
 # Users make these classes themselves, so their entries show the constructor's arguments.
-CONSTRUCTED = (asyncrl.Server, asyncrl.TorchModel, asyncrl.Replay, asyncrl.Seats)
+CONSTRUCTED = (asyncrl.Server, asyncrl.TorchModel, asyncrl.Replay, asyncrl.Seats, asyncrl.History)
 # Each argument of these also has a row in a table of arguments.
 WITH_A_TABLE = (*CONSTRUCTED, asyncrl.connect, search.gumbel, search.puct, search.rollouts)
 # The searches' first arguments are explained in the text.
@@ -99,6 +101,7 @@ IN_THE_TEXT = {"root", "expand", "simulations", "game", "state", "candidates", "
 # Members and arguments that only asyncrl's own parts use. A documented name is a promise.
 INTERNAL = {"begin_era", "needs", "add_state", "drop_state", "storage", "consume", "as_bytes"}
 INTERNAL |= {"identity", "stay_with", "refuse_publishes", "server_settings"}
+INTERNAL |= {"entry_arrays", "layout", "leaves"}
 ENTRY = re.compile(
     r"(?:await |async with |async for \w+ in )?(?:\w+\.)?(\w+)(?:\((.*)\))?(?: as \w+)?"
 )

@@ -25,7 +25,7 @@ class Sequences(NamedTuple):
     """How the rows of a batch form sequences. Each sequence's rows come together, in order."""
 
     is_step: Tensor
-    """(sequences, places). A `Recurrent` has its steps at the front, a `Transformer` at the back."""
+    """(sequences, places). A `Recurrent`'s steps come first, and a `Transformer`'s last."""
     states: Tensor | None = None
     """For a `Recurrent`: the state before the first step of each sequence."""
     is_context: Tensor | None = None

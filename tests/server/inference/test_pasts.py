@@ -211,6 +211,7 @@ async def test_a_search_shares_prefixes_and_frees_them_with_its_tree(
     result = await kind(await expand(None, 1), expand, 40, in_flight=in_flight)
     await stat_is(client, "keys.m.pasts", 41)
     await stat_is(client, "keys.m.past_bytes", 41 * ENTRY_BYTES)
+    result = await kind(result.subtree(result.action), expand, 5)
     del result
     await is_empty(client)
 
