@@ -8,23 +8,32 @@ from typing import Annotated
 import msgspec
 import typer
 from rich.console import Console
-from rich.live import Live
 
+from asyncrl.cli.display import LivePanel
 from asyncrl.cli.options import Best, Json, Run, SecretFile, Sets, Timeout
 from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.client.client import Client
 from asyncrl.config.agents import hook_of
 from asyncrl.config.ineffective import warn_of_ineffective
-from asyncrl.config.loading import parse_overrides, shipped_configs
+from asyncrl.config.loading import parse_overrides, read_table, shipped_configs
 from asyncrl.config.tables import suggest
 from asyncrl.errors import ConfigError
-from asyncrl.log import one_line
+from asyncrl.log import log, one_line
+from asyncrl.monitoring.comparing import as_text, compared, grouped
 from asyncrl.monitoring.panel import describe, render
 from asyncrl.monitoring.records import Figures
 from asyncrl.monitoring.status import statuses
 from asyncrl.run.evaluation import evaluate, sum_up
 from asyncrl.run.export import export_policy
-from asyncrl.run.folder import address_of, read_metrics, stored_table, to_json, trained
+from asyncrl.run.folder import (
+    CONFIG,
+    address_of,
+    read_metrics,
+    read_summary,
+    stored_table,
+    to_json,
+    trained,
+)
 from asyncrl.run.roles.agent_servers import serving_trained
 from asyncrl.run.roles.seeding import prepare_process
 from asyncrl.run.video import check_video, record
@@ -81,9 +90,11 @@ def export(
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")],
     sets: Sets = None,
     best: Best = False,
-    key: Annotated[str, typer.Option(metavar="NAME", help="Whose policy, of several.")] = "policy",
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose policy, of several.")
+    ] = None,
 ) -> None:
-    """Write a run's greedy policy as ONNX."""
+    """Write a run's greedy policy, or selfplay's network, as ONNX."""
     export_policy(*trained(run, parse_overrides(sets or []), best), out.expanduser(), key)
     print(one_line(str(out)))
 
@@ -114,7 +125,7 @@ def status(
         console = Console()
         redraws = watch and console.is_terminal and not as_json
         async with Client(address, timeout, None if needs_secret else "") as client:
-            with Live(console=console) if redraws else contextlib.nullcontext() as live:
+            with LivePanel(console=console) if redraws else contextlib.nullcontext() as live:
                 async for current in statuses(client):
                     if as_json:
                         print(
@@ -139,10 +150,43 @@ def plot(
     """Draw the learning curves and throughput of runs, side by side."""
     from asyncrl.monitoring import plot as plotting  # matplotlib is slow to import.
 
-    folders = [run.expanduser() for run in runs]
-    histories = [plotting.Run(run, read_metrics(run), stored_table(run)) for run in folders]
-    plotting.plot(histories, out.expanduser(), metric)
+    folders = _each_once(runs)
+    wanted = plotting.names_for(metric)
+    curves = {run: plotting.curves_of(read_metrics(run, wanted), metric) for run in folders}
+    if not any(
+        len(one["env_steps", y]) for one in curves.values() for y in (metric, f"eval_{metric}")
+    ):
+        known = sorted({name for line in read_metrics(folders[0]) for name in line} - {metric})
+        raise ConfigError(f"no run has the metric {metric!r}; {suggest(metric, known)}")
+    groups = grouped({run: stored_table(run) for run in folders})
+    plotting.plot(groups, curves, out.expanduser(), metric)
     print(one_line(str(out)))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")], as_json: Json = False
+) -> None:
+    """Print a table of runs, grouped over their seeds, with the best group first."""
+    tables, summaries, left_out = {}, {}, {}
+    for run in _each_once(runs):
+        try:
+            summaries[run] = read_summary(run)
+            tables[run] = read_table(run / CONFIG)
+        except ConfigError as error:
+            left_out[str(run)] = str(error)
+    if not tables:
+        causes = "; ".join(f"{run}: {cause}" for run, cause in left_out.items())
+        raise ConfigError(one_line(f"there is no run to compare; {causes}"))
+    for name, cause in left_out.items():
+        log.warning("left out", run=name, cause=cause)
+    rows = compared(grouped(tables), summaries)
+    print(to_json({"groups": rows, "left_out": left_out}) if as_json else as_text(rows))
+
+
+def _each_once(runs: list[Path]) -> list[Path]:
+    """A run that is named twice would count as two seeds."""
+    return list({run.expanduser().resolve(): run.expanduser() for run in runs}.values())
 
 
 @app.command()

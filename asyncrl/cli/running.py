@@ -1,6 +1,10 @@
-"""The commands that start a run or a part of one: `train`, `serve`, `rollout` and `learn`."""
+"""The commands that start a run, a server or a part of one, and `publish`."""
 
+import dataclasses
+import functools
 import importlib.util
+import shlex
+import socket
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,13 +24,16 @@ from asyncrl.cli.options import (
     Timeout,
 )
 from asyncrl.cli.signals import Stop, run_stoppably, run_until_interrupted
+from asyncrl.client.client import Client
 from asyncrl.config.agents import load_agent
 from asyncrl.config.ineffective import Command, warn_of_ineffective
 from asyncrl.config.loading import (
     DEFAULT_CONFIG,
     config_with,
+    imports_of,
     load_config,
     parse_overrides,
+    table_of,
 )
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
@@ -34,12 +41,14 @@ from asyncrl.log import log
 from asyncrl.monitoring.panel import describe
 from asyncrl.monitoring.records import Summary
 from asyncrl.rollout.survey import check_environment
-from asyncrl.run.folder import holds_run, run_config, trained
+from asyncrl.run.folder import CONFIG, holds_run, run_config, trained
+from asyncrl.run.given_weights import publish_file
 from asyncrl.run.joining import servers_config
 from asyncrl.run.launch.child_process import in_children
 from asyncrl.run.launch.local import run_in_children, run_serially, run_serving
 from asyncrl.run.launch.start import Start
 from asyncrl.run.launch.supervisor import keep_workers
+from asyncrl.run.plain_models import Models, serving_models
 from asyncrl.run.roles.agent_servers import serving_trained
 from asyncrl.run.roles.learner import run_learner
 from asyncrl.run.roles.records import Event, LearnerRole, Listening, ReplicaRole, Serving
@@ -74,7 +83,7 @@ def train(
     warn_of_ineffective(config, "train --ray" if ray or ray_address else local)
 
     async def run(stop: Stop) -> None:
-        with Display(config.stop) as display:
+        with Display(config) as display:
             start = Start(config, folder, bool(resume), init_from, stop, display, metrics)
             if ray or ray_address:
                 from asyncrl.run.launch.on_ray import run_on_ray
@@ -111,6 +120,21 @@ def serve(
         ),
     ] = None,
     best: Best = False,
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model", metavar="KEY=MODULE:FUNCTION", help="Only serve what this returns."
+        ),
+    ] = None,
+    weights: Annotated[
+        list[str] | None, typer.Option(metavar="[KEY=]FILE", help="For --model: its weights.")
+    ] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For --model: the most rows in a batch.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For --model: where a module runs.")
+    ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Let in anyone who can reach the address.")
     ] = False,
@@ -119,11 +143,25 @@ def serve(
     metrics: Metrics = None,
     json_logs: JsonLogs = False,
 ) -> None:
-    """Run the server and a learner process. Workers join with `asyncrl rollout`."""
+    """Run the server and a learner process. Workers join with `asyncrl rollout`.
+
+    With --model, serve a model of your own, and nothing else.
+    """
     new_run = {"--out": out, "--resume": resume, "--init-from": init_from}
     listening = Listening(bind, broadcast, insecure, metrics)
     if best and not run:
         raise ConfigError("--best goes with --trained")
+    for flag, value in {"--weights": weights, "--max-batch": max_batch, "--device": device}.items():
+        if value and not models:
+            raise ConfigError(f"{flag} goes with --model")
+
+    async def serve_models(flags: Models) -> None:
+        async with serving_models(flags, listening) as server:
+            following = {"following": follow} if follow else {}
+            log.info(
+                "serving", address=server.address, keys=list(server.stats()["keys"]), **following
+            )
+            await server.serve_forever()
 
     async def serve_trained(run: Path) -> None:
         config, checkpoint = trained(run, parse_overrides(sets or []), best)
@@ -142,12 +180,21 @@ def serve(
     async def serve_run(stop: Stop) -> None:
         config, folder = _run_to_start(source, sets, out, resume)
         warn_of_ineffective(config, "serve")
-        with Display(config.stop) as display:
+        own_config = str(config.run_dir / CONFIG) if config.run_dir else source
+        with Display(
+            config, functools.partial(_ask_for_workers, config, own_config, sets)
+        ) as display:
             start = Start(config, folder, bool(resume), init_from, stop, display, metrics)
             summary = await run_serving(start, listening, learner)
         _print_summary(summary)
 
-    if run:
+    if models:
+        _refuse_with("--model", new_run | {"CONFIG": source, "--set": sets, "--trained": run})
+        if follow:
+            _refuse_with("--follow", {"--weights": weights})
+        flags = Models(models, weights or [], max_batch, device, follow)
+        run_until_interrupted(lambda: serve_models(flags))
+    elif run:
         _refuse_with("--trained", new_run | {"CONFIG": source, "--follow": follow})
         run_until_interrupted(lambda: serve_trained(run))
     elif follow:
@@ -155,6 +202,40 @@ def serve(
         run_until_interrupted(lambda: serve_replica(follow))
     else:
         run_stoppably(serve_run)
+
+
+def _ask_for_workers(
+    config: Config, source: str | None, sets: list[str] | None, address: str
+) -> None:
+    """A worker takes the server's config, unless that names code."""
+    parsed = parse_address(address)
+    if parsed.wildcard:
+        address = str(dataclasses.replace(parsed, host=socket.gethostname()))
+    words = ["asyncrl", "rollout"]
+    if imports_of(table_of(config)):
+        words += [source or DEFAULT_CONFIG, *(f"--set={one}" for one in sets or ())]
+    words += ["--workers", str(config.rollout.workers or 1), "--connect", address]
+    log.info("waiting for workers", start_them_with=shlex.join(words))
+
+
+@app.command()
+def publish(
+    key: Annotated[str, typer.Argument(metavar="KEY")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A run, a checkpoint, .safetensors or .pt.")
+    ],
+    connect: Annotated[str, typer.Option(metavar="ADDRESS", help="The server.")] = DEFAULT_ADDRESS,
+    best: Best = False,
+    secret_file: SecretFile = None,
+    timeout: Timeout = 5.0,
+) -> None:
+    """Give a served key new weights, and print their version."""
+
+    async def work() -> None:
+        async with Client(connect, timeout) as client:
+            print(await publish_file(client, key, file.expanduser(), best))
+
+    run_until_interrupted(work)
 
 
 @app.command()
@@ -180,7 +261,7 @@ def rollout(
         load_agent(config.agent, config.import_paths).role(role)
         check_environment(config)
         count = workers or config.rollout.roles.get(role, config.rollout.workers) or 1
-        with Display(config.stop) as display:
+        with Display(config) as display:
             log.info("starting", workers=count, role=role, server=addresses[0])
             launch = in_children(config, display)
             await keep_workers({role: count}, launch, lambda: addresses, timeout)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import inspect
 import queue
 import threading
@@ -40,7 +41,7 @@ class BlockingCall(Generic[T]):
 def run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on a new loop in a new thread, since this thread may be running a loop."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+        return thread.submit(contextvars.copy_context().run, asyncio.run, coroutine).result()
 
 
 class LoopThread:

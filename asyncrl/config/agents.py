@@ -113,6 +113,12 @@ def hook_of(config: Config, part: str, command: str) -> Callable[..., Any]:
     )
 
 
+def default_key(config: Config) -> str:
+    """The key whose policy is meant, if the user names none."""
+    hook = load_agent(config.agent, config.import_paths).for_commands["default_key"]
+    return hook(config) if hook else "policy"
+
+
 def _import(name: str) -> ModuleType:
     if isinstance(name, Given):
         return name.target

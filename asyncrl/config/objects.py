@@ -20,8 +20,15 @@ from asyncrl.errors import ConfigError
 _NAMELESS = "<from Python> "
 """The prefix of the name of an object that no other program can import."""
 
-FOR_COMMANDS = "evaluate_instances", "exportable", "rate_champions", "play_with_person"
-"""The functions of an agent that only one command calls."""
+FOR_COMMANDS = (
+    "evaluate_instances",
+    "exportable",
+    "rate_champions",
+    "play_with_person",
+    "mover",
+    "default_key",
+)
+"""The functions of an agent that only some commands call, or `load_policy`."""
 _AGENTS_PARTS = (
     *["Settings", "requirements", "setup", "play", "play_together", "learn", "evaluate", "roles"],
     *FOR_COMMANDS,

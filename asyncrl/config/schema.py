@@ -29,6 +29,7 @@ class EnvTable:
     channel_axis: Literal["auto", "first", "last", "shorter"] = "auto"
     pad_images: bool = True
     scale_wide_actions: bool = True
+    metrics: list[str] = field(default_factory=list)
 
     def start_seconds(self, failures: int) -> float:
         """The limit on making an environment.
@@ -157,6 +158,6 @@ class Config:
 
     def spaces(self) -> tuple[Any, Any]:
         """The observation space and the action space, from an environment that is closed again."""
-        from asyncrl.rollout.survey import look_at_env, spaces_of
+        from asyncrl.rollout.survey import spaces_in
 
-        return look_at_env(self, spaces_of)
+        return spaces_in(self)

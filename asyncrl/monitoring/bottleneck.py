@@ -170,6 +170,9 @@ def _model_and_advice(part: str, seen: Observed) -> tuple[str, str]:
         return "The workers' local model", "raise rollout.workers, or set rollout.devices to GPUs"
     name, key = max(seen.keys.items(), key=lambda item: item[1].busy)
     is_full = key.mean_batch > 0.8 * key.max_batch
+    if seen.worker is None:
+        advice = "raise its max_batch, serve it on a GPU," if is_full else "serve it on a GPU,"
+        return f"The model {name!r}", f"{advice} or add a replica"
     setting = "its max_batch" if is_full else "rollout.concurrency"
     advice = f"raise {setting} for larger batches, set server.device to a GPU, or add a replica"
     return f"The model {name!r}", advice
@@ -180,6 +183,8 @@ def _when_nothing_is_busy(seen: Observed) -> str:
         return f"Nothing is busy, and the limit is the room of {_room_advice(seen.cramped_queue)}."
     has_local_calls = seen.worker is not None and seen.worker.model > 0
     if has_local_calls or any(key.calls_per_second for key in seen.keys.values()):
+        if seen.worker is None:
+            return "The server has time to spare; more calls at once would make larger batches."
         return "Round trips are the bottleneck, since nothing is busy; raise rollout.concurrency."
     return "Nothing is busy, and no calls are coming."
 

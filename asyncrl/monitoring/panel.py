@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -18,14 +19,19 @@ _LABEL_WIDTH = 9
 _WIDEST = 100
 _RATE_LINES = 20
 _MOST_POINTS = 1000
+_MAIN_FIGURES = "entropy", "kl", "loss", "explained_variance"
+_FIGURE_LINES = 2
 _BARS = {False: ("━", "─"), True: ("#", "-")}
 _LEVELS = {False: "▁▂▃▄▅▆▇█", True: "_.-=+*#@"}
 """`_BARS` and `_LEVELS` are keyed by whether the terminal has only ASCII."""
 
 
 class Panel:
-    def __init__(self, stop: StopTable) -> None:
+    def __init__(self, stop: StopTable, env_metrics: Sequence[str] = ()) -> None:
         self.bottleneck = ""
+        self._first_names = *env_metrics, *_MAIN_FIGURES
+        self._figures: dict[str, float] = {}
+        """The last value of each of the agent's own figures."""
         self._stop = stop
         self._recent: collections.deque[Figures] = collections.deque(maxlen=_RATE_LINES)
         self._curve: list[tuple[int, float]] = []
@@ -43,6 +49,10 @@ class Panel:
             self._curve = self._curve[::2]
         if "eval_episodes" in line:
             self._evaluation = line
+        for name, value in line.items():
+            is_own = name not in Figures.__struct_fields__ and not name.startswith("eval_")
+            if is_own and isinstance(value, int | float):
+                self._figures[name] = value
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if not self._recent:
@@ -55,7 +65,8 @@ class Panel:
             "eval": self._last_evaluation(),
         }
         yield Text(describe(self._recent[-1]), no_wrap=True, overflow="crop")
-        for label, text in rows.items():
+        figures = zip(["agent", ""], self._figure_lines(room), strict=False)
+        for label, text in [*rows.items(), *figures]:
             if text:
                 yield Text.assemble(_label(label), text, no_wrap=True, overflow="crop")
         if self.bottleneck:
@@ -98,6 +109,25 @@ class Panel:
         indices = ((heights - low) / (high - low or 1) * (len(levels) - 1)).round()
         return "".join(levels[int(index)] for index in indices) + words
 
+    def _figure_lines(self, room: int) -> list[str]:
+        """As many of the agent's figures as fit, the main ones first. A key may end a name."""
+
+        def rank(name: str) -> int:
+            firsts = enumerate(self._first_names)
+            return next(
+                (n for n, one in firsts if f"{name}_".startswith(f"{one}_")), len(self._first_names)
+            )
+
+        lines: list[str] = []
+        for name in sorted(self._figures, key=rank):
+            value = self._figures[name]
+            text = f"{one_line(name)} {_rounded(value)}"
+            if lines and len(f"{lines[-1]}  {text}") <= room:
+                lines[-1] += f"  {text}"
+            else:
+                lines.append(text)
+        return lines[:_FIGURE_LINES]
+
     def _rates(self) -> str:
         rates = ((self._rate(name), name) for name in ("env_steps", "episodes", "updates"))
         return "  ".join(f"{_rounded(rate)} {name.removeprefix('env_')}/s" for rate, name in rates)
@@ -125,7 +155,7 @@ def _label(name: str) -> Text:
 
 
 def _rounded(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{rate:,.0f}" if abs(rate) >= 100 else f"{rate:.3g}"
 
 
 def _duration(seconds: float) -> str:
@@ -134,7 +164,7 @@ def _duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-_KEY_COLUMNS = "key", "version", "calls/s", "batch", "max", "wait ms", "forward ms"
+_KEY_COLUMNS = "key", "version", "calls/s", "batches/s", "batch", "max", "forward ms", "latency ms"
 
 
 def describe(figures: Figures) -> str:
@@ -172,8 +202,14 @@ def render(status: Status) -> Group:
 
 
 def _cells(key: KeyRates) -> list[str]:
-    counts = key.version, key.calls_per_second, key.mean_batch, key.max_batch
-    times = key.queue_wait_ms, key.forward_ms
+    counts = (
+        key.version,
+        key.calls_per_second,
+        key.batches_per_second,
+        key.mean_batch,
+        key.max_batch,
+    )
+    times = key.forward_ms, key.latency_ms
     return [f"{count:,.0f}" for count in counts] + [f"{time:,.2f}" for time in times]
 
 

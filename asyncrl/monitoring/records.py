@@ -25,6 +25,9 @@ class Figures(msgspec.Struct, frozen=True):
 
 class Summary(Figures, frozen=True):
     stopped_by: str
+    eval_mean_return: float | None = None
+    """That of the last evaluation."""
+    best_eval_mean_return: float | None = None
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,6 +91,9 @@ class KeyRates(msgspec.Struct, frozen=True, kw_only=True):
     forward_ms: float
     busy: float
     """The share of the time in forward passes."""
+    batches_per_second: float = 0.0
+    latency_ms: float = 0.0
+    """A call's time on the server: its wait, and then its batch's pass."""
     device: str = ""
     pasts: int = 0
     past_bytes: int = 0

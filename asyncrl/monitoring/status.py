@@ -138,6 +138,8 @@ def _key_rates(before: KeyStats | None, after: KeyStats, seconds: float) -> KeyR
         queue_wait_ms=1000 * waited / (rows or 1),
         forward_ms=1000 * forward / (batches or 1),
         busy=forward / seconds,
+        batches_per_second=batches / seconds,
+        latency_ms=1000 * (waited / (rows or 1) + forward / (batches or 1)),
         device=after.device,
         pasts=after.pasts,
         past_bytes=after.past_bytes,

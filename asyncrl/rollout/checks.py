@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from asyncrl.errors import ConfigError
 from asyncrl.nests.nest import is_array_like, leaves, plain
 
 Shapes: TypeAlias = tuple[int, ...] | dict[Any, "Shapes"] | list["Shapes"] | None
@@ -171,3 +172,13 @@ def recorded_returns(info: Any, ended: Any) -> list[float]:
     if returns.dtype.kind not in "fiu" or len(returns) != len(ended):
         return []
     return returns[np.logical_and(ended, info.get("_episode", True))].tolist()
+
+
+def metric_in(info: Any, key: str) -> float | None:
+    value = info.get(key) if isinstance(info, Mapping) else None
+    if value is None:
+        return None
+    number = np.asarray(value)
+    if number.size != 1 or number.dtype.kind not in "biuf":
+        raise ConfigError(f"env.metrics needs one number, and info[{key!r}] is {value!r:.80}")
+    return float(number.item())

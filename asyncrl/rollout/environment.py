@@ -184,6 +184,7 @@ class Environment:
         self.tally.steps += 1
         if terminated or truncated:
             self._count_episodes([self.episode_return], info, ended=[True])
+            self._add_metrics([info])
         return outcome
 
     def mask_in(self, observation: Any, info: Any) -> Any:
@@ -268,6 +269,9 @@ class Environment:
     def _count_agents(self, multi_agent: MultiAgent, outcome: Outcome) -> Outcome:
         steps, mean_return = multi_agent.count(outcome)
         self.tally.steps += steps
+        if self.config.env.metrics:
+            _, _, terminated, truncated, infos = outcome
+            self._add_metrics([infos[one] for one in infos if terminated[one] or truncated[one]])
         if mean_return is not None:
             self._count_episodes([mean_return], None, ended=[True])
         return outcome
@@ -278,6 +282,15 @@ class Environment:
         if info:
             for recorded in checks.recorded_returns(info, ended):
                 self.tally.metrics.add({TRUE_RETURN: recorded})
+
+    def _add_metrics(self, infos: Iterable[Any]) -> None:
+        """Add the values of `env.metrics`, from the last info of each episode that has ended."""
+        for info in infos:
+            for key in self.config.env.metrics:
+                if (value := checks.metric_in(info, key)) is None:
+                    warn_once("an episode counts for no metric", f"its last info has no {key!r}")
+                else:
+                    self.tally.metrics.add({key: value})
 
     # Making, failing and closing
 

@@ -27,6 +27,7 @@ from asyncrl.rollout.hosting.fork_server import ENV_FORKS
 from asyncrl.rollout.hosting.remote import Remote
 from asyncrl.rollout.masks import mask_in, mask_method
 from asyncrl.rollout.multi_agent import TurnBased, Turns, in_turns
+from asyncrl.rollout.recorded import Record, record_for
 from asyncrl.rollout.registered import for_its_process
 
 T = TypeVar("T")
@@ -91,7 +92,49 @@ def survey(config: Config, resets: int = 0, state: bool = False) -> dict[Any, Se
     An environment with several agents is reset at least once. With `state`, its seats have a
     `state_space`.
     """
-    return look_at_env(config, functools.partial(_survey, config.seed, resets, state))
+    record = record_for(config)
+    if record and record.answers:
+        return _recorded_seats(record, state)
+    seats = look_at_env(config, functools.partial(_survey, config.seed, resets, state))
+    if record:
+        _note(record, seats)
+    return seats
+
+
+def spaces_in(config: Config) -> tuple[Any, Any]:
+    """The observation space and the action space."""
+    record = record_for(config)
+    if record and record.answers and (seat := _recorded_seats(record, False).get(None)):
+        return seat.observation_space, seat.action_space
+    spaces = look_at_env(config, spaces_of)
+    if record and not record.seats:
+        _note(record, {None: Seat(*spaces)})
+    return spaces
+
+
+def _note(record: Record, seats: dict[Any, Seat]) -> None:
+    """A later survey adds to an earlier one, which may have made resets or asked for the state."""
+    earlier = _recorded_seats(record, state=True)
+    record.seats = []
+    for agent, seat in seats.items():
+        before = earlier.get(agent, seat)
+        fields = {
+            "observation_space": seat.observation_space,
+            "action_space": seat.action_space,
+            "observations": list(seat.observations or before.observations),
+            "has_masks": seat.has_masks or before.has_masks,
+            "state_space": before.state_space if seat.state_space is None else seat.state_space,
+        }
+        record.seats.append({"agent": agent} | fields)
+
+
+def _recorded_seats(record: Record, state: bool) -> dict[Any, Seat]:
+    seats = {}
+    for recorded in record.seats or ():
+        fields = dict(recorded) if state else recorded | {"state_space": None}
+        agent = fields.pop("agent")
+        seats[agent] = Seat(**fields)
+    return seats
 
 
 def space_of_state(declared: Any, state: Any) -> Any:

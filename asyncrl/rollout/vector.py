@@ -1,6 +1,7 @@
 """An actor's vector environment, for `env.vector`."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,8 @@ class VectorEnvironment(Environment):
         if len(ended):
             self._check_mode(info)
             self._count_episodes(self._returns[ended].tolist(), info, has_ended)
+            if keys := self.config.env.metrics:
+                self._add_metrics(_last_info(info, member, keys) for member in ended)
             self._returns[ended] = 0
         return outcome
 
@@ -94,6 +97,19 @@ class VectorEnvironment(Environment):
                 "the vector environment does not reset a member on the step after its end",
                 'the agent must follow actor.env.metadata["autoreset_mode"], and has not read it',
             )
+
+
+def _last_info(info: Any, member: int, keys: list[str]) -> Any:
+    """A member's share of a vector's info. A flag under "_key" says whether it has that key."""
+    if not isinstance(info, Mapping):  # such as a list of each member's
+        info = info[member]
+        return info.get("final_info", info)
+    if "final_info" in info:
+        return _last_info(info["final_info"], member, keys)
+    has = [
+        key for key in keys if key in info and (f"_{key}" not in info or info[f"_{key}"][member])
+    ]
+    return {key: info[key][member] for key in has}
 
 
 def _is_plain(reward: Any, terminated: Any, truncated: Any, count: int) -> bool:

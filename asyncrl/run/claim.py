@@ -16,7 +16,8 @@ from pathlib import Path
 from asyncrl.checkpoints.counter import COUNTERS
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.files import lock, replace_text
+from asyncrl.files import lock, replace_bytes, replace_text
+from asyncrl.rollout.recorded import SPACES
 from asyncrl.run.folder import CONFIG, LOCK, METRICS, config_text, holds_run
 
 _IDENTITY = ".run.id"
@@ -63,10 +64,16 @@ class Claim:
         self.identity = _read(folder / _IDENTITY)
         """A name that stays the same across resumes, and that no other run has."""
         self._config = _read(folder / _PROPOSED)
+        self.spaces: bytes | None = None
+        """The record of the environment's spaces, which is adopted with the config."""
         self.is_adopted = False
 
     def adopt_config(self) -> None:
         if not self.is_adopted:
+            if self.spaces:
+                replace_bytes(self.folder / SPACES, self.spaces)
+            else:
+                (self.folder / SPACES).unlink(missing_ok=True)
             replace_text(self.folder / CONFIG, self._config)
             self.is_adopted = True
 

@@ -68,7 +68,7 @@ async def play_episode(client: Client, config: Config, number: int) -> Line:
     if tally.returns:
         means.setdefault("return", tally.returns[-1])
     for name, mean in tally.metrics.take_means().items():
-        if name == TRUE_RETURN or name.startswith(TEAM_RETURN):
+        if name in (TRUE_RETURN, *config.env.metrics) or name.startswith(TEAM_RETURN):
             means.setdefault(name, mean)
     return dict(means)
 

@@ -9,22 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.checkpoints.format import Checkpoint
-from asyncrl.config.agents import hook_of
+from asyncrl.config.agents import default_key, hook_of
 from asyncrl.config.schema import Config
 from asyncrl.config.tables import suggest
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.recorded import recorded_spaces
 
 _OUTPUTS = ["action", "next_state"]
 
 
-def export_policy(config: Config, checkpoint: Checkpoint, path: Path, key: str = "policy") -> None:
+def export_policy(
+    config: Config, checkpoint: Checkpoint, path: Path, key: str | None = None
+) -> None:
     """Export on the CPU, whatever device the run used. The file is written whole or not at all."""
     exportable = hook_of(config, "exportable", "export")
+    key = key or default_key(config)
     if key not in checkpoint.weights:
         raise ConfigError(f"--key: the run has no key {key!r}; {suggest(key, checkpoint.weights)}")
     if not importlib.util.find_spec("onnxscript"):
         raise ConfigError("export needs asyncrl's extra [export]")
-    module, examples, ragged = exportable(config, checkpoint, key)
+    with recorded_spaces(config):
+        module, examples, ragged = exportable(config, checkpoint, key)
     content = _as_onnx(module.eval(), examples, ragged)
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -6,9 +6,9 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -94,17 +94,25 @@ def trained(
     return config, load_checkpoint(path, name=BEST if best else None)
 
 
-def read_metrics(folder: Path) -> list[Line]:
-    """The run's metrics, without the lines that a resume went back before."""
+def read_metrics(folder: Path, only: Iterable[str] = ()) -> list[Line]:
+    """The run's metrics, without the lines that a resume went back before.
+
+    With `only`, lines have no other names, which is several times as quick.
+    """
+    fields = dict.fromkeys(only, Any) | {"env_steps": int | float}
+    kind: Any = TypedDict("Line", fields, total=False) if only else dict  # type: ignore[operator]
+    decode = msgspec.json.Decoder(kind).decode
     lines: list[Any] = []
     with contextlib.suppress(OSError), (folder / METRICS).open("rb") as file:
         for text in file:
-            with contextlib.suppress(ValueError, TypeError, KeyError):
-                line = json.loads(text)
+            try:
+                line = decode(text)
                 steps = int(line["env_steps"])
-                while lines and lines[-1]["env_steps"] > steps:
-                    lines.pop()
-                lines.append(line)
+            except (ValueError, TypeError, KeyError):
+                continue
+            while lines and lines[-1]["env_steps"] > steps:
+                lines.pop()
+            lines.append(line)
     if not lines:
         raise ConfigError(f"{folder} is not a run that has made a step: it has no {METRICS}")
     return lines
@@ -157,6 +165,29 @@ def to_json(figures: Mapping[str, Any], indent: int | None = None) -> str:
 
 def write_summary(folder: Path, summary: Summary) -> None:
     replace_text(folder / SUMMARY, to_json(msgspec.structs.asdict(summary), indent=2) + "\n")
+
+
+def read_summary(folder: Path) -> Summary:
+    """The summary of a run that has ended."""
+    if is_locked(folder / LOCK):
+        raise ConfigError("it is still running")
+    try:
+        figures = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=dict)
+        summary = msgspec.convert(figures, Summary)
+    except FileNotFoundError:
+        cause = (
+            "it has not ended, and may have been killed" if holds_run(folder) else "it is no run"
+        )
+        raise ConfigError(f"{cause}: there is no {SUMMARY}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"its {SUMMARY} cannot be read: {error}") from None
+    if "eval_mean_return" in figures:
+        return summary
+    lines = read_metrics(folder, only=["eval_mean_return"])  # Format 1 has them only there.
+    scores: list[Any] = [one["eval_mean_return"] for one in lines if "eval_mean_return" in one]
+    best = max((score for score in scores if score is not None), default=None)
+    last = scores[-1] if scores else None
+    return msgspec.structs.replace(summary, eval_mean_return=last, best_eval_mean_return=best)
 
 
 class MetricsFile:

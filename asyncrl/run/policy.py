@@ -6,6 +6,7 @@ starts. Each call then goes through the key's `collate`, model and `split`, as a
 
 import dataclasses
 import inspect
+import numbers
 import os
 import pickle
 from collections.abc import Mapping
@@ -15,13 +16,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from asyncrl.concurrency.blocking import run_apart
-from asyncrl.config.agents import load_agent
+from asyncrl.config.agents import default_key, hook_of, load_agent
 from asyncrl.config.schema import Config, EvalTable, ServerTable
 from asyncrl.config.tables import suggest
 from asyncrl.errors import CheckpointError, ConfigError
 from asyncrl.models.model import Model, Traits, misfits, with_extra_state
 from asyncrl.nests.nest import snapshot
 from asyncrl.nests.rows import as_batch, stack_or_list, unstack
+from asyncrl.rollout.recorded import recorded_spaces
 from asyncrl.run.folder import trained
 from asyncrl.server.server import Server
 
@@ -29,9 +31,32 @@ _METHOD = "greedy"
 
 
 class _Binding(NamedTuple):
+    """A key's model and hooks. For a search, it stands in for a `ModelHandle`."""
+
     model: Any
     collate: Any
     split: Any
+    method_name: str = "forward"
+
+    def method(self, name: str) -> "_Binding":
+        return self._replace(method_name=name)
+
+    async def __call__(self, *args: Any) -> Any:
+        return self.run(args, {})
+
+    def run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        calls = [snapshot(args)]
+        batched = (self._own(self.collate) or stack_or_list)(calls)
+        args = batched if isinstance(batched, tuple) else (batched,)
+        output = self.model.run(self.method_name, args, stack_or_list([keywords]))
+        split = self._own(self.split)
+        (result,) = split(output, calls) if split else unstack(as_batch(output, 1), 1)
+        return snapshot(result)
+
+    def _own(self, hooks: Any) -> Any:
+        return (
+            hooks.get(self.method_name) or hooks.get("*") if isinstance(hooks, Mapping) else hooks
+        )
 
 
 class Policy:
@@ -41,8 +66,8 @@ class Policy:
     """
 
     def __init__(self, binding: _Binding) -> None:
-        self._model, self._collate, self._split = binding
-        self.module: Any = getattr(self._model, "module", None)
+        self._binding = binding
+        self.module: Any = getattr(binding.model, "module", None)
         """The torch module, or None if the key's model is no `TorchModel`."""
         method = getattr(self.module, _METHOD, None)
         has_argument = method is not None and "state" in inspect.signature(method).parameters
@@ -52,7 +77,8 @@ class Policy:
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         given = {"mask": mask, "state": self._state}
-        result = self._run(observation, {k: v for k, v in given.items() if v is not None})
+        keywords = {name: value for name, value in given.items() if value is not None}
+        result = self._binding.method(_METHOD).run((observation,), keywords)
         if self._takes_state and isinstance(result, tuple):
             result, self._state = result
         return result
@@ -67,20 +93,34 @@ class Policy:
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
 
-    def _run(self, observation: Any, keywords: dict[str, Any]) -> Any:
-        calls = [(snapshot(observation),)]
-        batched = (self._collate or stack_or_list)(calls)
-        args = batched if isinstance(batched, tuple) else (batched,)
-        output = self._model.run(_METHOD, args, stack_or_list([keywords]))
-        (result,) = self._split(output, calls) if self._split else unstack(as_batch(output, 1), 1)
-        return snapshot(result)
+
+class MovePolicy(Policy):
+    """`policy(state, simulations=0)` gives a move, for an agent that has a `mover`."""
+
+    def __init__(self, binding: _Binding, config: Config) -> None:
+        super().__init__(binding)
+        self._config = config
+
+    @property
+    def game(self) -> Any:
+        return self._mover()[0]
+
+    def __call__(self, state: Any, simulations: int = 0) -> int:
+        if not isinstance(simulations, numbers.Integral) or simulations < 0:
+            raise ConfigError(f"simulations must be 0 or more, not {simulations!r:.80}")
+        _, move = self._mover()
+        return run_apart(move(self._binding, state, int(simulations)))
+
+    def _mover(self) -> tuple[Any, Any]:
+        """It is not kept, since a game may not bear pickling."""
+        return hook_of(self._config, "mover", "load_policy")(self._config)
 
 
 def load_policy(
     run: str | os.PathLike[str],
     *,
     best: bool = False,
-    key: str = "policy",
+    key: str | None = None,
     config: Config | None = None,
 ) -> Policy:
     """The greedy policy of a run, or of one of its checkpoints, on the CPU.
@@ -92,18 +132,21 @@ def load_policy(
         raise ConfigError(f"config takes the result of load_config, not a {type(config).__name__}")
     config, checkpoint = trained(Path(run), {}, best, config)
     config = dataclasses.replace(config, server=ServerTable(device="cpu"), eval=EvalTable())
-    bindings = _bindings_of(config)
+    with recorded_spaces(config):
+        bindings = _bindings_of(config)
+    key = default_key(config) if key is None else key
+    has_mover = load_agent(config.agent, config.import_paths).for_commands["mover"]
     keys = [name for name in bindings if name in checkpoint.weights]
     if key not in keys:
         raise ConfigError(f"{run} has no key {key!r}; {suggest(str(key), keys)}")
     model: Model = bindings[key].model
     methods = Traits.of(model).methods
-    if methods is not None and _METHOD not in methods:
+    if not has_mover and methods is not None and _METHOD not in methods:
         raise ConfigError(f"the key {key!r} of the agent {config.agent!r} has no method `greedy`")
     if problems := misfits(model.weights(), checkpoint.weights[key]):
         raise CheckpointError(f"the weights in {checkpoint.path} do not fit {key!r}: {problems}")
     model.load(with_extra_state(model.weights(), checkpoint.weights[key]))
-    return Policy(bindings[key])
+    return MovePolicy(bindings[key], config) if has_mover else Policy(bindings[key])
 
 
 def _bindings_of(config: Config) -> dict[str, _Binding]:
@@ -112,14 +155,9 @@ def _bindings_of(config: Config) -> dict[str, _Binding]:
     class Unstarted(Server):
         def bind(self, key: str, model: Any, **options: Any) -> None:
             super().bind(key, model, **options)
-            hooks = (_for_greedy(options.get(name)) for name in ("collate", "split"))
-            bindings[key] = _Binding(model, *hooks)
+            bindings[key] = _Binding(model, options.get("collate"), options.get("split"))
 
     done = load_agent(config.agent, config.import_paths).setup(Unstarted(), config)
     if inspect.iscoroutine(done):
         run_apart(done)
     return bindings
-
-
-def _for_greedy(hooks: Any) -> Any:
-    return hooks.get(_METHOD) or hooks.get("*") if isinstance(hooks, Mapping) else hooks

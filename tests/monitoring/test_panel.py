@@ -4,7 +4,9 @@ import io
 
 import pytest
 from rich.console import Console
+from rich.text import Text
 
+from asyncrl.cli.display import LivePanel
 from asyncrl.config.schema import StopTable
 from asyncrl.monitoring.panel import Panel
 
@@ -58,3 +60,22 @@ def test_a_long_run_fits_any_terminal(columns, encoding):
     rows = shown(StopTable(seconds=9000), 3000, columns, encoding, mean_return=float("nan"))
     assert {"done", "return", "rates"} <= rows.keys()
     assert columns == 20 or (rows["done"].endswith("left") and rows["return"].endswith("to 2999"))
+
+
+def test_the_agents_main_figures_come_first():
+    figures = {f"other_{n}": 1.0 for n in range(30)} | {"kl_left": 0.0123, "entropy": -0.5}
+    assert shown(StopTable(), 3, **figures)["agent"].startswith(
+        "agent    entropy -0.5  kl_left 0.0123  other_0 1"
+    )
+
+
+def test_a_drawing_erases_from_the_panels_top_whatever_the_width_has_become():
+    """After it, the cursor is back at the top. So the next need not count the broken lines."""
+    console = Console(file=io.StringIO(), force_terminal=True, width=20, height=10, _environ={})
+    with LivePanel(Text("one\ntwo"), console=console, auto_refresh=False) as live:
+        console.file.seek(0), console.file.truncate()
+        console.print("a log")
+        assert console.file.getvalue() == "\x1b[Ja log\none\ntwo\n\x1b[2A"
+        live.update(Text("last"))
+    assert "\x1b[Jlast\n" in console.file.getvalue()
+    assert console.file.getvalue().count("A") == 1

@@ -59,6 +59,12 @@ def test_the_search_over_a_transformer_closes_the_brackets(capsys):
     assert last == "Without the tree, there are 0."
 
 
+def test_ppo_goes_on_from_cloned_play(tmp_path):
+    printed = run(program=[sys.executable, ROOT / "examples/demonstrations.py"], cwd=tmp_path).out
+    teacher, afresh, cloned = (float(line.split()[-1]) for line in printed.splitlines())
+    assert cloned > 0.8 * teacher > 2 * afresh
+
+
 def test_orders_that_spread_the_armies_are_found_better_than_standing_still():
     printed = run(ROOT / "examples/orders.py", program=[sys.executable]).out
     holding, _, *sampled = map(float, re.findall(r"(0\.\d+) of the ring", printed))

@@ -110,14 +110,14 @@ class GreedyPolicy(nn.Module):
         rows = len(observations)
         if self._collates:
             collated, *flags = self.network.inputs_for(observations)
-            leaves = list(_arrays_of(collated))
+            example = dict(arrays_of(collated, "observation"))
         else:
             columns = Leaves(self._fixed).stack(observations)
             leaves = [(path, one) for (path, _), one in zip(self._parts, columns, strict=True)]
             flags = [np.ones((rows, rows + 4), bool)]  # Each example has a length of its own.
             for path, part in self._of_each:
                 leaves.append((path, np.zeros((*flags[0].shape, *part.shape), part.dtype)))
-        example = {".".join(map(str, ["observation", *path])): leaf for path, leaf in leaves}
+            example = {".".join(map(str, ["observation", *path])): leaf for path, leaf in leaves}
         if self._candidates:
             example["present"] = flags[0]
         if self._has_mask:
@@ -130,7 +130,7 @@ class GreedyPolicy(nn.Module):
     def _inputs(self, leaves: list[Tensor], present: Tensor | None = None) -> Inputs:
         reader: Any = self.network.encoder.reader
         if self._collates:
-            return [_like(self._collated, iter(leaves))]
+            return [like(self._collated, iter(leaves))]
         if isinstance(reader, Leaves):
             return leaves
         if present is None:
@@ -166,12 +166,12 @@ def _vectors(values: Tensor, space: Any) -> list[Tensor]:
     ]
 
 
-def _arrays_of(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each array of a collated batch, with its path. Numbers count too, since they may vary."""
+def arrays_of(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each array of a collated batch, by its path. Numbers count too, since they may vary."""
     if isinstance(nest, dict | tuple | list):
         keys = nest if isinstance(nest, dict) else range(len(nest))
         for key, name in zip(keys, getattr(nest, "_fields", keys), strict=True):
-            yield from _arrays_of(nest[key], (*path, name))
+            yield from arrays_of(nest[key], f"{path}.{name}")
     elif isinstance(nest, Tensor | np.ndarray | np.generic | int | float):
         yield path, np.array(nest.numpy() if isinstance(nest, Tensor) else nest)
     elif nest is not None:
@@ -180,11 +180,12 @@ def _arrays_of(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[An
         )
 
 
-def _like(nest: Any, leaves: Iterator[Tensor]) -> Any:
+def like(nest: Any, leaves: Iterator[Tensor]) -> Any:
+    """A collated batch, with these in place of its `arrays_of`."""
     if isinstance(nest, dict):
-        return {key: _like(part, leaves) for key, part in nest.items()}
+        return {key: like(part, leaves) for key, part in nest.items()}
     if isinstance(nest, tuple | list):
-        parts = [_like(part, leaves) for part in nest]
+        parts = [like(part, leaves) for part in nest]
         return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
     if nest is None:
         return None

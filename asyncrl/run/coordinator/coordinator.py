@@ -107,7 +107,7 @@ class Coordinator:
                 await self.stopping.stopped.wait()
             await self._save_last()
             await self._finish_evaluations()
-        return await self._sum_up()
+        return await self._sum_up(evaluator)
 
     async def save_start(self) -> None:
         """Take a checkpoint before `run`, so that a resume has the weights of `--init-from`."""
@@ -154,11 +154,16 @@ class Coordinator:
         if line and self.stopping.cause != "eval_return":
             log.warning("the run ends before its evaluations", left=len(line))
 
-    async def _sum_up(self) -> Summary:
+    async def _sum_up(self, evaluator: Evaluator) -> Summary:
         await self._metrics.write_last()
         figures = self._progress.figures(self._metrics.version())
         assert self.stopping.cause is not None
-        summary = Summary(**msgspec.structs.asdict(figures), stopped_by=self.stopping.cause)
+        summary = Summary(
+            **msgspec.structs.asdict(figures),
+            stopped_by=self.stopping.cause,
+            eval_mean_return=self._progress.eval_return,
+            best_eval_mean_return=evaluator.best_score(),
+        )
         write_summary(self._folder, summary)
         return summary
 

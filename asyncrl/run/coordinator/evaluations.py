@@ -46,6 +46,9 @@ class Evaluator:
             if kept and kept.store.get("judged_on", self._judged_on) == self._judged_on:
                 self._best = kept.store["mean_return"]
 
+    def best_score(self) -> float | None:
+        return self._best if math.isfinite(self._best) else None
+
     def pinned(self) -> contextlib.AbstractAsyncContextManager[Client]:
         return self._client.pinned(self._keys)
 

@@ -10,11 +10,12 @@ from asyncrl.concurrency.tasks import running
 from asyncrl.config.schema import Config
 from asyncrl.monitoring.prometheus import exporting
 from asyncrl.monitoring.status import statuses
+from asyncrl.rollout.recorded import recording
 from asyncrl.run.claim import Claim
 from asyncrl.run.coordinator.coordinator import Coordinator
 from asyncrl.run.folder import advertised
+from asyncrl.run.given_weights import publish_initial
 from asyncrl.run.roles.agent_servers import make_server, set_up
-from asyncrl.run.roles.initial_weights import publish_initial
 from asyncrl.run.roles.records import Diagnosed, Emit, Finished, Measured, ServerRole, Serving
 from asyncrl.run.roles.seeding import prepare_process
 
@@ -46,7 +47,9 @@ async def run_server(
         await coordinator.dismiss_workers()
 
     prepare_process(config, config.server.threads)
-    await set_up(server, config)
+    with recording(config) as record:
+        await set_up(server, config)
+    claim.spaces = record.as_bytes()
     async with server, client, exporting(role.listening.metrics, client, stall_seconds):
         # A requeued job repeats its command line, and must not go back to the first weights.
         if role.init_from and await client.store.get(names.PROGRESS, None) is None:

@@ -82,13 +82,17 @@ class Board(Match):
         return {"return": result, "wins": result > 0, "draws": result == 0, "losses": result < 0}
 
     async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
+        return await self.move(model, state, self._settings.eval_simulations)
+
+    async def move(self, model: asyncrl.ModelHandle, state: Any, simulations: int) -> int:
         """Search by pUCT on a softened prior, which finds replies that the policy misses.
 
         Gumbel search gives better targets from few simulations, but trusts the network more.
         """
+        if not simulations:
+            return await greedy_move(self.rules, model, state)
         evaluator = Evaluator(self.rules, model, _SOFTENING)
         root = await evaluator.node(state)
-        simulations = self._settings.eval_simulations
         return (await search.puct(root, evaluator.expand, simulations)).action
 
     def _opening(self, rng: np.random.Generator) -> Any:

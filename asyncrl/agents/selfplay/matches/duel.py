@@ -126,6 +126,14 @@ class Duel(Problem):
         await self._play_out(against, model, start, search_from, rng)
         return against.best if against.best.score > greedy.score else greedy
 
+    async def searched_move(
+        self, model: asyncrl.ModelHandle, state: Any, simulations: int, rng: np.random.Generator
+    ) -> int:
+        against = Against(self.rules, model, is_first=False, samples_replies=False)
+        rival = await Rival(self.rules, model.method("alone"), state).replied()
+        root = await against.node(Turn(state, rival, ()))
+        return (await self._search(against, root, simulations)).action
+
     def _search(
         self, against: Against, root: Any, simulations: int, rng: np.random.Generator | None = None
     ) -> Awaitable[search.Result]:

@@ -64,6 +64,12 @@ class LengthToBeat(Problem):
             tour = tour.visit(found.action)
         return Solution(moves, -tour.length) if -tour.length > greedy.score else greedy
 
+    async def searched_move(
+        self, model: asyncrl.ModelHandle, state: Tour, simulations: int, rng: np.random.Generator
+    ) -> int:
+        to_beat = -(await self.greedy(model, state, rng)).score
+        return (await self._search(model, state, to_beat, simulations)).action
+
     async def _search(
         self,
         model: asyncrl.ModelHandle,

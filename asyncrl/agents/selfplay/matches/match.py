@@ -53,6 +53,10 @@ class Match(abc.ABC):
     async def choose(self, model: asyncrl.ModelHandle, state: Any) -> int:
         """The move that an evaluation would make. With one player, it is the greedy move."""
 
+    @abc.abstractmethod
+    async def move(self, model: asyncrl.ModelHandle, state: Any, simulations: int) -> int:
+        """The best move after a search without noise, or with 0 simulations the greedy move."""
+
 
 def positions(inputs: tuple[Any, ...], policy: Any, values: Any) -> Positions:
     return {"inputs": inputs, "policy": np.float32(policy), "value": np.float32(values)}

@@ -1,7 +1,9 @@
 """How a key solves a problem of one player outside training: in the arena, and in evaluation."""
 
 import abc
+import asyncio
 import functools
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +50,43 @@ class Problem(Match):
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
         """Try to beat the greedy solution, with `eval_simulations` for each move and no noise."""
+
+    async def move(self, model: asyncrl.ModelHandle, state: Any, simulations: int) -> int:
+        if not simulations:
+            return await self.choose(model, state)
+        return await self.checked_move(model, state, simulations, np.random.default_rng(0))
+
+    async def checked_move(
+        self, model: asyncrl.ModelHandle, state: Any, simulations: int, rng: np.random.Generator
+    ) -> int:
+        """A poor value head could lead the search astray.
+
+        So a move other than the greedy one is made only if the greedy policy scores as well after
+        it, in games that are played on to the end.
+        """
+        found = await self.searched_move(model, state, simulations, rng)
+        usual = await self.choose(model, state)
+        if found == usual:
+            return usual
+        seeds = rng.integers(1 << 62, size=simulations if self.rules.has_chance else 1).tolist()
+        new, old = [await self._mean_after(model, state, move, seeds) for move in (found, usual)]
+        return found if new >= old else usual
+
+    @abc.abstractmethod
+    async def searched_move(
+        self, model: asyncrl.ModelHandle, state: Any, simulations: int, rng: np.random.Generator
+    ) -> int:
+        """The move that one search finds."""
+
+    async def _mean_after(
+        self, model: asyncrl.ModelHandle, state: Any, move: int, seeds: list[int]
+    ) -> float:
+        """The greedy policy's mean score after the move, with the luck of these seeds."""
+        games = [
+            self.greedy(model, self.rules.step(state, move, rng)[0], rng)
+            for rng in map(np.random.default_rng, seeds)
+        ]
+        return math.fsum(game.score for game in await asyncio.gather(*games)) / len(games)
 
     async def _play_by(
         self, start: Any, choose: Callable[[Any], Awaitable[int]], rng: np.random.Generator

@@ -5,7 +5,6 @@ gives 4. So there is no opponent here, and a node's value is the score that the 
 """
 
 import asyncio
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,36 +105,19 @@ class Solo(Problem):
     async def searched(
         self, model: asyncrl.ModelHandle, start: Any, greedy: Solution, rng: np.random.Generator
     ) -> Solution:
-        """Play one game with search. The better of it and `greedy` may only be the luckier.
-
-        A poor value head could lead the search astray. So a move other than the greedy one is made
-        only if the greedy policy scores as well after it, in games that are played on to the end.
-        """
+        """Play one game with search. The better of it and `greedy` may only be the luckier."""
         simulations = self._settings.eval_simulations
         (imagined,) = rng.spawn(1)
 
         async def choose(state: Any) -> int:
-            found = await self._search(Expectation(self.rules, model, imagined), state, simulations)
-            usual = await self.choose(model, state)
-            if found.action == usual:
-                return usual
-            seeds = imagined.integers(1 << 62, size=simulations).tolist()
-            new, old = [
-                await self._mean_after(model, state, m, seeds) for m in (found.action, usual)
-            ]
-            return found.action if new >= old else usual
+            return await self.checked_move(model, state, simulations, imagined)
 
         return await self._play_by(start, choose, rng)
 
-    async def _mean_after(
-        self, model: asyncrl.ModelHandle, state: Any, move: int, seeds: list[int]
-    ) -> float:
-        """The greedy policy's mean score after the move, with the luck of these seeds."""
-        games = [
-            self.greedy(model, self.rules.step(state, move, rng)[0], rng)
-            for rng in map(np.random.default_rng, seeds)
-        ]
-        return math.fsum(game.score for game in await asyncio.gather(*games)) / len(games)
+    async def searched_move(
+        self, model: asyncrl.ModelHandle, state: Any, simulations: int, rng: np.random.Generator
+    ) -> int:
+        return (await self._search(Expectation(self.rules, model, rng), state, simulations)).action
 
     async def _search(
         self, nodes: Expectation, state: Any, count: int, rng: np.random.Generator | None = None

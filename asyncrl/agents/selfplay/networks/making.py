@@ -60,7 +60,7 @@ def _built_in(rules: Rules, settings: Settings) -> nn.Module:
         return TourFeatures(settings.width, settings.layers)
     if settings.game == "jobshop":
         return ShopFeatures(settings.width, settings.layers)
-    ((observation,),) = _examples(rules, 1)
+    ((observation,),) = examples_of(rules, 1)
     return Residual(observation.shape, rules.moves, rules.players, settings.width, settings.layers)
 
 
@@ -68,7 +68,7 @@ def _try_out(made: Made, rules: Rules) -> int:
     """Try the network. Returns its number of features, or 0 for a game of two players."""
     features = 0
     for rows in TRIAL_ROWS:
-        result = _run(made, _examples(rules, rows))
+        result = _run(made, examples_of(rules, rows))
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         logits, second = (_shape_of(part) for part in (result if is_pair else (None, None)))
         if rules.players == 2:
@@ -104,7 +104,7 @@ def _random_scores(rules: Rules) -> Tensor:
     return torch.tensor(scores)
 
 
-def _examples(rules: Rules, count: int) -> list[Inputs]:
+def examples_of(rules: Rules, count: int) -> list[Inputs]:
     """Inputs from the first moves of random games, copied as a call would copy them."""
     rng = np.random.default_rng(0)
     examples: list[Inputs] = []

@@ -1,0 +1,153 @@
+"""Weights that a user names, for `--init-from`, `--weights` and `publish`: a run's, or a file."""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncrl import names
+from asyncrl.checkpoints.folder import BEST, load_checkpoint
+from asyncrl.checkpoints.format import read_weights
+from asyncrl.client.client import Client
+from asyncrl.errors import CheckpointError, ConfigError, RequestError
+from asyncrl.log import log
+from asyncrl.models.model import Weights, as_weights, misfits, renamed_to_fit
+from asyncrl.nests.nest import snapshot
+
+Offers = dict[str, Weights]
+"""Sets of weights, by the name of their key or kept module. A plain file's name is ""."""
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model")
+
+
+async def publish_file(client: Client, key: str, path: Path, best: bool) -> int:
+    """Publish all of the key's weights, and return their version."""
+    offers = read_offers(path, best)
+    try:
+        own, _ = await client.model(key).weights()
+        return await client.model(key).publish(whole_weights(own, offers, key, path))
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+
+
+def whole_weights(own: Mapping[str, Any], offers: Offers, key: str, path: Path) -> Weights:
+    """The weights of the key's name, or else the first that fit."""
+    choices = _choices(own, offers, key)
+    for weights in choices:
+        if not misfits(own, weights):
+            return weights
+    problem = misfits(own, choices[0]) if choices else "there are none"
+    raise ConfigError(f"the weights in {path} do not fit {key!r}: {problem}")
+
+
+async def publish_initial(client: Client, path: Path) -> None:
+    """Publish to each key the weights of its name, or else any that fit it or a part of it.
+
+    All the weights also go into the store, where the learner's `keep` finds them.
+    """
+    offers = read_offers(path)
+    completed: Offers = {}
+    problems, fitted = [], False
+    for key in (await client.stats())["keys"]:
+        try:
+            own, _ = await client.model(key).weights()
+        except RequestError:  # a function
+            continue
+        if not own:
+            continue
+        choices = _choices(own, offers, key)
+        if fitting := [weights for weights in choices if not misfits(own, weights)]:
+            await client.model(key).publish(fitting[0])
+            fitted = True
+        elif part := next(filter(None, (_as_part_of(own, weights) for weights in choices)), None):
+            completed[key] = own | part
+            await client.model(key).publish(completed[key])
+            left = ", ".join(_parts_without(own, part))
+            log.info(
+                "the first weights are for a part of the network", key=key, left_as_it_was=left
+            )
+            fitted = True
+        elif choices:
+            problems.append(f"for {key!r}, {misfits(own, choices[0])}")
+            if key in offers:
+                fitted = False
+                break
+    if not fitted:
+        raise ConfigError(f"the weights in {path} do not fit: {'; '.join(problems) or 'no model'}")
+    await client.store.set(names.INITIAL, offers | completed)
+
+
+def _choices(own: Mapping[str, Any], offers: Offers, key: str) -> list[Weights]:
+    offered = [offers[key]] if key in offers else offers.values()
+    return [renamed_to_fit(own, weights) for weights in offered]
+
+
+def _as_part_of(own: Weights, offered: Weights) -> Weights | None:
+    """The weights under the network's names, if all of them fit one place in it.
+
+    Weights that lack only single numbers are no part. They are of another kind of network, since
+    agents mark with such numbers what their weights mean.
+    """
+    places = {
+        name.rsplit(".", depth)[0] + "." for name in own for depth in range(1, name.count(".") + 1)
+    }
+    found = {}
+    for place in ["", *sorted(places)]:
+        inside = {name.removeprefix(place): own[name] for name in own if name.startswith(place)}
+        weights = renamed_to_fit(inside, offered)
+        if weights and not misfits({n: inside[n] for n in weights.keys() & inside}, weights):
+            found[place] = {place + name: value for name, value in weights.items()}
+    if len(found) > 1 and "" not in found:
+        raise ConfigError(
+            f"the first weights fit both {' and '.join(found)}; begin their names with one of those"
+        )
+    part = next(iter(found.values()), {})
+    return part if any(np.ndim(own[name]) for name in own.keys() - part) else None
+
+
+def _parts_without(own: Iterable[str], given: Iterable[str]) -> list[str]:
+    """The largest parts of a network in which no weight was given."""
+
+    def paths_to(name: str) -> list[str]:
+        return [name.rsplit(".", depth)[0] for depth in range(name.count("."), -1, -1)]
+
+    touched = {path for name in given for path in paths_to(name)}
+    firsts = (next((path for path in paths_to(name) if path not in touched), "") for name in own)
+    return list(dict.fromkeys(filter(None, firsts)))
+
+
+def read_offers(path: Path, best: bool = False) -> Offers:
+    if not path.is_dir():
+        return {"": _read_file(path)}
+    try:
+        checkpoint = load_checkpoint(path, name=BEST if best else None)
+    except CheckpointError as error:
+        raise ConfigError(str(error)) from None
+    modules = {
+        key.removeprefix(names.KEPT): kept["state"]
+        for key, kept in checkpoint.store.items()
+        if key.startswith(names.KEPT) and kept["module"]
+    }
+    return modules | checkpoint.weights
+
+
+def _read_file(path: Path) -> Weights:
+    if path.suffix != ".safetensors":
+        import torch
+
+    state: Any
+    try:
+        if path.suffix == ".safetensors":
+            state = read_weights(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        if isinstance(state, dict):
+            state = next((state[k] for k in _WRAPPERS if isinstance(state.get(k), dict)), state)
+        return as_weights(snapshot(state))
+    except pickle.UnpicklingError:
+        cause = "it holds more than weights; save module.state_dict(), or use .safetensors"
+    except Exception as error:  # Each reader has its own errors for a damaged file.
+        cause = str(error).partition("\n")[0] or type(error).__name__
+    raise ConfigError(f"cannot read weights from {path}: {cause}")
