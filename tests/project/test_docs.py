@@ -21,6 +21,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from commands import Command, metrics, sets, summary
 from fakes import free_address
 from in_process import invoke
@@ -91,6 +92,7 @@ class Reader:
         self.page = page
         self.processes = contextlib.ExitStack()
         self.address = free_address().removeprefix("tcp://")
+        self.replica = free_address().removeprefix("tcp://")
         self.served_run = None
 
     def follow(self, block):
@@ -109,7 +111,7 @@ class Reader:
     def on_free_port(self, text):
         text = re.sub(r"(localhost|127\.0\.0\.1):7750", self.address, text)
         assert not re.search(r":7750\b", text)
-        return text
+        return text.replace("127.0.0.1:7751", self.replica)
 
     def run_python(self, block):
         source = "\n" * block.line + self.on_free_port(block.code)  # Keeps the line numbers.
@@ -141,7 +143,12 @@ class Reader:
     def with_address(self, args):
         """Gives the free port to a command that would use the default one."""
         command, *rest = args
-        flag = {"serve": "--bind", "rollout": "--connect", "learn": "--connect"}.get(command)
+        flag = {
+            "serve": "--bind",
+            "rollout": "--connect",
+            "learn": "--connect",
+            "publish": "--connect",
+        }.get(command)
         if flag and flag not in rest:
             return [*args, flag, self.address]
         if command == "status" and (not rest or rest[0].startswith("--")):
@@ -149,7 +156,8 @@ class Reader:
         return args
 
     def serve(self, args):
-        self.processes.close()
+        if "--follow" not in args:
+            self.processes.close()
         if "--out" in args:
             self.served_run = Path(value_of("--out", args))
         server = self.processes.enter_context(Command(*args))
@@ -197,9 +205,11 @@ def test_a_pages_examples_run(page, empty_folder):
 def test_the_readmes_example_runs(capsys):
     blocks = blocks_of((ROOT / "README.md").read_text())
     examples = [block.code for block in blocks if block.language == "python"]
-    for example in examples:
-        exec(example, {"__name__": "__main__"})
-    assert re.match(r"256 episodes, mean return \d+\n", capsys.readouterr().out)
+    with asyncrl.serve_blocking("tcp://127.0.0.1:0") as server:
+        server.bind("policy", asyncrl.TorchModel(torch.nn.Linear(4, 2)))
+        for example in examples:
+            exec(example.replace("127.0.0.1:7750", server.address), {"__name__": "__main__"})
+    assert re.match(r"\[.+\]\n256 episodes, mean return \d+\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES)
