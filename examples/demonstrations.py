@@ -24,13 +24,13 @@ def teacher(observation):
     return int(0.1 * position + 0.3 * speed + 3 * angle + spin > 0)
 
 
-def play(policy, episodes):
+def demonstrations(episodes):
     """The observations, the actions, and the mean return."""
     env, steps = gymnasium.make("CartPole-v1"), []
     for seed in range(episodes):
         (observation, _), is_over = env.reset(seed=seed), False
         while not is_over:
-            steps.append((observation, action := policy(observation)))
+            steps.append((observation, action := teacher(observation)))
             observation, _, terminated, truncated, _ = env.step(action)
             is_over = terminated or truncated
     observations, actions = (torch.tensor(np.array(column)) for column in zip(*steps, strict=True))
@@ -55,17 +55,17 @@ def cloned(observations, actions):
 
 
 def return_after_ppo(init_from):
-    changes = {"stop.env_steps": 3000, "settings.learning_rate": 3e-4}
+    changes = {"stop.env_steps": 4000, "rollout.concurrency": 4, "settings.learning_rate": 3e-4}
     with tempfile.TemporaryDirectory() as run:
         config = asyncrl.load_config("cartpole", changes)
-        asyncio.run(asyncrl.train(config, run, init_from=init_from, serial=True))
-        return play(asyncrl.load_policy(run), episodes=5)[2]
+        summary = asyncio.run(asyncrl.train(config, run, init_from=init_from, serial=True))
+    return summary["mean_return"]
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    observations, actions, teachers_return = play(teacher, episodes=10)
+    observations, actions, teachers_return = demonstrations(episodes=10)
     asyncrl.save_weights(cloned(observations, actions), "cloned.safetensors")
     print(f"The teacher: {teachers_return:.0f}")
-    print(f"3,000 steps of ppo, from nothing: {return_after_ppo(None):.0f}")
-    print(f"3,000 steps of ppo, from the clone: {return_after_ppo('cloned.safetensors'):.0f}")
+    print(f"4,000 steps of ppo, from nothing: {return_after_ppo(None):.0f}")
+    print(f"4,000 steps of ppo, from the clone: {return_after_ppo('cloned.safetensors'):.0f}")

@@ -21,7 +21,8 @@ from asyncrl.run.logs import log_to_stderr, logs_are_json
 from asyncrl.run.roles.records import Diagnosed, Event, Measured, Serving
 
 _LOG_SECONDS = 5.0
-_ERASE_BELOW = "\x1b[J"
+_ERASE_BELOW = "\x1b[K\x1b[C\x1b[J\r"
+"""It erases the rest from the second column. From a screen's very corner, tmux would scroll."""
 
 
 class LivePanel(Live):

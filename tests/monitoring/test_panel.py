@@ -75,7 +75,7 @@ def test_a_drawing_erases_from_the_panels_top_whatever_the_width_has_become():
     with LivePanel(Text("one\ntwo"), console=console, auto_refresh=False) as live:
         console.file.seek(0), console.file.truncate()
         console.print("a log")
-        assert console.file.getvalue() == "\x1b[Ja log\none\ntwo\n\x1b[2A"
+        assert console.file.getvalue() == "\x1b[K\x1b[C\x1b[J\ra log\none\ntwo\n\x1b[2A"
         live.update(Text("last"))
-    assert "\x1b[Jlast\n" in console.file.getvalue()
+    assert "\x1b[J\rlast\n" in console.file.getvalue()
     assert console.file.getvalue().count("A") == 1

@@ -263,8 +263,8 @@ def test_the_reference_leaves_nothing_out():
         ("config.md", "| `eval.timeout` |", "| `timeout` |", "eval.timeout"),
         (
             "cli.md",
-            "| `--json` | eval, rate, status |",
-            "| `--json` | eval, rate |",
+            "| `--json` | eval, rate, status, compare |",
+            "| `--json` | eval, rate, compare |",
             "status --json",
         ),
         ("agents/ppo.md", "| `max_lag` |", "| |", "max_lag"),  # The text still mentions it.
