@@ -44,7 +44,9 @@ class Memory(Transformer):
     def whole(self, recent):
         """The last step of (rows, steps, inputs), computed from those alone."""
         is_step = (torch.arange(WINDOW) == WINDOW - 1).expand(len(recent), -1)
-        return self.unroll(recent[:, -1], Sequences(is_step, None, ~is_step, recent[~is_step]))
+        return self.unroll(
+            recent[:, -1], Sequences(is_step, None, ~is_step, context=recent[~is_step])
+        )
 
 
 async def serve(pipe):

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 import typer
@@ -15,7 +16,7 @@ from asyncrl.cli.signals import run_until_interrupted
 from asyncrl.client.client import Client
 from asyncrl.config.agents import hook_of
 from asyncrl.config.ineffective import warn_of_ineffective
-from asyncrl.config.loading import parse_overrides, read_table, shipped_configs
+from asyncrl.config.loading import parse_overrides, shipped_configs
 from asyncrl.config.tables import suggest
 from asyncrl.errors import ConfigError
 from asyncrl.log import log, one_line
@@ -26,10 +27,9 @@ from asyncrl.monitoring.status import statuses
 from asyncrl.run.evaluation import evaluate, sum_up
 from asyncrl.run.export import export_policy
 from asyncrl.run.folder import (
-    CONFIG,
     address_of,
+    read_ended,
     read_metrics,
-    read_summary,
     stored_table,
     to_json,
     trained,
@@ -39,6 +39,8 @@ from asyncrl.run.roles.seeding import prepare_process
 from asyncrl.run.video import check_video, record
 from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
 from asyncrl.transport.secret import new_secret
+
+T = TypeVar("T")
 
 app = typer.Typer()
 
@@ -150,9 +152,9 @@ def plot(
     """Draw the learning curves and throughput of runs, side by side."""
     from asyncrl.monitoring import plot as plotting  # matplotlib is slow to import.
 
-    folders = _each_once(runs)
     wanted = plotting.names_for(metric)
-    curves = {run: plotting.curves_of(read_metrics(run, wanted), metric) for run in folders}
+    curves, _ = _read_each(runs, lambda run: plotting.curves_of(read_metrics(run, wanted), metric))
+    folders = list(curves)
     if not any(
         len(one["env_steps", y]) for one in curves.values() for y in (metric, f"eval_{metric}")
     ):
@@ -168,25 +170,26 @@ def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...")], as_json: Json = False
 ) -> None:
     """Print a table of runs, grouped over their seeds, with the best group first."""
-    tables, summaries, left_out = {}, {}, {}
-    for run in _each_once(runs):
-        try:
-            summaries[run] = read_summary(run)
-            tables[run] = read_table(run / CONFIG)
-        except ConfigError as error:
-            left_out[str(run)] = str(error)
-    if not tables:
-        causes = "; ".join(f"{run}: {cause}" for run, cause in left_out.items())
-        raise ConfigError(one_line(f"there is no run to compare; {causes}"))
-    for name, cause in left_out.items():
-        log.warning("left out", run=name, cause=cause)
-    rows = compared(grouped(tables), summaries)
+    ended, left_out = _read_each(runs, read_ended)
+    groups = grouped({run: table for run, (table, _) in ended.items()})
+    rows = compared(groups, {run: summary for run, (_, summary) in ended.items()})
     print(to_json({"groups": rows, "left_out": left_out}) if as_json else as_text(rows))
 
 
-def _each_once(runs: list[Path]) -> list[Path]:
-    """A run that is named twice would count as two seeds."""
-    return list({run.expanduser().resolve(): run.expanduser() for run in runs}.values())
+def _read_each(runs: list[Path], read: Callable[[Path], T]) -> tuple[dict[Path, T], dict[str, str]]:
+    """What is read of each run, and the cause for each that is left out."""
+    found, left_out = {}, {}
+    # A run that is named twice would count as two seeds.
+    for run in {run.expanduser().resolve(): run.expanduser() for run in runs}.values():
+        try:
+            found[run] = read(run)
+        except ConfigError as error:
+            left_out[str(run)] = str(error)
+    if not found:
+        raise ConfigError(one_line("; ".join(left_out.values())))
+    for cause in left_out.values():
+        log.warning("a folder is left out", cause=cause)
+    return found, left_out
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 import shlex
 import socket
 from pathlib import Path
@@ -54,6 +55,7 @@ from asyncrl.run.roles.learner import run_learner
 from asyncrl.run.roles.records import Event, LearnerRole, Listening, ReplicaRole, Serving
 from asyncrl.run.roles.replica import run_replica
 from asyncrl.transport.addresses import DEFAULT_ADDRESS, parse_address
+from asyncrl.transport.secret import FILE_VARIABLE
 
 app = typer.Typer()
 
@@ -215,6 +217,8 @@ def _ask_for_workers(
     if imports_of(table_of(config)):
         words += [source or DEFAULT_CONFIG, *(f"--set={one}" for one in sets or ())]
     words += ["--workers", str(config.rollout.workers or 1), "--connect", address]
+    if secret_file := os.environ.get(FILE_VARIABLE):
+        words += ["--secret-file", secret_file]
     log.info("waiting for workers", start_them_with=shlex.join(words))
 
 

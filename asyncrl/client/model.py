@@ -271,10 +271,13 @@ class ModelHandle:
 
 
 def _without_pasts(error: BaseException) -> BaseException:
-    """The error of a call with a past. Whoever keeps it must not keep the message's pasts alive."""
+    """The error to raise for a call with a past. A server that is out of reach has lost them.
+
+    Its frames are cleared, or whoever kept the error would keep the whole message's pasts alive.
+    """
     traceback.clear_frames(error.__traceback__)
     if type(error) is Disconnected:
-        return SessionLost(f"the server that holds this past is lost: {error}")
+        return SessionLost(f"the pasts of this call are out of reach: {error}")
     return error
 
 

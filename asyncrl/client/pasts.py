@@ -30,6 +30,7 @@ class Past:
     """
 
     __slots__ = ("__weakref__", "_holder", "_number")
+    _instead_of_travelling = "give it to a model call as the keyword past="
 
     def __init__(self, holder: "Holder") -> None:
         self._number = next(_numbers)

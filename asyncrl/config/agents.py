@@ -133,14 +133,14 @@ def _import(name: str) -> ModuleType:
         raise unknown
     try:
         importlib.invalidate_caches()
-        return _import_file(Path(name)) if is_file else importlib.import_module(name)
+        return import_file(Path(name)) if is_file else importlib.import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise unknown from None
         raise RunError(str(raised_by(f"importing the agent {name!r}", error))) from None
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     # Under its own name if that is free, so that `factory = "my_file:make"` finds the same module.
     for name in (path.stem, f"{path.stem}_{abs(hash(path))}"):
         module = sys.modules.get(name)

@@ -23,6 +23,8 @@ from asyncrl.files import decode_text
 
 DEFAULT_CONFIG = "cartpole"
 RUN_HEADING = "# asyncrl run, format "
+_RUNS_OWN_METRICS = {"env_steps", "episodes", "seconds", "steps_per_second", "updates", "version"}
+_RUNS_OWN_METRICS |= {"return", "mean_return", "std_return", "errors", "env_errors"}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout has them beside it.
 _SHIPPED = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
@@ -113,6 +115,8 @@ def config_from(table: Mapping[str, Any]) -> Config:
         raise ConfigError('give env.id or env.factory, not both; "none" clears one')
     if config.env.vector and agent.requirements.single_env:
         raise ConfigError(f"{config.agent} plays single environments; remove env.vector")
+    for name in _RUNS_OWN_METRICS.intersection(config.env.metrics):
+        raise ConfigError(f"env.metrics: the run has a {name!r} of its own; rename it in the info")
     if config.stop.eval_return is not None and not config.eval.every_steps:
         raise ConfigError("stop.eval_return needs evaluations; set eval.every_steps")
     for role in config.rollout.roles:

@@ -81,8 +81,8 @@ class Block:
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
-    """One batch's use of the pool. Give the model what `read` returns, and its result to `keep`."""
+class BatchEntries:
+    """One batch's entries. Give the model what `read` returns, and its result to `keep`."""
 
     entries: Entries
     earlier: Slots
@@ -96,10 +96,14 @@ class Step:
     is_void: bool = False
     """Whether its batch was given up. Its slots may be another's by now."""
     _changes: list[int] = dataclasses.field(default_factory=list)
+    _gathered: list[Any] = dataclasses.field(default_factory=list)
+    """If the block is new, what it was filled with."""
 
-    def trial(self, rows: list[int]) -> "Step":
+    def trial(self, rows: list[int]) -> "BatchEntries":
         parents = self.parents[rows]
-        return Step(self.entries, self.earlier, parents, self.lengths[rows], None, Block(parents))
+        return BatchEntries(
+            self.entries, self.earlier, parents, self.lengths[rows], None, Block(parents)
+        )
 
     def read(self) -> tuple[Nest, Any]:
         """The model's keyword `past`."""
@@ -144,7 +148,8 @@ class Step:
         block.start = block.end - longest
         columns = slice(block.start, block.end)
         if block.arrays is None:
-            block.arrays = [arrays.block(past, block.width) for past in self._gather(slice(None))]
+            self._gathered = self._gather(slice(None))
+            block.arrays = [arrays.block(past, block.width) for past in self._gathered]
         elif len(others := np.flatnonzero(block.tips != self.parents)):  # such as new episodes
             rows = arrays.from_host(others)
             for array, past in zip(block.arrays, self._gather(others), strict=True):
@@ -157,23 +162,29 @@ class Step:
         block = self.block
         if block.arrays is None:
             return
-        if self._changes != list(map(self.entries.arrays.changes, block.arrays)):
-            block.arrays = None  # The model has written to its past.
-            block.width = block.most_steps = 0
+        if self._has_changed(block.arrays):  # This model needs a copy each time.
+            self.entries.arrays.has_blocks = False
+            self.block = Block(self.parents)
             return
         for array, value in zip(block.arrays, values, strict=True):
             array[:, block.end] = value
         block.end += 1
+
+    def _has_changed(self, arrays: list[Any]) -> bool:
+        """torch counts its own writes. Comparing a new block shows others, such as NumPy's."""
+        if self._changes != list(map(self.entries.arrays.changes, arrays)):
+            return True
+        pairs = zip(self._gathered, arrays, strict=False)
+        return any((past != array[:, : past.shape[1]]).any() for past, array in pairs)
 
     def _checked(self, entry: Nest) -> list[Any]:
         """The entry's arrays, in the order and the dtypes of the example's."""
         values = []
 
         def check(leaf: EntryLeaf, value: Any) -> None:
-            values.append(self.entries.arrays.converted(value, leaf.dtype))
-            wanted = len(self.parents), *leaf.shape
-            if (shape := tuple(values[-1].shape)) != wanted:
-                raise ValueError(f"it has shape {shape} in place of {wanted}, with the rows first")
+            array = self.entries.arrays.as_array(value)
+            leaf.check(array, rows=len(self.parents))
+            values.append(self.entries.arrays.cast(array, leaf.dtype))
 
         layout = self.entries.history.layout
         try:
@@ -181,5 +192,8 @@ class Step:
                 raise ValueError(f"it has {count} arrays in place of {len(self.entries.pools)}")
             map_leaves(check, layout, entry)
         except (ValueError, TypeError, LookupError, RequestError) as error:
-            raise BadEntry(f"its entry is not like the History's example: {error!r}") from None
+            cause = error if isinstance(error, ValueError) else "its containers differ"
+            raise BadEntry(
+                f"its entry must be rows of the History's example, {layout}, but {cause}"
+            ) from None
         return values

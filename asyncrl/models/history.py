@@ -20,6 +20,18 @@ class EntryLeaf(msgspec.Struct, frozen=True):
     dtype: str
     """Its name, since NumPy has no bfloat16."""
 
+    def __repr__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+    def check(self, array: Any, rows: int) -> None:
+        """Raise `ValueError` unless it holds such leaves. Only floats may be rounded to fit."""
+        if (shape := tuple(array.shape)) != (rows, *self.shape):
+            raise ValueError(f"it has shape {shape} in place of {(rows, *self.shape)}")
+        name = str(array.dtype).removeprefix("torch.")
+        own = _numpy_dtype(self.dtype)
+        if not np.can_cast(_numpy_dtype(name), own, "same_kind" if own.kind in "fc" else "safe"):
+            raise ValueError(f"it has {name}, which {self.dtype} cannot hold")
+
 
 class History:
     """For `Server.bind`: the key keeps the pasts of its callers.
@@ -53,7 +65,7 @@ class Arrays:
         return usable_memory()
 
     def dtype(self, name: str) -> Any:
-        return np.dtype("float32" if name == "bfloat16" else name)
+        return _numpy_dtype(name)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
         return np.empty(shape, self.dtype(dtype))
@@ -73,9 +85,11 @@ class Arrays:
         """A number that grows whenever the array, or a view of it, is written to."""
         raise NotImplementedError
 
-    def converted(self, value: Any, dtype: str) -> Any:
-        """A model's array in this dtype. Raises `TypeError` if more than precision is lost."""
-        return np.asarray(plain(value)).astype(self.dtype(dtype), casting="same_kind", copy=False)
+    def as_array(self, value: Any) -> Any:
+        return np.asarray(plain(value))
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.astype(self.dtype(dtype), copy=False)
 
 
 class Room(NamedTuple):
@@ -94,6 +108,10 @@ class Room(NamedTuple):
                 f"a History's max_bytes ({max_bytes:,}) holds no entry of {entry_bytes:,} bytes"
             )
         return cls(entry_bytes, max_bytes)
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype("float32" if name == "bfloat16" else name)
 
 
 def _leaf_like(example: Any) -> EntryLeaf:

@@ -72,7 +72,7 @@ class Traits:
     read_only: str = ""
     """If it is not empty, `publish` is refused with this reason."""
     entry_arrays: Arrays | None = None
-    """How a `History`'s entries are held on its device. If set, `run` gets a `Step` as `past`."""
+    """How it holds a `History` on its device. If set, `run` gets `BatchEntries` as `past`."""
 
     @classmethod
     def of(cls, model: object) -> Self:
@@ -157,7 +157,7 @@ def misfits(expected: Mapping[str, Any], offered: Mapping[str, Any]) -> str:
     Extra state may have any shape, and may be left out.
     """
     missing = [name for name in expected if name not in offered and not is_extra_state(name)]
-    found = [f"{name} is missing" for name in missing]
+    found = []
     for name, value in offered.items():
         if name not in expected:
             found.append(f"{name} is unexpected")
@@ -165,6 +165,7 @@ def misfits(expected: Mapping[str, Any], offered: Mapping[str, Any]) -> str:
             continue
         elif (shape := tuple(np.shape(value))) != (wanted := tuple(np.shape(expected[name]))):
             found.append(f"{name} has shape {shape}, not {wanted}")
+    found += [f"{name} is missing" for name in missing]
     return "; ".join(found[:8]) + (f"; and {len(found) - 8} more" if len(found) > 8 else "")
 
 

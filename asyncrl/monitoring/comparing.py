@@ -95,12 +95,12 @@ def _spread(values: list[float | None]) -> dict[str, float] | None:
 def as_text(rows: Sequence[dict[str, Any]]) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row["differs"]))
     names = [name for name in _COLUMNS if any(row[name] for row in rows)]
-    lines = [[*keys, *(_COLUMNS[name] for name in names), "runs"]]
+    lines = [[*(_COLUMNS[name] for name in names), "runs", *keys]]
     for row in rows:
         values = [shown(row["differs"][key]) if key in row["differs"] else "-" for key in keys]
         first, *others = row["runs"]
         runs = f"{first} and {len(others)} more" if others else first
-        lines.append([*values, *(_cell(row[name], name in _RETURNS) for name in names), runs])
+        lines.append([*(_cell(row[name], name in _RETURNS) for name in names), runs, *values])
     lines = [list(map(one_line, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -20,6 +20,7 @@ CONTAINERS: tuple[type, ...] = tuple, list, dict
 MAX_DEPTH = 200
 """The deepest nesting that any limit may allow. It also stops a nest that contains itself."""
 
+_WHAT_TRAVELS = "use tuples, lists and dicts of arrays, tensors, numbers, strings, bytes and None"
 _PLAIN = frozenset({type(None), bool, int, float, complex, bytes, tuple, list})
 _BASES: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
     (int, int),
@@ -67,10 +68,8 @@ def _convert(value: object) -> Any:
         return _plain_array(np.asarray(value))
     if isinstance(value, Coroutine):
         raise RequestError(FORGOTTEN_AWAIT)
-    raise RequestError(
-        f"a value of type {type(value).__qualname__} cannot travel; use tuples, lists and dicts "
-        "of arrays, tensors, numbers, strings, bytes and None"
-    )
+    fix = getattr(type(value), "_instead_of_travelling", _WHAT_TRAVELS)
+    raise RequestError(f"a value of type {type(value).__qualname__} cannot travel; {fix}")
 
 
 def is_array_like(value: object) -> bool:

@@ -114,7 +114,9 @@ def read_metrics(folder: Path, only: Iterable[str] = ()) -> list[Line]:
                 lines.pop()
             lines.append(line)
     if not lines:
-        raise ConfigError(f"{folder} is not a run that has made a step: it has no {METRICS}")
+        raise ConfigError(
+            f"{folder} is not a run that has made a step: it has no line of {METRICS}"
+        )
     return lines
 
 
@@ -167,20 +169,26 @@ def write_summary(folder: Path, summary: Summary) -> None:
     replace_text(folder / SUMMARY, to_json(msgspec.structs.asdict(summary), indent=2) + "\n")
 
 
-def read_summary(folder: Path) -> Summary:
-    """The summary of a run that has ended."""
+def read_ended(folder: Path) -> tuple[dict[str, Any], Summary]:
+    """The config, as a table, and the summary of a run that has ended."""
     if is_locked(folder / LOCK):
-        raise ConfigError("it is still running")
+        raise ConfigError(f"{folder} is still running")
+    summary = _read_summary(folder)
+    table = read_table(folder / CONFIG)
+    if not isinstance(table.get("agent"), str):
+        raise ConfigError(f"{folder / CONFIG} is damaged: it names no agent")
+    return table, summary
+
+
+def _read_summary(folder: Path) -> Summary:
     try:
         figures = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=dict)
         summary = msgspec.convert(figures, Summary)
     except FileNotFoundError:
-        cause = (
-            "it has not ended, and may have been killed" if holds_run(folder) else "it is no run"
-        )
-        raise ConfigError(f"{cause}: there is no {SUMMARY}") from None
+        cause = "has not ended, and may have been killed" if holds_run(folder) else "is no run"
+        raise ConfigError(f"{folder} {cause}: it has no {SUMMARY}") from None
     except (OSError, ValueError) as error:
-        raise ConfigError(f"its {SUMMARY} cannot be read: {error}") from None
+        raise ConfigError(f"{folder / SUMMARY} cannot be read: {error}") from None
     if "eval_mean_return" in figures:
         return summary
     lines = read_metrics(folder, only=["eval_mean_return"])  # Format 1 has them only there.

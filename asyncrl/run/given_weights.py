@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncrl import names
 from asyncrl.checkpoints.folder import BEST, load_checkpoint
-from asyncrl.checkpoints.format import read_weights
+from asyncrl.checkpoints.format import Checkpoint, read_weights
 from asyncrl.client.client import Client
 from asyncrl.errors import CheckpointError, ConfigError, RequestError
 from asyncrl.log import log
@@ -24,30 +24,38 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 async def publish_file(client: Client, key: str, path: Path, best: bool) -> int:
     """Publish all of the key's weights, and return their version."""
-    offers = read_offers(path, best)
     try:
         own, _ = await client.model(key).weights()
-        return await client.model(key).publish(whole_weights(own, offers, key, path))
+        return await client.model(key).publish(whole_weights(own, key, path, best))
     except RequestError as error:
         raise ConfigError(str(error)) from None
 
 
-def whole_weights(own: Mapping[str, Any], offers: Offers, key: str, path: Path) -> Weights:
-    """The weights of the key's name, or else the first that fit."""
+def whole_weights(own: Mapping[str, Any], key: str, path: Path, best: bool = False) -> Weights:
+    """A file's weights. Of a run's, those of the key's name, or else the only ones that fit."""
+    if best and not path.is_dir():
+        raise ConfigError(f"--best is for a run, and {path} is no folder")
+    offers = _read_checkpoint(path, best).weights if path.is_dir() else {"": _read_file(path)}
     choices = _choices(own, offers, key)
-    for weights in choices:
-        if not misfits(own, weights):
-            return weights
-    problem = misfits(own, choices[0]) if choices else "there are none"
-    raise ConfigError(f"the weights in {path} do not fit {key!r}: {problem}")
+    fitting = {name: weights for name, weights in choices.items() if not misfits(own, weights)}
+    if len(fitting) > 1:
+        raise ConfigError(
+            f"{path} has no key {key!r}, and its keys {', '.join(fitting)} all fit; name the "
+            ".safetensors file of one, in a folder under its checkpoints/"
+        )
+    if not fitting:
+        problem = next((misfits(own, weights) for weights in choices.values()), "there are none")
+        raise ConfigError(f"the weights in {path} do not fit {key!r}: {problem}")
+    return next(iter(fitting.values()))
 
 
 async def publish_initial(client: Client, path: Path) -> None:
-    """Publish to each key the weights of its name, or else any that fit it or a part of it.
+    """Publish to each key the weights of its name, or else any that fit.
 
-    All the weights also go into the store, where the learner's `keep` finds them.
+    A file may be for a part of the network. All the weights also go into the store, where the
+    learner's `keep` finds them.
     """
-    offers = read_offers(path)
+    offers = _offers_in(path)
     completed: Offers = {}
     problems, fitted = [], False
     for key in (await client.stats())["keys"]:
@@ -57,11 +65,11 @@ async def publish_initial(client: Client, path: Path) -> None:
             continue
         if not own:
             continue
-        choices = _choices(own, offers, key)
+        choices = list(_choices(own, offers, key).values())
         if fitting := [weights for weights in choices if not misfits(own, weights)]:
             await client.model(key).publish(fitting[0])
             fitted = True
-        elif part := next(filter(None, (_as_part_of(own, weights) for weights in choices)), None):
+        elif "" in offers and (part := _as_part_of(own, choices[0])):
             completed[key] = own | part
             await client.model(key).publish(completed[key])
             left = ", ".join(_parts_without(own, part))
@@ -79,16 +87,17 @@ async def publish_initial(client: Client, path: Path) -> None:
     await client.store.set(names.INITIAL, offers | completed)
 
 
-def _choices(own: Mapping[str, Any], offers: Offers, key: str) -> list[Weights]:
-    offered = [offers[key]] if key in offers else offers.values()
-    return [renamed_to_fit(own, weights) for weights in offered]
+def _choices(own: Mapping[str, Any], offers: Offers, key: str) -> Offers:
+    return {
+        name: renamed_to_fit(own, offers[name]) for name in ([key] if key in offers else offers)
+    }
 
 
 def _as_part_of(own: Weights, offered: Weights) -> Weights | None:
     """The weights under the network's names, if all of them fit one place in it.
 
-    Weights that lack only single numbers are no part. They are of another kind of network, since
-    agents mark with such numbers what their weights mean.
+    Weights that lack only single numbers are no part. Such a number may be a marker, like
+    `env_channel_axis`, and weights without it would read the same inputs in another way.
     """
     places = {
         name.rsplit(".", depth)[0] + "." for name in own for depth in range(1, name.count(".") + 1)
@@ -118,13 +127,17 @@ def _parts_without(own: Iterable[str], given: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, firsts)))
 
 
-def read_offers(path: Path, best: bool = False) -> Offers:
-    if not path.is_dir():
-        return {"": _read_file(path)}
+def _read_checkpoint(path: Path, best: bool = False) -> Checkpoint:
     try:
-        checkpoint = load_checkpoint(path, name=BEST if best else None)
+        return load_checkpoint(path, name=BEST if best else None)
     except CheckpointError as error:
         raise ConfigError(str(error)) from None
+
+
+def _offers_in(path: Path) -> Offers:
+    if not path.is_dir():
+        return {"": _read_file(path)}
+    checkpoint = _read_checkpoint(path)
     modules = {
         key.removeprefix(names.KEPT): kept["state"]
         for key, kept in checkpoint.store.items()

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import os
+import re
 import sys
 import traceback
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from asyncrl.config.agents import import_file
 from asyncrl.config.objects import import_module
 from asyncrl.config.schema import ServerTable
 from asyncrl.config.tables import suggest
@@ -17,7 +19,7 @@ from asyncrl.learner.kept import is_module
 from asyncrl.models.model import Model, refuse_divergence, with_extra_state
 from asyncrl.rollout.failures import cause_of
 from asyncrl.run.cores import usable_cores
-from asyncrl.run.given_weights import read_offers, whole_weights
+from asyncrl.run.given_weights import whole_weights
 from asyncrl.run.roles.agent_servers import monitored
 from asyncrl.run.roles.records import Listening
 from asyncrl.server.server import Server
@@ -48,7 +50,9 @@ async def serving_models(flags: Models, listening: Listening) -> AsyncIterator[S
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // 2)))
     made = {key: _made_by(name) for key, name in _names_by_key(flags.names).items()}
     if flags.device and not any(map(is_module, made.values())):
-        raise ConfigError("--device is for torch modules, and no --model gives a bare one")
+        raise ConfigError(
+            "--device is for torch modules; give a TorchModel its device where you make it"
+        )
     models = {key: _served(model, flags.device) for key, model in made.items()}
     for key, path in _files_by_key(flags.weights, models).items():
         _load(models[key], key, path)
@@ -77,10 +81,8 @@ def _names_by_key(flags: Sequence[str]) -> dict[str, str]:
 def _made_by(name: str) -> Any:
     """What the function returns. The module is found from the current folder, or is a file."""
     module, _, attribute = name.rpartition(":")
-    path = Path(module.removesuffix(".py")).expanduser()
-    sys.path.insert(0, str(path.parent.absolute()))
     try:
-        imported = import_module(path.name, "--model", "install it, or run this in its folder")
+        imported = _imported(module)
         if not hasattr(imported, attribute):
             public = [one for one in vars(imported) if not one.startswith("_")]
             raise ConfigError(
@@ -91,16 +93,39 @@ def _made_by(name: str) -> Any:
         made = found if is_made else found()
     except Error:
         raise
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if frame.filename == __file__ else f" ({frame.filename}:{frame.lineno})"
-        cause = error if isinstance(error, SyntaxError) else f"{cause_of(error)}{place}"
-        raise RunError(f"--model: {name} raised {cause}") from None
+    except (Exception, SystemExit) as error:
+        raise RunError(f"--model: {name} raised {_described(error, module)}") from None
     if not (callable(made) or isinstance(made, Model)):
         raise ConfigError(
             f"--model: {name} returned {made!r:.60}, and not a torch module, a Model or a function"
         )
     return made
+
+
+def _imported(module: str) -> Any:
+    if not (module.endswith(".py") or "/" in module):
+        sys.path.insert(0, os.getcwd())
+        return import_module(module, "--model", "install it, or run this in its folder")
+    path = Path(module.removesuffix(".py") + ".py").expanduser().absolute()
+    if not path.is_file():
+        raise ConfigError(f"--model: there is no file {path}")
+    sys.path.insert(0, str(path.parent))
+    return import_file(path)
+
+
+def _described(error: BaseException, module: str) -> str:
+    """The error in one line, with the last line of the user's module that led to it."""
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error}"
+    stem = re.split(r"[./]", module.removesuffix(".py"))[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames[-1].filename == __file__:
+        return f"{cause_of(error)}; name a function that takes no argument, and returns the model"
+    frame = next(
+        (one for one in reversed(frames) if stem in Path(one.filename).with_suffix("").parts),
+        frames[-1],
+    )
+    return f"{cause_of(error)} ({frame.filename}:{frame.lineno})"
 
 
 def _served(made: Any, device: str | None) -> Any:
@@ -120,7 +145,10 @@ def _files_by_key(flags: Sequence[str], models: Mapping[str, Any]) -> dict[str, 
         is_file = not has_key or (key not in models and Path(flag).expanduser().exists())
         if not (with_weights if is_file else key in with_weights):
             those = ", ".join(with_weights) or "none"
-            raise ConfigError(f"--weights {flag}: the keys that have weights are: {those}")
+            raise ConfigError(
+                f"--weights {flag} is neither KEY=FILE nor a file for a key; "
+                f"the keys that have weights are: {those}"
+            )
         if (None if is_file else key) in files:
             raise ConfigError(f"--weights {flag} is the second file for its key; write KEY=FILE")
         files[None if is_file else key] = Path(flag if is_file else rest).expanduser()
@@ -129,7 +157,7 @@ def _files_by_key(flags: Sequence[str], models: Mapping[str, Any]) -> dict[str, 
 
 def _load(model: Model, key: str, path: Path) -> None:
     own = model.weights()
-    weights = whole_weights(own, read_offers(path), key, path)
+    weights = whole_weights(own, key, path)
     try:
         refuse_divergence(weights, own)
         model.load(with_extra_state(own, weights))

@@ -17,7 +17,7 @@ from fakes import running, until
 
 import asyncrl
 from asyncrl.learner.kept import restore, state_of
-from asyncrl.models.entries import Step
+from asyncrl.models.entries import BatchEntries
 from asyncrl.nests.nest import snapshot
 
 pytestmark = pytest.mark.skipif(not stand_in.AVAILABLE, reason="this torch is too old for it")
@@ -77,7 +77,9 @@ def _march_with_pasts():
             await sequences.march(client.model("m"), sequences.long_episodes(), 20)
             return server.stats()["keys"]["m"]["batches"]
 
-    with mock.patch.object(Step, "_gather", autospec=True, side_effect=Step._gather) as gather:
+    with mock.patch.object(
+        BatchEntries, "_gather", autospec=True, side_effect=BatchEntries._gather
+    ) as gather:
         return asyncio.run(main()), gather.call_count
 
 

@@ -130,7 +130,7 @@ def test_a_transformers_state_gives_what_the_learner_computes_and_reaches_no_fur
         output, state = memory.step(row[None], state)
         stepped.append(output)
     is_step = torch.arange(10)[None] >= 6
-    sequences = Sequences(is_step, None, ~is_step, features[:6])
+    sequences = Sequences(is_step, None, ~is_step, context=features[:6])
     unrolled = memory.unroll(features[6:], sequences)
     torch.testing.assert_close(unrolled, torch.cat(stepped[6:]))
     (gradient,) = torch.autograd.grad(unrolled[-1, -1], features)

@@ -99,6 +99,7 @@ def test_a_model_that_cannot_be_made_gives_one_line(folder, flag, status, cause)
     [
         (["my_models:linear"], [], "takes KEY=module:function"),
         (["f=my_models:liner"], [], "did you mean 'linear'"),
+        (["f=absent/my_models.py:linear"], [], "there is no file"),
         (["f=my_models:nothing"], [], "returned None"),
         (["f=my_models:linear"] * 2, [], "twice"),
         (["f=my_models:ready"], ["wrong.pt"], r"do not fit 'f': weight has shape \(3,\)"),
@@ -115,6 +116,17 @@ async def test_a_wrong_flag_is_named(folder, names, weights, cause):
             pass
 
 
+async def test_two_files_of_one_name_are_two_models(folder):
+    for key in "ab":
+        (folder / key).mkdir()
+        (folder / key / "same.py").write_text(
+            f"def make(): return lambda rows: [{key!r}] * len(rows)"
+        )
+    flags = Models(["a=a/same.py:make", "b=b/same.py:make"], [], None, None, None)
+    async with serving_models(flags, Listening()) as server, asyncrl.connect(server) as client:
+        assert [await client.call(key, 0) for key in "ab"] == ["a", "b"]
+
+
 def test_publish_takes_a_run_and_refuses_what_does_not_fit(folder):
     with asyncrl.serve_blocking(directory=folder / "run") as trained:
         trained.bind("policy", asyncrl.TorchModel(net := torch.nn.Linear(2, 1, bias=False)))
@@ -127,3 +139,9 @@ def test_publish_takes_a_run_and_refuses_what_does_not_fit(folder):
         assert invoke("publish", "f", "run", "--connect", server.address) == "1\n"
         with asyncrl.connect_blocking(server) as client:
             assert client.model("f").weights()[0]["weight"].tolist() == net.weight.tolist()
+        with asyncrl.serve_blocking(directory=folder / "run") as trained:
+            for key in "policy", "rival":
+                trained.bind(key, asyncrl.TorchModel(net))
+            trained.checkpoint()
+        with pytest.raises(asyncrl.ConfigError, match="policy, rival all fit"):
+            invoke("publish", "f", "run", "--connect", server.address)

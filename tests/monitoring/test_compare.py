@@ -14,7 +14,7 @@ FIGURES |= {"mean_return": 1.0, "updates": 1, "env_errors": 0, "version": 1}
 
 def stored_run(folder, scores=(), is_old=False, **config):
     folder.mkdir()
-    (folder / "config.toml").write_text(tomli_w.dumps(config))
+    (folder / "config.toml").write_text(tomli_w.dumps({"agent": "ppo"} | config))
     lines = [FIGURES, *(FIGURES | {"eval_mean_return": score} for score in scores)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     last, best = (scores[-1], max(scores)) if scores else (None, None)
@@ -38,8 +38,11 @@ def test_seeds_are_grouped_and_the_best_last_evaluation_comes_first(tmp_path):
     assert first["best_eval_mean_return"] == {"median": 30, "min": 20, "max": 70}
     assert second["differs"] == {"settings.learning_rate": 0.1}
     heading, row, _ = invoke("compare", *runs).splitlines()
-    assert heading.startswith("settings.learning_rate  last evaluation  best evaluation")
-    assert " ".join(row.split()).startswith("0.001 30 (20 to 60) 30 (20 to 70) 1 100 2")
+    assert heading.startswith("last evaluation  best evaluation")
+    assert heading.endswith("  settings.learning_rate")
+    assert (
+        " ".join(row.split()) == f"30 (20 to 60) 30 (20 to 70) 1 100 2 {runs[1]} and 2 more 0.001"
+    )
 
 
 def test_two_agents_differ_in_the_agent_and_not_in_each_setting(tmp_path):
@@ -49,7 +52,8 @@ def test_two_agents_differ_in_the_agent_and_not_in_each_setting(tmp_path):
 
 
 def test_a_bad_folder_is_left_out_with_one_line(tmp_path):
-    good, cut, garbled, killed, live = (stored_run(tmp_path / name) for name in "abcde")
+    good, cut, garbled, emptied, killed, live = (stored_run(tmp_path / name) for name in "abcdef")
+    (emptied / "config.toml").write_text("")
     (cut / "summary.json").write_text('{"env_')
     (garbled / "config.toml").write_text("[")
     (killed / "summary.json").unlink()
@@ -65,9 +69,18 @@ def test_a_bad_folder_is_left_out_with_one_line(tmp_path):
         serve.until(
             lambda: "asyncrl rollout --workers 1 --connect tcp://127.0.0.1:" in serve.read()
         )
-        done = run("compare", good, cut, garbled, killed, live, tmp_path / "none", "--json")
+        done = run(
+            "compare", good, cut, garbled, emptied, killed, live, tmp_path / "none", "--json"
+        )
     assert json.loads(done.out)["groups"][0]["runs"] == [str(good)]
-    causes = "cannot be read", "not valid TOML", "has not ended", "still running", "is no run"
+    causes = (
+        "cannot be read",
+        "not valid TOML",
+        "no agent",
+        "has not ended",
+        "still running",
+        "is no run",
+    )
     assert all(cause in line for cause, line in zip(causes, done.err.splitlines(), strict=True))
     assert run("compare", cut, status=2).err.count("\n") == 1
 

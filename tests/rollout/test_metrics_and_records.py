@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from in_process import invoke
 
 import asyncrl
+from asyncrl.monitoring.records import Figures
 from asyncrl.reports import Tally
 from asyncrl.rollout import recorded
 from asyncrl.rollout.actor import Actor
@@ -29,7 +30,11 @@ class Goal(gymnasium.Env):
 
     def step(self, action):
         self.left -= 1
-        info = {"is_success": bool(self.left) or self.episodes % 4 == 1, "text": "a"}
+        info = {
+            "is_success": bool(self.left) or self.episodes % 4 == 1,
+            "text": "a",
+            "entropy": 100,
+        }
         return np.float32([self.left]), 0.0, not self.left, False, info
 
 
@@ -40,9 +45,16 @@ def train(folder, *options, factory="test_metrics_and_records:Goal"):
 
 @pytest.mark.parametrize("option", ["env.mode=inline", "env.vector=2"])
 def test_a_value_of_the_last_info_is_averaged_in_training_and_in_evaluations(tmp_path, option):
-    train(tmp_path, "--set", option, *sets(env__metrics='["is_success"]', eval__every_steps=1000))
+    train(
+        tmp_path,
+        "--set",
+        option,
+        *sets(env__metrics='["is_success", "entropy"]', eval__every_steps=1000),
+    )
     means = [line["is_success"] for line in metrics(tmp_path) if "is_success" in line]
     assert 0.15 < means[-1] < 0.35
+    assert {line.get("entropy", 100) for line in metrics(tmp_path)} == {100}
+    assert any(0 < line.get("agent_entropy", 0) < 1 for line in metrics(tmp_path))
     assert metrics(tmp_path)[-1]["eval_is_success"] == 1
     assert "is_success: 1.0" in invoke("eval", tmp_path, "--episodes=2")
 
@@ -99,6 +111,12 @@ async def test_a_value_that_is_no_number_is_refused():
     config = asyncrl.load_config({"env": {"factory": Goal, "metrics": ["text"]}})
     with pytest.raises(asyncrl.ConfigError, match=r"info\['text'\] is 'a'"):
         await means_of(config, lambda env: env.step(0), 3)
+
+
+def test_a_name_of_the_runs_own_is_refused():
+    for name in *Figures.__struct_fields__, "std_return":
+        with pytest.raises(asyncrl.ConfigError, match="of its own"):
+            asyncrl.load_config("cartpole", {"env.metrics": [name]})
 
 
 # Records

@@ -35,6 +35,19 @@ def test_the_learner_starts_from_the_part_and_leaves_the_rest(tmp_path):
     ).all()
 
 
+def test_a_run_is_never_taken_for_a_part(tmp_path):
+    invoke(
+        "train",
+        "--serial",
+        "--out",
+        tmp_path / "raw",
+        *BRIEF,
+        "--set=settings.normalise_observations=false",
+    )
+    with pytest.raises(asyncrl.ConfigError, match=r"encoder\.moments\.mean is missing"):
+        invoke("train", "--serial", "--out", tmp_path / "new", "--init-from", tmp_path / "raw")
+
+
 def network():
     body = torch.nn.ModuleDict({"own": torch.nn.Linear(2, 3)})
     heads = {"left": torch.nn.Linear(3, 1), "right": torch.nn.Linear(3, 1)}
@@ -62,7 +75,10 @@ async def test_a_submodules_own_weights_find_their_place(server, client, tmp_pat
     ("state", "cause"),
     [
         (torch.nn.Linear(3, 1).state_dict(), r"fit both left\. and right\."),
-        ({"left.bias": torch.zeros(1), "left.weight": torch.zeros(9)}, "has shape"),
+        (
+            {"left.bias": torch.zeros(1), "left.weight": torch.zeros(9)},
+            "'policy', left.weight has shape",
+        ),
         ({"left.bias": torch.zeros(1), "lefty.weight": torch.zeros(1, 3)}, "do not fit"),
         ({k: v for k, v in network().state_dict().items() if k != "mark"}, "mark is missing"),
         ({}, "do not fit"),

@@ -48,7 +48,7 @@ class Stretches(NamedTuple):
         if self.states is not None:
             return Sequences(np.arange(steps.max()) < steps, states=self.states[chosen])
         assert self.contexts is not None
-        grid = self.contexts[chosen]
+        grid: Any = self.contexts[chosen]
         totals = steps + (grid >= 0).sum(1, keepdims=True)
         from_the_end = np.arange(totals.max(), 0, -1)
         is_step = from_the_end <= steps
@@ -74,8 +74,8 @@ class Observed:
 
     def run(self, rows: Tensor | slice, sequences: Sequences | None) -> tuple[Encoded, Tensor]:
         """The encoded rows, and their normalised values."""
-        if sequences and sequences.context is not None and len(sequences.context):
-            context = self._network.encoder.encode(self.of_actor[sequences.context])
+        if sequences and sequences.context_rows is not None and len(sequences.context_rows):
+            context = self._network.encoder.encode(self.of_actor[sequences.context_rows])
             sequences = sequences._replace(context=context.features)
         encoded = self._network.encode(self.of_actor[rows], sequences)
         critic_inputs = () if self._of_critic is None else self._of_critic[rows]

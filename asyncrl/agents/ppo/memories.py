@@ -30,8 +30,10 @@ class Sequences(NamedTuple):
     """For a `Recurrent`: the state before the first step of each sequence."""
     is_context: Tensor | None = None
     """For a `Transformer`: the places of the earlier steps that it attends to."""
-    context: Any = None
-    """Those steps, one sequence after the other: the batch's rows, and later their features."""
+    context_rows: Tensor | None = None
+    """Those steps as rows of the batch, one sequence after the other."""
+    context: Tensor | None = None
+    """Their features, once they are encoded. None if there are no such steps."""
 
 
 class Recurrent(nn.Module):
@@ -121,7 +123,7 @@ class Transformer(nn.Module):
         is_real = is_context | is_step
         longest = int(is_step.any(0).sum())
         tokens = _on_grid(self.embed(features), is_step)
-        if len(sequences.context):
+        if sequences.context is not None:
             tokens = tokens + _on_grid(self.embed(sequences.context), is_context)
         for index, layer in enumerate(self.layers):
             # A layer's output is needed only as far back as the layers after it can see.

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from asyncrl.errors import ConfigError
-from asyncrl.models.entries import Step
+from asyncrl.models.entries import BatchEntries
 from asyncrl.models.model import Pass, Weights
 from asyncrl.models.torch import devices
 from asyncrl.models.torch.attributes import AsBound
@@ -95,7 +95,8 @@ class TorchModel:
         self.computes_only = True
         self.allocate = self._streams.pinned if self._streams else np.empty
         self.passes: Counter[Pass] = Counter()
-        self.entry_arrays = TensorArrays(self.device)
+        # Compiled code is for one layout in memory, and a block has another than a gathered past.
+        self.entry_arrays = TensorArrays(self.device, has_blocks=not compile)
         self.read_only = _FROZEN if _is_frozen(module) else ""
 
         self._copy_module(module)
@@ -164,23 +165,23 @@ class TorchModel:
         if self._wants_graphs and self.device.type == "cuda":
             self._graphs = Graphs(Capturer(self.device), self._graph_seeds, self._uncapturable)
 
-    def _compute(self, method: str, call: Nest, may_capture: bool = True) -> Nest:
+    def _compute(self, method: str, call: Nest, is_eager: bool = False) -> Nest:
         args, kwargs = call
-        if kwargs and type(step := kwargs.get("past")) is Step:
-            _, mask = past = step.read()
-            # Each length of past would need a graph of its own, so only the full window gets one.
-            is_full = mask.shape[1] == step.entries.history.window
-            return step.keep(self._compute(method, (args, kwargs | {"past": past}), is_full))
+        if kwargs and type(entries := kwargs.get("past")) is BatchEntries:
+            _, mask = past = entries.read()
+            # Each length of past would be compiled or captured anew, so only the full window is.
+            is_short = mask.shape[1] < entries.entries.history.window
+            return entries.keep(self._compute(method, (args, kwargs | {"past": past}), is_short))
         if self._is_plain:
             output = GATE.shared(self._eager, method, call)
             path = "eager"
             cause = ""
         else:
-            output, path, cause = GATE.shared(self._in_modes, method, call, may_capture)
+            output, path, cause = GATE.shared(self._in_modes, method, call, is_eager)
         self.passes[_pass(method, self._device_name, path, cause)] += 1
         return output
 
-    def _in_modes(self, method: str, call: Nest, may_capture: bool) -> tuple[Nest, str, str]:
+    def _in_modes(self, method: str, call: Nest, is_eager: bool) -> tuple[Nest, str, str]:
         """Run inside autocast and the seeded generators, where the model has them.
 
         Modes belong to a thread, so each batch enters them.
@@ -192,7 +193,9 @@ class TorchModel:
                 modes.enter_context(autocast)
             if self._generators:
                 modes.enter_context(Seeded(*self._generators))
-            if self._wants_graphs and may_capture:
+            if is_eager:
+                return self._eager(method, call), "eager", ""
+            if self._wants_graphs:
                 return self._captured(method, call)
             return self._compiled(method, call)
 

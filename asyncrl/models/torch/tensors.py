@@ -60,9 +60,8 @@ def signature(nest: Nest, first_axis: int = 0) -> str:
 
 
 class TensorArrays(Arrays):
-    has_blocks = True
-
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_blocks: bool) -> None:
+        self.has_blocks = has_blocks
         self._device = device
 
     def memory(self) -> int:
@@ -99,11 +98,11 @@ class TensorArrays(Arrays):
     def changes(self, array: torch.Tensor) -> int:
         return array._version
 
-    def converted(self, value: Any, dtype: str) -> torch.Tensor:
-        tensor = torch.as_tensor(value)
-        if not torch.can_cast(tensor.dtype, wanted := self.dtype(dtype)):
-            raise TypeError(f"it has {tensor.dtype} in place of {wanted}")
-        return tensor.to(self._device, wanted)
+    def as_array(self, value: Any) -> torch.Tensor:
+        return torch.as_tensor(value)
+
+    def cast(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
+        return array.to(self._device, self.dtype(dtype))
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -206,8 +206,8 @@ class Coordinator:
         report = msgspec.convert(fields, LearnerReport)
         self._learners.check(report.token)
         self._progress.updates += report.updates
-        self._metrics.add(report.metrics)
-        self._metrics.set_gauges(report.gauges)
+        self._metrics.add(self._apart_from_the_envs(report.metrics))
+        self._metrics.set_gauges(self._apart_from_the_envs(report.gauges))
         await self._evaluations.unpaused.wait()
         is_commit_due = self._learners.asks_for_commit(report.commit_seconds)
         order = LearnerOrder(
@@ -217,6 +217,10 @@ class Coordinator:
             commit=is_commit_due or self._checkpoints.is_waiting,
         )
         return msgspec.to_builtins(order)
+
+    def _apart_from_the_envs(self, figures: dict[str, Any]) -> dict[str, Any]:
+        taken = self._config.env.metrics
+        return {f"agent_{name}" if name in taken else name: one for name, one in figures.items()}
 
     async def _give_config(self) -> Nest:
         return table_of(self._config)

@@ -16,7 +16,7 @@ import numpy as np
 
 from asyncrl.concurrency.tasks import awaited
 from asyncrl.errors import Error, RequestError, SessionLost
-from asyncrl.models.entries import NO_ENTRY, BadEntry, Block, Entries, Slots, Step
+from asyncrl.models.entries import NO_ENTRY, BadEntry, BatchEntries, Block, Entries, Slots
 from asyncrl.models.history import Arrays, History, Room
 from asyncrl.models.model import Model
 from asyncrl.models.versions import Version
@@ -42,7 +42,7 @@ class Pasts:
         self._arrays = arrays
         self._tickets: dict[Session, dict[int, int]] = {}
         """For each session, the slot of each ticket's last entry."""
-        self._running: set[Step] = set()
+        self._running: set[BatchEntries] = set()
         self._blocks: dict[int, Block] = {}
         """The block that each ticket is a row of, by the ticket's slot."""
         self._wide_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
@@ -55,7 +55,7 @@ class Pasts:
         self._sweep()
         return (len(self._earlier) - 1 - len(self._free)) * self.room.entry_bytes
 
-    def begin(self, spans: list[Span]) -> Step:
+    def begin(self, spans: list[Span]) -> BatchEntries:
         """Find the pasts of a batch's rows, and reserve slots for their new entries."""
         parents = self._slots_of(spans)
         children = self._reserve(len(parents))
@@ -63,15 +63,15 @@ class Pasts:
         self._earlier[children] = parents
         self._lengths[children] = np.minimum(lengths + 1, self.history.window)
         block = self._block_for(parents, int(lengths.max(initial=0)))
-        step = Step(self._entries, self._earlier, parents, lengths, children, block)
-        self._running.add(step)
-        return step
+        batch = BatchEntries(self._entries, self._earlier, parents, lengths, children, block)
+        self._running.add(batch)
+        return batch
 
-    def end(self, step: Step, answered: list[Span]) -> None:
+    def end(self, batch: BatchEntries, answered: list[Span]) -> None:
         """Give the answered rows their tickets. `answered` is the whole batch, or empty."""
-        assert step.children is not None
-        step.block.tips = step.children.copy()
-        children = step.children.tolist()
+        assert batch.children is not None
+        batch.block.tips = batch.children.copy()
+        children = batch.children.tolist()
         for message, start, stop in answered:
             slots, children = children[: stop - start], children[stop - start :]
             if not message.over:
@@ -81,8 +81,8 @@ class Pasts:
                 self._forget(tickets, tickets.keys() & numbers)  # Only a faulty client repeats one.
                 own = dict(zip(numbers, slots, strict=True))
                 tickets.update(own)
-                self._blocks.update(dict.fromkeys(own.values(), step.block))
-        self._running.discard(step)
+                self._blocks.update(dict.fromkeys(own.values(), batch.block))
+        self._running.discard(batch)
         self._on_fewer_in_use()
 
     def drop(self, session: Session, numbers: Iterable[int]) -> None:
@@ -153,8 +153,8 @@ class Pasts:
             return
         self._is_swept = True
         tips = [np.fromiter(tickets.values(), np.int64) for tickets in self._tickets.values()]
-        for step in self._running:
-            tips += step.parents, step.children  # type: ignore[arg-type]
+        for batch in self._running:
+            tips += batch.parents, batch.children  # type: ignore[arg-type]
         is_used = np.zeros(len(self._earlier), bool)
         is_used[NO_ENTRY] = True
         slots = np.concatenate([[NO_ENTRY], *tips])
@@ -180,18 +180,22 @@ class Pasts:
 
     # Blocks
 
-    def _block_for(self, parents: Slots, longest: int) -> Block:
-        """The last block of these rows, if most are in the same places. Others of theirs end."""
-        former = None
-        for block in {self._blocks.get(slot) for slot in parents.tolist()} - {None}:
-            assert block is not None
+    def _take_blocks(self, parents: Slots) -> Block | None:
+        """End the blocks that have any of these pasts. Returns one that has most, in their rows."""
+        found = None
+        for block in {self._blocks[slot] for slot in parents.tolist() if slot in self._blocks}:
             for row, slot in enumerate(block.tips.tolist()):
                 if self._blocks.get(slot) is block:
                     del self._blocks[slot]
                 else:  # Its ticket was dropped, so its slot may be in another past by now.
                     block.tips[row] = -1
             if len(block.tips) == len(parents) and 2 * (block.tips == parents).sum() > len(parents):
-                former = block
+                found = block
+        return found
+
+    def _block_for(self, parents: Slots, longest: int) -> Block:
+        """Rows that come together for the first time get no columns, since few come again."""
+        former = self._take_blocks(parents)
         if former is None or longest < _SHORTEST_BLOCK or not self._arrays.has_blocks:
             return Block(parents)
         if longest <= min(former.end - former.start, former.most_steps):
@@ -218,40 +222,46 @@ class BatchWithPasts(Batch):
     ) -> None:
         super().__init__(spans, version, hooks, pasts.sizes)
         self._pasts = pasts
-        self._step: Step | None = None
+        self._entries: BatchEntries | None = None
         try:
-            self._step = pasts.begin(spans)
+            self._entries = pasts.begin(spans)
         except Error as error:
             self.refusal = error.with_traceback(None)
 
     def run(self) -> list[Part] | Awaitable[list[Part]] | None:
         if self.refusal:
             raise self.refusal
-        assert self._step
+        assert self._entries
         try:
             return super().run()
         except Exception:
-            if self._step.block.width:  # The model may need contiguous arrays, as `view` does.
-                return None
-            raise
+            if not self._entries.block.width:
+                raise
+        self._entries.block = Block(self._entries.parents)
+        parts = super().run()
+        # It only failed on the block. It may need contiguous arrays, as `view` does.
+        self._entries.entries.arrays.has_blocks = False
+        return parts
 
     def on_end(self, is_answered: bool) -> None:
-        if self._step:
-            self._step.is_void = not is_answered
-            self._pasts.end(self._step, self.spans if is_answered else [])
+        if self._entries:
+            self._entries.is_void = not is_answered
+            self._pasts.end(self._entries, self.spans if is_answered else [])
 
     def _output_for(self, args: Nest, kwargs: Nest, trial_rows: list[int] | None = None) -> Nest:
-        assert self._step
-        step = self._step if trial_rows is None else self._step.trial(trial_rows)
-        if self.version.traits.entry_arrays:  # It reads and keeps the step itself, on its device.
-            return self._checked(super()._output_for, args, kwargs | {"past": step})
-        result = super()._output_for(args, kwargs | {"past": step.read()})
+        assert self._entries
+        entries = self._entries if trial_rows is None else self._entries.trial(trial_rows)
+        if (
+            self.version.traits.entry_arrays
+        ):  # It reads and keeps the entries itself, on its device.
+            return self._checked(super()._output_for, args, kwargs | {"past": entries})
+        result = super()._output_for(args, kwargs | {"past": entries.read()})
         if isinstance(result, Awaitable):
-            return self._keep_later(step, result)
-        return self._checked(step.keep, result)
+            return self._keep_later(entries, result)
+        return self._checked(entries.keep, result)
 
-    async def _keep_later(self, step: Step, result: Awaitable[Nest]) -> Nest:
-        return self._checked(step.keep, await awaited(result))
+    async def _keep_later(self, entries: BatchEntries, result: Awaitable[Nest]) -> Nest:
+        return self._checked(entries.keep, await awaited(result))
 
     def _checked(self, function: Any, *args: Any) -> Nest:
         try:

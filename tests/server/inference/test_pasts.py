@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import gc
+import itertools
 import pickle
 import threading
 
@@ -245,16 +246,40 @@ class Scribbling(sequences.Module):
         return result
 
 
-class Viewing(sequences.Module):
+class ScribblingInNumpy(sequences.Module):
     def forward(self, x, past):
+        result = super().forward(x, past)
+        past[0]["mixed"].numpy()[:] += 1
+        return result
+
+
+class Viewing(sequences.Module):
+    passes = itertools.count()
+
+    def forward(self, x, past):
+        assert next(Viewing.passes) < 95, "it is given a block again and again"
         past[0]["seen"].view(-1)
         return super().forward(x, past)
 
 
-@pytest.mark.parametrize("kind", [Scribbling, Viewing])
+@pytest.mark.parametrize("kind", [Scribbling, ScribblingInNumpy, Viewing])
 async def test_a_module_may_treat_its_past_as_a_copy_of_its_own(server, client, kind):
     server.bind("m", asyncrl.TorchModel(kind(), device="cpu"), history=history(20))
     await march(client.model("m"), long_episodes(), 20)
+
+
+async def test_only_the_full_window_is_compiled_and_in_one_layout(server, client, monkeypatch):
+    strides = []
+
+    def compiled(self, method, function, call, seen):
+        args, kwargs = call
+        strides.append(kwargs["past"][0]["seen"].stride())
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr("asyncrl.models.torch.compiling.Compiler.run", compiled)
+    server.bind("m", sequences.torch_model(compile=True), history=history(20))
+    await march(client.model("m"), long_episodes(), 20)
+    assert strides == [(40, 2, 1)] * 70
 
 
 async def test_entries_may_be_bfloat16(server, client):
@@ -385,10 +410,11 @@ async def test_episodes_spread_over_replicas_and_stay_where_they_began(server):
         (lambda x: (x, x), r"shape \(1,\) in place of \(1, 2\)"),
         (lambda x: (x, (x, x)), "2 arrays in place of 1"),
         (lambda x: (x, np.ones((len(x), 2))), "float64"),
+        (lambda x: (x, np.full((len(x), 2), 300)), "int64, which int8 cannot hold"),
     ],
 )
 async def test_a_wrong_entry_is_named(server, client, returned, message):
-    server.bind("m", lambda x, past: returned(x), history=asyncrl.History(np.zeros(2, int), 4))
+    server.bind("m", lambda x, past: returned(x), history=asyncrl.History(np.zeros(2, np.int8), 4))
     with pytest.raises(asyncrl.RemoteError, match=message):
         await client.model("m")(1, past=None)
     await is_empty(client)
@@ -405,6 +431,7 @@ async def test_a_wrong_past_is_named(server, client, model):
     server.bind("other", sequences.function)
     _, past = await model(1, past=None)
     for call, message in [
+        (model(1, past), "as the keyword past="),
         (model(1, past=3), "not a int"),
         (model.many([1], past=past), "takes a list"),
         (model.many([1, 2], past=[past]), "1 pasts for 2 rows"),
