@@ -26,6 +26,7 @@ async def main(address, directory):
     server.bind("f", Scale(2))
     server.bind("echo", lambda *args, **_: args)
     server.bind("each", lambda rows, **_: rows, collate=list, split=lambda rows, _: rows)
+    server.bind("sum", lambda x, past: (past[0].sum(1), x), history=asyncrl.History(0.0, 4))
     server.expose("same", same)
     server.expose("empty the replay", empty_the_replay)
     server.add_queue("q")

@@ -201,6 +201,7 @@ class Fuzzer:
             stats = self._stats = wire.ask("server.stats", "", None)
             queue, key = stats["queues"]["q"], stats["keys"]["f"]
             held = [queue["reserved"], queue["held"], len(key["versions"]) - 1, _tasks(stats)]
+            held.append(stats["keys"]["sum"]["past_bytes"])
             waiting = [queue["waiting_puts"], queue["waiting_gets"], key["waiting_rows"]]
             if not any([*held, *waiting, stats["replays"]["r"]["waiting_samples"]]):
                 return

@@ -7,6 +7,7 @@ from mutations import BIG_INTEGER, COMPLEX, NAMED, SCALAR, TEXTS, Call, Joined, 
 from wire_client import SHARED, TUPLE, WHOLE, array
 
 SHARED_BYTES = 4096
+PASTS = 8
 
 
 class Example(NamedTuple):
@@ -174,6 +175,16 @@ def _plain_call(n):
     return call(n, "f", NUMBER, bytes(16))
 
 
+def _tickets(*numbers):
+    return Joined(Number(8, number) for number in (len(numbers), *numbers))
+
+
+def _call_with_pasts(n, *dropped):
+    """Its rows get the tickets 2n and 2n + 1."""
+    tickets = _tickets(0, 2 * n, 0, 2 * n + 1, *dropped)
+    return call(n, "sum", NUMBER, Joined([tickets, bytes(16)]), flags=PASTS)
+
+
 def _only(make):
     return lambda n: Example([make(n)])
 
@@ -191,6 +202,10 @@ EXAMPLES = _BESIDES_CALLS | {
     ),
     "model.infer, nested": _only(
         lambda n: call(n, "echo", NESTED, bytes(16), flags=WHOLE, options=OPTIONS, pin=0)
+    ),
+    "model.infer, with pasts": _only(lambda n: _call_with_pasts(n, 2 * n - 16)),
+    "model.drop": lambda n: Example(
+        [request(n, "model.drop", "sum", _tickets(2 * n - 2))], [_call_with_pasts(n - 1)]
     ),
     "model.infer, text": _only(lambda n: call(n, "echo", TEXT, Packed([TEXT_ROW] * 2))),
     "model.infer, ragged": _only(
