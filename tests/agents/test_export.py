@@ -40,5 +40,5 @@ def test_the_command_exports_a_released_run_and_names_an_agent_that_it_cannot(tm
     out = tmp_path / "policy.onnx"
     assert run("export", FIXTURES / "format-1", "--best", "--out", out).err == ""
     assert lifecycle.run_onnx(out, {"observation": torch.zeros(3, 10, 5).numpy()}).shape == (3,)
-    with pytest.raises(asyncrl.ConfigError, match="'selfplay' defines no `exportable`"):
-        invoke("export", FIXTURES / "format-1-agents/tsp", "--out", out)
+    with pytest.raises(asyncrl.ConfigError, match="'pathplan' defines no `exportable`"):
+        invoke("export", FIXTURES / "format-1-agents/pathplan", "--out", out)

@@ -81,8 +81,10 @@ def test_a_notebook_trains_and_resumes_with_its_own_classes_and_ids(tmp_path):
             assert reply["status"] == "ok", "\n".join(reply["traceback"])
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"cloudpickle" not in stored
-    with pytest.raises(asyncrl.ConfigError, match=r"env\.factory was the Python object <lambda>"):
+    with pytest.raises(asyncrl.ConfigError, match=r"settings\.network was the Python object Net"):
         asyncrl.load_policy(tmp_path / "run")
+    with pytest.raises(asyncrl.ConfigError, match=r"env\.factory was the Python object <lambda>"):
+        asyncrl.load_config(tmp_path / "run/config.toml").spaces()
 
 
 def test_a_script_may_be_its_own_agent(tmp_path):

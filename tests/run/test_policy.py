@@ -40,7 +40,7 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
     with pytest.raises(asyncrl.ConfigError, match="is not a run"):
         asyncrl.load_policy(tmp_path)
     with pytest.raises(asyncrl.ConfigError, match="has no method `greedy`"):
-        asyncrl.load_policy(FIXTURES / "format-1-agents/tsp", key="best")
+        asyncrl.load_policy(FIXTURES / "format-1-agents/efficientzero", key="policy")
     other = asyncrl.load_config("cartpole", {"settings.hidden": [3]})
     with pytest.raises(asyncrl.CheckpointError, match=r"do not fit 'policy': .* has shape"):
         asyncrl.load_policy(FIXTURES / "format-1-agents/ppo-choices", config=other)

@@ -101,7 +101,7 @@ def test_a_terminal_gets_a_live_panel(tmp_path):
     os.close(ours)
     os.close(theirs)
     assert shown.count(" steps (") >= 2
-    assert "\x1b[2K" in shown
+    assert "\x1b[J" in shown
     assert "progress" not in shown
     assert re.search(r"done .*─+ +\d+%  (1:00|0:\d\d) left", shown)
 

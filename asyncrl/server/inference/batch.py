@@ -16,7 +16,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from asyncrl.concurrency.tasks import awaited
 from asyncrl.errors import Error, RemoteError, RequestError
@@ -38,6 +38,11 @@ Sizes: TypeAlias = dict[Hashable, int]
 
 _TRUSTED = 0
 _MOST_FORMS = 4096
+
+
+class Runs(Protocol):
+    def run(self, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
+        """`TorchModel.run`, or `FunctionModel.run` for a plain function."""
 
 
 class BadOutput(RemoteError):
@@ -84,6 +89,7 @@ class Batch:
                 message.chunks if stop - start == message.rows else message.cut(start, stop)
             )
         self.rows = sum(self.counts)
+        self._model: Runs = version.model
         self._hooks = hooks
         self._sizes = sizes
 
@@ -108,7 +114,9 @@ class Batch:
                 # The client of a finished call may have reused its shared memory.
                 if message.over and message.flags & SHARED:
                     return None
-            output = self._output_for(args, kwargs)
+            if self.route.options:
+                kwargs = dict(**kwargs, **decode([self.route.options]))
+            output = self._model.run(self.route.method, args, kwargs)
             if _is_awaitable(type(output)):
                 return self._finish_later(output)
             parts = self._finish(output)
@@ -117,15 +125,6 @@ class Batch:
             return parts
         finally:
             self.seconds = time.perf_counter() - started
-
-    def on_end(self, is_answered: bool) -> None:
-        """Called once, on the loop, when it has returned or is given up."""
-
-    def _output_for(self, args: Nest, kwargs: Nest, trial_rows: list[int] | None = None) -> Nest:
-        if self.route.options:
-            kwargs = dict(**kwargs, **decode([self.route.options]))
-        # `TorchModel.run`, or `FunctionModel.run` for a plain function.
-        return self.version.model.run(self.route.method, args, kwargs)
 
     async def _finish_later(self, output: Awaitable[Nest]) -> list[Part]:
         parts = self._finish(await awaited(output))
@@ -188,11 +187,17 @@ class Batch:
     def _trial(self) -> Nest:
         """The model's output for another number of rows, or None if it takes only this number."""
         calls = self._calls()
+        options = decode([self.route.options]) if self.route.options else {}
         # A model may fail on a single row, as one that squeezes its output does.
         for rows in [[0, 1]] if self.rows > 2 else [[0], [0, 1, 0]]:
             with contextlib.suppress(Exception):
-                return self._output_for(*self._joined([calls[row] for row in rows]), rows)
+                args, kwargs = self._joined([calls[row] for row in rows])
+                model = self._model_for_trial(rows)
+                return model.run(self.route.method, args, dict(**kwargs, **options))
         return None
+
+    def _model_for_trial(self, rows: list[int]) -> Runs:
+        return self._model
 
     def _compare_with(self, trial_output: Nest) -> None:
         for leaf in leaves(trial_output):

@@ -194,7 +194,8 @@ class Batcher:
         self._recovery.on_return(batch)
         if not batch.given_up:
             del self._running[batch]
-            batch.on_end(is_answered=parts is not None)
+            if type(batch) is BatchWithPasts:
+                batch.end(is_answered=parts is not None)
             if error:
                 self._on_failure(batch, error)
             elif parts is None:
@@ -308,7 +309,8 @@ class Batcher:
         """Each batch holds its version until its thread returns, which may be never."""
         for batch, task in self._running.items():
             batch.given_up = True
-            batch.on_end(is_answered=False)
+            if type(batch) is BatchWithPasts:
+                batch.end(is_answered=False)
             if task:
                 task.cancel()
         self._running.clear()
