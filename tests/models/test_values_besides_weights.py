@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import asyncrl
+from asyncrl.models.torch.attributes import AsBound
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 ROWS = torch.linspace(-1, 1, 12).reshape(3, 4)
@@ -287,3 +288,14 @@ def test_a_lazy_module_is_refused_until_it_has_run():
         asyncrl.TorchModel(net)
     net(ROWS)
     assert asyncrl.TorchModel(net, device="cpu").run("forward", (ROWS,), {}).shape == (3, 2)
+
+
+def test_a_cached_property_that_was_never_used_costs_no_graphs_at_a_publish():
+    class Cached(Base):
+        table = functools.cached_property(lambda self: self.layers[0].weight.T.clone())
+
+    module = Cached()
+    as_bound = AsBound(module, ())
+    assert not as_bound.restore(module)
+    module(ROWS)
+    assert as_bound.restore(module)

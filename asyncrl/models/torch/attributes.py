@@ -129,15 +129,16 @@ def _is_data(value: Any, weights: set[int]) -> bool:
 
 
 def _forget_cached(part: nn.Module) -> bool:
-    """Clear its cached properties and methods. Returns whether it has any."""
+    """Clear its cached properties and methods. Returns whether a value may have been dropped."""
     kind: type = type(part)
-    members = _cached_members(kind)
-    for name, member in members:
+    has_dropped = False
+    for name, member in _cached_members(kind):
         if isinstance(member, functools.cached_property):
-            vars(part).pop(name, None)
-        else:
+            has_dropped |= vars(part).pop(name, _ABSENT) is not _ABSENT
+        else:  # All copies of the module share this cache.
             member.cache_clear()
-    return bool(members)
+            has_dropped = True
+    return has_dropped
 
 
 @functools.lru_cache(maxsize=256)

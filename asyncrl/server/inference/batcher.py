@@ -27,7 +27,8 @@ from asyncrl.protocol.server_session import CallMessage
 from asyncrl.protocol.stats import KeyStats
 from asyncrl.server.inference.backlog import Backlog, Batching, Span
 from asyncrl.server.inference.batch import Batch, Hooks, Sizes, still_wanted
-from asyncrl.server.inference.pasts import BatchWithPasts, Pasts
+from asyncrl.server.inference.batch_with_pasts import BatchWithPasts
+from asyncrl.server.inference.pasts import Pasts
 from asyncrl.server.inference.recovery import Recovery
 
 _LARGE_ROWS = 32
