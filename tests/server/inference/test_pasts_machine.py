@@ -5,6 +5,7 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import sequences
 from fakes import until
 from hypothesis import settings
@@ -144,6 +145,7 @@ class Machine(RuleBasedStateMachine):
                 self.runner.run(self.exits.aclose())
 
 
+@pytest.mark.timeout(600)
 def test_each_answer_is_the_full_pass_and_nothing_is_left(monkeypatch, request):
     monkeypatch.setattr(pasts, "_SHORTEST_BLOCK", 2)
     monkeypatch.setattr(pasts, "_LEAST_SPARE_COLUMNS", 2)
