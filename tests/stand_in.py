@@ -78,10 +78,7 @@ class OnCard(torch.Tensor):
             return _arrives_late(result) if kwargs.get("non_blocking") else result
         if result is None:
             return None
-        # A view of an ordinary tensor is an ordinary tensor, in inference mode too.
-        is_ordinary_view = operation.is_view and not args[0].is_inference()
-        with torch.inference_mode(False) if is_ordinary_view else contextlib.nullcontext():
-            result = _pytree.tree_map_only(torch.Tensor, OnCard, result)
+        result = _pytree.tree_map_only(torch.Tensor, OnCard, result)
         return _python_dispatch.return_and_correct_aliasing(operation, args, kwargs, result)
 
 

@@ -17,7 +17,6 @@ from fakes import running, until
 
 import asyncrl
 from asyncrl.learner.kept import restore, state_of
-from asyncrl.models.entries import BatchEntries
 from asyncrl.nests.nest import snapshot
 
 pytestmark = pytest.mark.skipif(not stand_in.AVAILABLE, reason="this torch is too old for it")
@@ -77,15 +76,11 @@ def _march_with_pasts():
             await sequences.march(client.model("m"), sequences.long_episodes(), 20)
             return server.stats()["keys"]["m"]["batches"]
 
-    with mock.patch.object(
-        BatchEntries, "_gather", autospec=True, side_effect=BatchEntries._gather
-    ) as gather:
-        return asyncio.run(main()), gather.call_count
+    return asyncio.run(main())
 
 
-def test_pasts_stay_on_the_card(on_stand_in):
-    batches, gathers = on_stand_in(_march_with_pasts)
-    assert gathers < batches / 3
+def test_pasts_on_a_card_give_the_full_pass(on_stand_in):
+    assert on_stand_in(_march_with_pasts) == len(sequences.long_episodes())
 
 
 class Hanging(torch.nn.Module):

@@ -95,8 +95,9 @@ class TorchModel:
         self.computes_only = True
         self.allocate = self._streams.pinned if self._streams else np.empty
         self.passes: Counter[Pass] = Counter()
-        # Compiled code is for one layout in memory, and a block has another than a gathered past.
-        self.entry_arrays = TensorArrays(self.device, has_blocks=not compile)
+        # A card gathers quickly, and compiled code is for one layout in memory.
+        has_blocks = self.device.type == "cpu" and not compile
+        self.entry_arrays = TensorArrays(self.device, has_blocks)
         self.read_only = _FROZEN if _is_frozen(module) else ""
 
         self._copy_module(module)

@@ -101,7 +101,10 @@ class Batcher:
         message.due = not message.rows
         # Rows share a batch if they are alike in this. A new object is like no other.
         alike: object = route.definition
-        if message.due or (message.flags & APART and self.rules.min_batch == 1):
+        is_apart = message.flags & APART
+        if message.tickets and self._pasts:
+            is_apart = is_apart or self._pasts.is_a_batch_by_itself(message)
+        if message.due or (is_apart and self.rules.min_batch == 1):
             alike = object()
         elif self.hooks.collate and self.hooks.collate_for(route.method):
             alike = route.method, route.options, route.keywords

@@ -17,13 +17,14 @@ from asyncrl.errors import RequestError, SessionLost
 from asyncrl.models.entries import NO_ENTRY, BatchEntries, Block, Entries, Slots
 from asyncrl.models.history import Arrays, History, Room
 from asyncrl.protocol.frames import NO_PAST
-from asyncrl.protocol.server_session import Session
+from asyncrl.protocol.server_session import CallMessage, Session
 from asyncrl.server.inference.backlog import Span
 from asyncrl.server.inference.batch import Sizes
 
 _GROWTH = 1.25
 _LEAST_SPARE_SLOTS = 256
 _LEAST_SPARE_COLUMNS = 8
+_LARGE_PASTS_BYTES = 2 << 20  # Gathering these takes about as long as one more small pass.
 _SHORTEST_BLOCK = 16  # Shorter pasts are as quick to gather.
 
 
@@ -48,6 +49,16 @@ class Pasts:
     def bytes_in_use(self) -> int:
         self._sweep()
         return (len(self._earlier) - 1 - len(self._free)) * self.room.entry_bytes
+
+    def is_a_batch_by_itself(self, message: CallMessage) -> bool:
+        """Whether joining others would cost more than it gains, by ending this message's block."""
+        assert message.tickets
+        if not self._arrays.has_blocks or not message.rows:
+            return False
+        tickets = self._tickets.get(message.session, {})
+        slots = [tickets.get(number, NO_ENTRY) for number in message.tickets.parents]
+        steps = int(self._lengths[slots].max())
+        return message.rows * steps * self.room.entry_bytes >= _LARGE_PASTS_BYTES
 
     def begin(self, spans: list[Span]) -> BatchEntries:
         """Find the pasts of a batch's rows, and reserve slots for their new entries."""

@@ -239,6 +239,16 @@ async def test_episodes_in_step_are_seldom_gathered(server, client, gathered):
     assert sum(gathered) < 90 * 5 * 20 / 3
 
 
+@pytest.mark.parametrize(("large", "batches"), [(1, 2), (1 << 20, 1)])
+async def test_large_pasts_are_a_batch_by_themselves(server, client, monkeypatch, large, batches):
+    monkeypatch.setattr("asyncrl.server.inference.pasts._LARGE_PASTS_BYTES", large)
+    server.bind("m", sequences.torch_model(), history=history(20), inline=True)
+    async with asyncrl.connect(server) as local:
+        _, pasts = await local.model("m").many([1, 2], past=None)
+        await asyncio.gather(*(local.model("m").many([3], past=[past]) for past in pasts))
+    assert server.stats()["keys"]["m"]["batches"] == 1 + batches
+
+
 class Scribbling(sequences.Module):
     def forward(self, x, past):
         result = super().forward(x, past)
