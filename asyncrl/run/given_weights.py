@@ -1,7 +1,7 @@
 """Weights that a user names, for `--init-from`, `--weights` and `publish`: a run's, or a file."""
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,6 @@ Offers = dict[str, Weights]
 """Sets of weights, by the name of their key or kept module. A plain file's name is ""."""
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
-_HEADS = ("memory.", "actor.", "critic.")
-_NORMALISERS = {
-    "encoder.moments": (*_HEADS, "encoder.embed."),
-    "encoder.others.moments": _HEADS,
-    "critic_encoder.moments": ("critic.",),
-}
-"""ppo's normalisers of observations, each with the parts of the network that read its result."""
 
 
 async def publish_file(client: Client, key: str, path: Path, best: bool) -> int:
@@ -54,12 +47,14 @@ def whole_weights(own: Mapping[str, Any], key: str, path: Path, best: bool = Fal
     return next(iter(fitting.values()))
 
 
-async def publish_initial(client: Client, path: Path) -> None:
+async def publish_initial(
+    client: Client, path: Path, check_part: Callable[[Weights, Weights], None] | None = None
+) -> None:
     """Publish to each key the weights of its name, or else the first that fit.
 
     Several that fit are not refused, since a run may add a key, such as one for past opponents.
-    A file may be for a part of the network. All the weights also go into the store, where the
-    learner's `keep` finds them.
+    A file may be for a part of the network, which the agent's `check_part` may refuse. All the
+    weights also go into the store, where the learner's `keep` finds them.
     """
     offers = _offers_in(path)
     completed: Offers = {}
@@ -77,7 +72,8 @@ async def publish_initial(client: Client, path: Path) -> None:
             fitted = True
         elif "" in offers and (part := _as_part_of(own, renamed_to_fit(own, offers[""]))):
             _refuse_split_layers(own, part)
-            _refuse_without_normaliser(own, part)
+            if check_part:
+                check_part(own, part)
             completed[key] = own | part
             await client.model(key).publish(completed[key])
             left = ", ".join(_parts_without(own, part))
@@ -140,20 +136,6 @@ def _refuse_split_layers(own: Weights, part: Weights) -> None:
             f"the first weights lack {', '.join(missing[:8])}; give all of a layer's weights, as "
             "its state_dict() has them, or none"
         )
-
-
-def _refuse_without_normaliser(own: Weights, part: Weights) -> None:
-    """A new normaliser would change what the given layers' inputs mean, at the first update."""
-    for normaliser, readers in _NORMALISERS.items():
-        mean = f"{normaliser}.mean"
-        is_left_out = mean not in part and np.size(own.get(mean, ()))  # Images have an empty one.
-        given = [name for name in own if name in part and name.startswith(readers)]
-        if given and is_left_out:
-            raise ConfigError(
-                f"the first weights have {given[0]}, but not {normaliser}, which normalises the "
-                "observations for it; add that normaliser's mean, variance and count, or, if they "
-                "were trained on raw observations, set settings.normalise_observations=false"
-            )
 
 
 def _parts_without(own: Iterable[str], given: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from in_process import invoke
 
 import asyncrl
+from asyncrl.agents import ppo
 from asyncrl.agents.nn.encoders import Encoder
 from asyncrl.agents.spaces.observations import Observations
 from asyncrl.run.given_weights import publish_initial
@@ -145,6 +146,6 @@ async def test_images_need_no_normaliser(server, client, tmp_path):
     server.bind("policy", asyncrl.TorchModel(whole))
     actor = torch.nn.Linear(encoder.size, 2)
     torch.save(actor.state_dict(prefix="actor."), tmp_path / "part.pt")
-    await publish_initial(client, tmp_path / "part.pt")
+    await publish_initial(client, tmp_path / "part.pt", ppo.check_part)
     weights, _ = await client.model("policy").weights()
     assert weights["actor.bias"].tolist() == actor.bias.tolist()

@@ -1,8 +1,9 @@
-"""What PPO puts on the server, and what it exports."""
+"""What PPO puts on the server, which first weights it takes, and what it exports."""
 
 import asyncio
 import functools
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ from asyncrl.agents.spaces.teams import (
     teams_of,
 )
 from asyncrl.agents.spaces.views import Conventions, actors_seat, expose_conventions
+
+_HEADS = ("memory.", "actor.", "critic.")
+_NORMALISERS = {
+    "encoder.moments": (*_HEADS, "encoder.embed."),
+    "encoder.others.moments": _HEADS,
+    "critic_encoder.moments": ("critic.",),
+}
+"""The normalisers of observations, each with the parts of the network that read its result."""
 
 
 def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
@@ -94,6 +103,20 @@ def _expose_to_both_sides(server: asyncrl.Server, agents: int, ranks: int) -> No
 
     for function in (agents_and_ranks, learner_is_ready, await_learner, claim_room):
         server.expose(function.__name__, function)
+
+
+def check_part(whole: Mapping[str, Any], part: Mapping[str, Any]) -> None:
+    """A new normaliser would change what the given layers' inputs mean, at the first update."""
+    for normaliser, readers in _NORMALISERS.items():
+        mean = f"{normaliser}.mean"
+        is_left_out = mean not in part and np.size(whole.get(mean, ()))  # Images have an empty one.
+        given = [name for name in whole if name in part and name.startswith(readers)]
+        if given and is_left_out:
+            raise asyncrl.ConfigError(
+                f"the first weights have {given[0]}, but not {normaliser}, which normalises the "
+                "observations for it; add that normaliser's mean, variance and count, or, if they "
+                "were trained on raw observations, set settings.normalise_observations=false"
+            )
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
