@@ -270,7 +270,7 @@ async def test_a_reward_after_an_agent_has_left_goes_to_its_last_step(length):
                 paid += ready.completed.rewards.tolist()
             if len(paid) == 4:
                 break
-    assert paid[1:] == [3, 3, 3]
+    assert paid == [3, 3, 3, 3]
     assert tally.metrics.take_means() == {"return_scout": 3, "return_guard": 0}
 
 

@@ -21,6 +21,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.checks import ObservationCheck
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
+from asyncrl.rollout.failures import warn_once
 from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
@@ -31,6 +32,7 @@ from asyncrl.rollout.vector import VectorEnvironment
 
 Script = Generator[Any, Any, Any]
 ACTIONS = object()
+_TOO_LATE = "the game had never paid so long after an agent left; last steps now wait longer"
 
 
 def script_for(env: Environment, index: int, seating: Seating, resume: Receiver) -> Script:
@@ -234,9 +236,10 @@ class _Leaving:
 class _Game:
     """The script for a game of several agents, who may take turns, join and leave.
 
-    A game may pay an agent after it has left. Once a game has done so, each leaving agent's last
-    step is held back, and late rewards are added to it. It is held for twice the longest such
-    delay, or until the episode ends.
+    A game may pay an agent after it has left. So a leaving agent's last step is held back, and late
+    rewards are added to it. The game is first *watched*, to see how late it pays: until its first
+    episode ends, or an agent joins and may need a seat, every such step is held. From then on, one
+    is held for twice the longest delay so far, or until the episode ends.
     """
 
     def __init__(self, env: Environment, seating: Seating, resume: Receiver) -> None:
@@ -256,6 +259,7 @@ class _Game:
         self._held: dict[Any, _Leaving] = {}
         self._left_at: Leavers[int] = Leavers()
         self._time = 0
+        self._is_watched = True
 
     def play(self) -> Script:
         try:
@@ -286,9 +290,11 @@ class _Game:
                 self._add_outcome(agent, masks.get(agent), seen, *outcome)
             for agent in list(self._held):
                 waited = self._time - self._left_at.get(agent, -math.inf)
-                if not acting or waited >= 2 * self._seating.longest_reward_delay:
+                is_due = waited >= 2 * self._seating.longest_reward_delay and not self._is_watched
+                if is_due or not acting:
                     self._add_last_step(agent, self._held.pop(agent))
             if not acting:
+                self._is_watched = False
                 break
             actions = dict.fromkeys(acting)
             for _ in acting:
@@ -344,6 +350,7 @@ class _Game:
             return
         if is_first:
             self._seats[agent] = self._seating.seat_in(team)
+            self._is_watched &= not self._held
         else:
             team.complete(self._seats[agent], reward, False, False, info)
         receiver = functools.partial(self._receive, agent)
@@ -354,7 +361,7 @@ class _Game:
 
     def _leave(self, agent: Any, leaving: _Leaving) -> None:
         self._left_at.add(agent, self._time)
-        if self._seating.longest_reward_delay:
+        if self._is_watched or self._seating.longest_reward_delay:
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
@@ -366,6 +373,8 @@ class _Game:
             self._seating.longest_reward_delay = max(self._seating.longest_reward_delay, delay)
         if agent in self._held:
             self._held[agent].reward += reward
+        elif reward and not comes_back:
+            warn_once("a reward came too late for its agent's last step", _TOO_LATE)
         if comes_back:
             self._left_at.pop(agent, None)
             if agent in self._held:
