@@ -70,7 +70,8 @@ async def measure(rounds):
     async with asyncrl.Server("tcp://127.0.0.1:0") as server:
         efficientzero.setup(server, config)
         async with asyncrl.connect(server.address) as client:
-            await client.store.update({"updates": 0, "highest_priority": 1.0})
+            rows = config.settings.batch_size
+            await client.store.update({"updates": 0, "highest_priority": 1.0, "batch_rows": rows})
             await efficientzero.play(client, config, asyncrl.Actor(0, config, Tally()))
             await seconds_of_batch(client, config)  # The first also pays for new memory.
             seconds = [await seconds_of_batch(client, config) for _ in range(rounds)]
