@@ -16,17 +16,18 @@ import shutil
 import stat
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
-
-from ray._private.thirdparty.pathspec.pathspec import PathSpec
 
 from asyncrl.config.loading import RUN_HEADING, imports_of, table_of
 from asyncrl.config.schema import Config
 from asyncrl.errors import ConfigError
 from asyncrl.run.folder import CONFIG, LOCK
+
+_Ignored = dict[Path, Callable[[str], bool]]
+"""For each folder with a `.rayignore`, whether it names a relative path."""
 
 _MOST_BYTES = 400 << 20  # Ray takes 512 MiB at most, in one message.
 _BYTES_PER_NAME = 4096  # as on a disk. This also ends the walk of countless empty files.
@@ -117,14 +118,16 @@ def _names_own_code(config: Config) -> bool:
     )
 
 
-def _walk(folder: Path, ignored: dict[Path, PathSpec], above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, ignored: _Ignored, above: frozenset[Path]) -> Iterator[Path]:
     """The folder, and all in it that travels. `ignored` has the patterns of the folders above."""
     if folder.resolve() in above:  # A link leads in a circle.
         return
     yield folder
     if (folder / _IGNORE).is_file():
+        from pathspec import GitIgnoreSpec  # A node, which never walks, may have only Ray.
+
         lines = os.fsdecode((folder / _IGNORE).read_bytes()).splitlines()
-        ignored = ignored | {folder: PathSpec.from_lines("gitwildmatch", lines)}
+        ignored = ignored | {folder: GitIgnoreSpec.from_lines(lines).match_file}
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _is_ignored(path, ignored):
             continue
@@ -134,12 +137,9 @@ def _walk(folder: Path, ignored: dict[Path, PathSpec], above: frozenset[Path]) -
             yield from _walk(path, ignored, above | {folder.resolve()})
 
 
-def _is_ignored(path: Path, ignored: dict[Path, PathSpec]) -> bool:
+def _is_ignored(path: Path, ignored: _Ignored) -> bool:
     slash = "/" if path.is_dir() else ""
-    return any(
-        patterns.match_file(f"{path.relative_to(folder)}{slash}")
-        for folder, patterns in ignored.items()
-    )
+    return any(matches(f"{path.relative_to(folder)}{slash}") for folder, matches in ignored.items())
 
 
 def _is_generated(folder: Path) -> bool:

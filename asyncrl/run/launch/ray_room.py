@@ -10,14 +10,13 @@ server.
 """
 
 import asyncio
-import collections
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node  # Its public twin only has the sums.
 from ray.util.placement_group import (
     PlacementGroup,
     placement_group,
@@ -120,6 +119,8 @@ class Room:
     def __init__(self, config: Config) -> None:
         self.needs = {need.name: need for need in needs_of(config, _nodes(), _here())}
         self._wait_seconds = config.ray.wait_seconds
+        # Read first, since Ray counts a request that it could not place as held for a moment.
+        self._free = _room(ray.available_resources())
         self._bundles: dict[str, PlacementGroupSchedulingStrategy] = {}
         # Ray refuses an empty bundle. The server has the fewest choices, and then the large shares.
         self._sized = [need for need in self.needs.values() if any(_bundle(need).values())]
@@ -132,17 +133,23 @@ class Room:
                 "Start the run on a larger node, lower ray.cpus or ray.server_gpus, or set "
                 "ray.shared_folder=true if every node sees the run's folder.",
             )
-        if not self._sized or (await self._fits_within(_SETTLE_SECONDS) and await self._take()):
+        if not self._sized or await self._take(_SETTLE_SECONDS):
             return
         if seconds := self._wait_seconds:
-            needed, free = _needed(self._sized), _total(_free().values())
-            log.warning("waiting for room", seconds=seconds, needed=str(needed), free=str(free))
+            needed = _total(need.resources for need in self._sized)
+            log.warning(
+                "waiting for room", seconds=seconds, needed=str(needed), free=str(self._free)
+            )
             deadline = time.monotonic() + seconds
             while (left := deadline - time.monotonic()) > 0:
-                if await self._fits_within(left) and await self._take():
+                if await self._take(left):
                     return
-        await _let_counts_settle()
-        raise self._no_room()
+        raise self._refusal(
+            "the run does not fit the Ray cluster" + (f" after {seconds:g} s" if seconds else ""),
+            "A process lies on one node, and a share of a GPU on one GPU.\n"
+            "Lower rollout.workers, learner.processes, ray.replicas or the shares in [ray], or add "
+            "nodes. To wait for other jobs or an autoscaler, give more ray.wait_seconds.",
+        )
 
     def options(self, name: str) -> dict[str, Any]:
         """The options that put a Ray actor in the room of this process."""
@@ -154,17 +161,16 @@ class Room:
             "scheduling_strategy": self._bundles.get(name, unreserved),
         }
 
-    async def _fits_within(self, seconds: float) -> bool:
+    async def _take(self, seconds: float) -> bool:
+        """Take the room of every process within `seconds`, or of none."""
         largest_first = sorted(self._sized, key=lambda need: -need.resources.gpus)
-        group = placement_group([_bundle(need) for need in largest_first], "SPREAD")
-        try:
-            return await _is_granted(group, seconds)
-        finally:
-            remove_placement_group(group)
+        whole = placement_group([_bundle(need) for need in largest_first], "SPREAD")
+        fits = await _is_granted(whole, seconds)
+        remove_placement_group(whole)
+        return fits and await self._take_in_groups()
 
-    async def _take(self) -> bool:
-        """Take the room of every process, or of none."""
-        together = collections.defaultdict(list)
+    async def _take_in_groups(self) -> bool:
+        together = defaultdict(list)
         for need in self._sized:
             together["learners" if need.kind == "learner" else need.name].append(need)
         groups = []
@@ -181,24 +187,16 @@ class Room:
                 self._bundles[need.name] = PlacementGroupSchedulingStrategy(groups[-1], index)
         return True
 
-    def _no_room(self) -> ConfigError:
-        nodes = _nodes()
-        waited = self._wait_seconds
-        after = f" after {waited:g} s" if waited else ""
-        lower = "Lower rollout.workers, learner.processes, ray.replicas or the shares in [ray]"
-        waiting = "raise ray.wait_seconds" if waited else "set ray.wait_seconds"
-        rule = ""
-        if _needed(self._sized).gpus or len(nodes) > 1:
-            rule = "A process lies on one node, and a share of a GPU on one GPU.\n"
-        if _free() != nodes and _may_fit(self._sized, nodes):
-            cause = f"other jobs hold the room that the run needs{after}"
-            return self._refusal(cause, f"{rule}{lower}, or {waiting} to wait for them.")
-        fix = f"{rule}{lower}, or add nodes. If the cluster autoscales, {waiting}."
-        return self._refusal(f"the run does not fit the Ray cluster{after}", fix)
-
     def _refusal(self, cause: str, fix: str) -> ConfigError:
-        needs = _describe_needs(list(self.needs.values()))
-        return ConfigError("\n".join([f"{cause}.", needs, _describe_nodes(), fix]))
+        needs, nodes, here = self.needs.values(), _nodes(), _here()
+        lines = [f"{cause}.", f"It needs {_total(need.resources for need in needs)}:"]
+        alike = Counter((need.kind, need.resources, need.node) for need in needs)
+        for (kind, share, node), count in alike.items():
+            lines.append(f"  {count} × {kind} with {share}{', on this node' if node else ''}")
+        lines.append(f"The cluster has {_total(nodes.values())}, of which {self._free} were free:")
+        lines.append(f"  this node with {nodes.pop(here)}")
+        lines += [f"  {n} × other node with {room}" for room, n in Counter(nodes.values()).items()]
+        return ConfigError("\n".join([*lines, fix]))
 
 
 async def _is_granted(group: PlacementGroup, seconds: float) -> bool:
@@ -212,48 +210,8 @@ async def _is_granted(group: PlacementGroup, seconds: float) -> bool:
     return True
 
 
-async def _let_counts_settle() -> None:
-    """For a moment, Ray counts a group that it could not place as if it held its room."""
-    deadline = time.monotonic() + _SETTLE_SECONDS
-    while True:
-        await asyncio.sleep(0.25)
-        if _free() == _nodes() or time.monotonic() > deadline:
-            return
-
-
-def _may_fit(needs: list[Need], nodes: Nodes) -> bool:
-    each_fits = all(any(room.holds(need.resources) for room in nodes.values()) for need in needs)
-    return each_fits and _total(nodes.values()).holds(_needed(needs))
-
-
-def _describe_needs(needs: list[Need]) -> str:
-    counts = collections.Counter((need.kind, need.resources, need.node) for need in needs)
-    lines = [f"It needs {_needed(needs)}:"]
-    for (kind, resources, node), count in counts.items():
-        where = ", on this node" if node else ""
-        lines.append(f"  {count} × {kind} with {resources}{where}")
-    return "\n".join(lines)
-
-
-def _describe_nodes() -> str:
-    nodes, free, here = _nodes(), _free(), _here()
-    counts = collections.Counter(
-        (node == here, whole, free.get(node, whole)) for node, whole in nodes.items()
-    )
-    lines = [f"The cluster has {_total(nodes.values())}:"]
-    for (is_here, whole, unused), count in counts.items():
-        which = "this node" if is_here else f"{count} × other node"
-        held = "" if unused == whole else f", of which {unused} are free"
-        lines.append(f"  {which} with {whole}{held}")
-    return "\n".join(lines)
-
-
 def _bundle(need: Need) -> dict[str, float]:
     return {"CPU": need.resources.cpus, "GPU": need.resources.gpus}
-
-
-def _needed(needs: list[Need]) -> Resources:
-    return _total(need.resources for need in needs)
 
 
 def _total(parts: Iterable[Resources]) -> Resources:
@@ -268,11 +226,6 @@ def _here() -> str:
 
 def _nodes() -> Nodes:
     return {node["NodeID"]: _room(node["Resources"]) for node in ray.nodes() if node["Alive"]}
-
-
-def _free() -> Nodes:
-    available = available_resources_per_node()
-    return {node: _room(available.get(node, {})) for node in _nodes()}
 
 
 def _room(amounts: Mapping[str, float]) -> Resources:
