@@ -6,11 +6,13 @@ no rows computes on stand-ins, and is *idle*: it adds zeros to every sum.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -56,12 +58,20 @@ class Ranks:
         if self.is_idle:
             total.zero_()
         if total.numel() > _MOST_THROUGH_RANK_0 or not total.is_cpu:
-            torch.distributed.all_reduce(total)
+            dist.all_reduce(total)
             return total
-        parts = total.new_zeros(self.count, *total.shape)
-        torch.distributed.gather(total, None if self.rank else list(parts), dst=0)
-        total = parts.sum(0, dtype=total.dtype)
-        torch.distributed.broadcast(total, src=0)
+        return self._sum_through_rank_0(total)
+
+    def _sum_through_rank_0(self, own: Tensor) -> Tensor:
+        """By plain messages, since gloo hands each collective to another thread and back."""
+        if self.rank:
+            total = torch.empty_like(own)
+            _wait_for([dist.irecv(total, 0), dist.isend(own, 0)])
+            return total
+        others = {rank: torch.empty_like(own) for rank in range(1, self.count)}
+        _wait_for([dist.irecv(part, rank) for rank, part in others.items()])
+        total = functools.reduce(Tensor.add_, others.values(), own)
+        _wait_for([dist.isend(total, rank) for rank in others])
         return total
 
     def mean(self, value: Tensor, rows: int) -> Tensor:
@@ -101,12 +111,13 @@ class Ranks:
         """
         trained = [one for one in parameters if one.requires_grad]
         counts = [rows, *(one.grad is not None for one in trained)]
-        gradients = (torch.zeros_like(one) if one.grad is None else one.grad for one in trained)
+        gradients = [torch.zeros_like(one) if one.grad is None else one.grad for one in trained]
         flat = [*map(torch.flatten, gradients), torch.tensor(counts, device=trained[0].device)]
-        *sums, tallies = self.sum(torch.cat(flat).float()).split(list(map(len, flat)))
-        total, *uses = tallies.tolist()
-        for one, summed, used in zip(trained, sums, uses, strict=True):
-            one.grad = torch.empty_like(one).copy_(summed.view(one.shape) / total) if used else None
+        summed = self.sum(torch.cat(flat).float())
+        total, *uses = summed[-len(counts) :].tolist()
+        *means, _ = summed.div_(total).split(list(map(len, flat)))
+        for one, gradient, mean, used in zip(trained, gradients, means, uses, strict=True):
+            one.grad = gradient.copy_(mean.view_as(one)) if used else None
 
     @contextlib.contextmanager
     def training(self, network: nn.Module, rows: int) -> Iterator[None]:
@@ -135,6 +146,11 @@ ALONE = Ranks()
 
 def ranks_of(learner: asyncrl.Learner) -> Ranks:
     return Ranks(learner.rank, learner.ranks)
+
+
+def _wait_for(messages: list[Any]) -> None:
+    for message in messages:
+        message.wait()
 
 
 def _buffers_of(network: nn.Module) -> dict[str, Tensor]:
