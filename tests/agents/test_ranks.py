@@ -43,7 +43,7 @@ def test_an_item_is_about_one_ranks_share_of_a_batch(ranks):
 
 def test_a_minibatch_takes_about_as_many_rows_of_each_rank_and_epochs_differ():
     rng = np.random.default_rng(0)
-    epochs = [dealt(Shard(250, 250, 1000), 7, rng, shards.CPU) for _ in range(2)]
+    epochs = [[rows for rows, _ in dealt(Shard(250, 250, 1000), 7, rng, shards.CPU)] for _ in "ab"]
     for parts in epochs:
         assert sorted(torch.cat(parts).tolist()) == list(range(250))
         assert {len(part) for part in parts} <= {35, 36, 37}

@@ -1,7 +1,7 @@
 """The optimiser, the gradient step, the loss and the advantages that the learners share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -58,8 +58,10 @@ def descend(
 
 def dealt(
     shard: Shard, count: int, rng: np.random.Generator, device: torch.device
-) -> Sequence[Tensor]:
-    """The indices of this rank's rows in each of `count` minibatches.
+) -> Iterator[tuple[Tensor, bool]]:
+    """For each of `count` minibatches, the indices of this rank's rows, and whether it has none.
+
+    If it has none, its first row stands in.
 
     Each run of `count` rows is dealt to the minibatches at random. So the minibatches are the same
     however the rows are shared out, and each takes about as many rows of every rank.
@@ -67,7 +69,8 @@ def dealt(
     runs = np.tile(np.arange(count, dtype=np.min_scalar_type(count)), (-(-shard.total // count), 1))
     places = shard.of(rng.permuted(runs, axis=1).ravel())
     order = torch.from_numpy(places.argsort(kind="stable")).to(device)
-    return order.split(np.bincount(places, minlength=count).tolist())
+    for rows in order.split(np.bincount(places, minlength=count).tolist()):
+        yield (rows, False) if len(rows) else (rows.new_zeros(1), True)
 
 
 def clipped_loss(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:

@@ -97,8 +97,7 @@ def update(
     shard = ranks.shard(len(batch["actions"]))
     count = max(1, shard.total // settings.minibatch_size)
     for _ in range(settings.epochs):
-        for own in dealt(shard, count, rng, batch["actions"].device):
-            rows = own if len(own) else own.new_zeros(1)  # a stand-in
+        for rows, is_stand_in in dealt(shard, count, rng, batch["actions"].device):
             log_p, values, _ = network(*(column[rows] for column in batch["inputs"]))
             chosen = log_p.gather(1, batch["actions"][rows, None]).squeeze(1)
             log_ratio = chosen - batch["log_probabilities"][rows]
@@ -107,5 +106,5 @@ def update(
             entropy = -(log_p.exp() * log_p).sum(1).mean()
             loss = policy_loss + settings.value_weight * value_loss
             loss = loss - settings.entropy_weight * entropy
-            descend(optimizer, loss, settings.max_gradient_norm, ranks, len(own))
+            descend(optimizer, loss, settings.max_gradient_norm, ranks.idle(is_stand_in), len(rows))
     return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

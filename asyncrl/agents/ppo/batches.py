@@ -120,8 +120,9 @@ class Batch(NamedTuple):
         if self.stretches:
             yield from self.stretches.parts(size, device, self.ranks, rng)
             return
-        for rows in dealt(self.shard, max(1, round(self.shard.total / size)), rng, device):
-            yield Part(rows, None) if len(rows) else Part(rows.new_zeros(1), None, is_stand_in=True)
+        count = max(1, round(self.shard.total / size))
+        for rows, is_stand_in in dealt(self.shard, count, rng, device):
+            yield Part(rows, None, is_stand_in)
 
 
 @torch.no_grad()

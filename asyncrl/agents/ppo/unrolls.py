@@ -111,10 +111,11 @@ def group_sizes(
 ) -> list[int]:
     """Split a worker's actors into the fewest groups whose items are small enough."""
     settings: Settings = config.settings
-    steps = batches_per_item(settings) * settings.batch_size
     actors_steps = settings.unroll * seats_per_actor
-    groups = math.ceil(actors / max(1, steps // actors_steps))
-    if ranks > 1:  # Each rank takes whole items, so one should be about its share of a batch.
+    if ranks == 1:
+        steps = batches_per_item(settings) * settings.batch_size
+        groups = math.ceil(actors / max(1, steps // actors_steps))
+    else:  # Each rank takes whole items, so one should be about its share of a batch.
         share = (1 + SLACK) * settings.batch_size / ranks
         groups = min(actors, math.ceil(actors * actors_steps / share))
     if config.env.vector:  # One group steps while the model runs for another.

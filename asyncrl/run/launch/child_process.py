@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from asyncrl.concurrency.clocks import ListeningClock
 from asyncrl.concurrency.threads import start_thread
 from asyncrl.config.loading import table_of
 from asyncrl.config.objects import givens_of
@@ -101,13 +102,14 @@ class Child(Launched):
         self._process.kill()
 
     async def _kill_if_frozen(self, timeout: float) -> None:
-        """It counts ticks, since Ctrl-Z stops this process too."""
-        ticks = 0
+        clock = ListeningClock(_TICK_SECONDS)  # Ctrl-Z stops this process too.
+        last_running = 0.0
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(self._process.pid)
-            while ticks * _TICK_SECONDS < timeout:
+            while clock.read() - last_running < timeout:
                 await asyncio.sleep(_TICK_SECONDS)
-                ticks = ticks + 1 if process.status() == psutil.STATUS_STOPPED else 0
+                if process.status() != psutil.STATUS_STOPPED:
+                    last_running = clock.read()
             log.warning("killing a frozen process", name=self.name, seconds=timeout)
             self.kill()
 
