@@ -158,6 +158,24 @@ def test_all_ranks_end_when_one_returns_even_if_they_wait_for_it_in_a_collective
     assert asyncrl.load_checkpoint(tmp_path / "run").weights["policy"]["updates"] == 0
 
 
+def test_a_rank_that_has_not_heard_of_a_stop_ends_at_the_same_report(tmp_path):
+    code = f"""
+async def learn(client, config, learner):
+    await learner.report()
+    await learner.report()
+    if learner.rank == 0:  # The other rank is in its third report before the stop comes.
+        await asyncio.sleep(0.5)
+        await learner.stop_run()
+        await asyncio.sleep(0.5)
+    await learner.report()
+    open("{tmp_path}/went on", "w").close()
+"""
+    config = toy_with(tmp_path, code, learner__processes=2, stop__env_steps="none")
+    assert "restarting" not in run("train", *config, "--out", tmp_path / "run").err
+    assert summary(tmp_path / "run")["updates"] == 3
+    assert not (tmp_path / "went on").exists()
+
+
 def test_ranks_that_do_not_merge_their_gradients_are_refused(tmp_path):
     code = """
 import torch
