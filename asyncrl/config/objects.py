@@ -27,7 +27,6 @@ FOR_COMMANDS = (
     "play_with_person",
     "mover",
     "default_key",
-    "check_part",
 )
 """The functions of an agent that only some commands call, or `load_policy`."""
 _AGENTS_PARTS = (

@@ -274,6 +274,27 @@ async def test_a_reward_after_an_agent_has_left_goes_to_its_last_step(length):
     assert tally.metrics.take_means() == {"return_scout": 3, "return_guard": 0}
 
 
+class Outlived(Scout):
+    """An endless game that never pays late. The scout leaves at once, and another may join."""
+
+    def step(self, actions):
+        self._time += 1
+        self.agents = ["guard"] if self._time < self._length else ["guard", "another"]
+        return dict.fromkeys([*actions, *self.agents], 0), {}, {}, {}, {}
+
+
+@pytest.mark.parametrize(("joins_at", "held_for"), [(5, 4), (1000, 100)])
+async def test_a_held_step_comes_in_an_endless_game_and_takes_no_seat(joins_at, held_for):
+    actors, _ = actors_of(Outlived, count=1, length=joins_at)
+    ends = []
+    async with asyncrl.Seats(actors) as seats:
+        for turn in range(150):
+            ready = await anext(seats)
+            seats.act(np.zeros(len(ready.seats), int))
+            ends += [turn] * ready.completed.terminated.sum()
+        assert (ends, seats.count) == ([1 + held_for], 2)
+
+
 class Passers:
     """An endless game, in which a new agent takes the place of the last at each step."""
 

@@ -8,7 +8,6 @@ from asyncrl.agents.spaces.teams import evaluate
 
 __all__ = [
     "Settings",
-    "check_part",
     "evaluate",
     "exportable",
     "learn",
@@ -18,7 +17,6 @@ __all__ = [
 ]
 
 setup, learn = setup_and_learn(__name__, "serving")  # `serving.setup` and `learning.learn`
-check_part = function_of(f"{__name__}.serving", "check_part")
 exportable = function_of(f"{__name__}.serving", "exportable")
 rate_champions = function_of(f"{__name__}.rating", "rate_champions")
 requirements = asyncrl.Requirements(

@@ -32,6 +32,7 @@ from asyncrl.rollout.vector import VectorEnvironment
 
 Script = Generator[Any, Any, Any]
 ACTIONS = object()
+_WATCHED_STEPS = 100  # The longer a step is held, the older the weights that chose it.
 _TOO_LATE = "the game had never paid so long after an agent left; last steps now wait longer"
 
 
@@ -237,9 +238,9 @@ class _Game:
     """The script for a game of several agents, who may take turns, join and leave.
 
     A game may pay an agent after it has left. So a leaving agent's last step is held back, and late
-    rewards are added to it. The game is first *watched*, to see how late it pays: until its first
-    episode ends, or an agent joins and may need a seat, every such step is held. From then on, one
-    is held for twice the longest delay so far, or until the episode ends.
+    rewards are added to it. It is held for twice the longest delay so far, or until the episode
+    ends. That would lose the first late reward. So a new game is *watched*: its first leavers are
+    held for `_WATCHED_STEPS`, unless a new agent needs a seat.
     """
 
     def __init__(self, env: Environment, seating: Seating, resume: Receiver) -> None:
@@ -288,13 +289,8 @@ class _Game:
                 seen = own if self._state_space is None else (own, state)
                 outcome = [field[agent] for field in outcomes[1:]]
                 self._add_outcome(agent, masks.get(agent), seen, *outcome)
-            for agent in list(self._held):
-                waited = self._time - self._left_at.get(agent, -math.inf)
-                is_due = waited >= 2 * self._seating.longest_reward_delay and not self._is_watched
-                if is_due or not acting:
-                    self._add_last_step(agent, self._held.pop(agent))
+            self._release(self._steps_to_hold() if acting else 0)
             if not acting:
-                self._is_watched = False
                 break
             actions = dict.fromkeys(acting)
             for _ in acting:
@@ -349,8 +345,10 @@ class _Game:
                 )
             return
         if is_first:
+            if self._is_watched and self._held:
+                self._is_watched = False
+                self._release(self._steps_to_hold())
             self._seats[agent] = self._seating.seat_in(team)
-            self._is_watched &= not self._held
         else:
             team.complete(self._seats[agent], reward, False, False, info)
         receiver = functools.partial(self._receive, agent)
@@ -361,11 +359,23 @@ class _Game:
 
     def _leave(self, agent: Any, leaving: _Leaving) -> None:
         self._left_at.add(agent, self._time)
-        if self._is_watched or self._seating.longest_reward_delay:
+        if self._steps_to_hold():
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
             self._add_last_step(agent, leaving)
+
+    def _steps_to_hold(self) -> int:
+        least = _WATCHED_STEPS if self._is_watched else 0
+        return max(least, 2 * self._seating.longest_reward_delay)
+
+    def _release(self, after_steps: int) -> None:
+        for agent in list(self._held):
+            waited = self._time - self._left_at.get(agent, -math.inf)
+            if waited >= after_steps:
+                self._add_last_step(agent, self._held.pop(agent))
+                if waited:  # One that left with the episode's end has shown nothing.
+                    self._is_watched = False
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
         if reward and agent in self._left_at:

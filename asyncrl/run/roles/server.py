@@ -7,7 +7,6 @@ from asyncrl import names
 from asyncrl.client.client import connect
 from asyncrl.concurrency.serial import is_serial
 from asyncrl.concurrency.tasks import running
-from asyncrl.config.agents import load_agent
 from asyncrl.config.schema import Config
 from asyncrl.monitoring.prometheus import exporting
 from asyncrl.monitoring.status import statuses
@@ -54,8 +53,7 @@ async def run_server(
     async with server, client, exporting(role.listening.metrics, client, stall_seconds):
         # A requeued job repeats its command line, and must not go back to the first weights.
         if role.init_from and await client.store.get(names.PROGRESS, None) is None:
-            hooks = load_agent(config.agent, config.import_paths).for_commands
-            await publish_initial(client, Path(role.init_from), hooks["check_part"])
+            await publish_initial(client, Path(role.init_from))
             await coordinator.save_start()
         with advertised(folder, server.address):
             emit(Serving(server.address))
