@@ -68,7 +68,7 @@ def refuses_shares_that_only_fit_in_sum(training, where):
 def gives_up_on_room_that_is_held(training, where):
     error = run(*training, *sets(ray__wait_seconds=0.5), status=2, **where).err
     assert "does not fit the Ray cluster after 0.5 s" in error, error
-    assert "has 5 CPU and 2 GPU, of which 2 CPU and 2 GPU were free" in error, error
+    assert "At the start, 2 CPU and 2 GPU were free" in error, error
 
 
 def reserved(overrides):

@@ -124,10 +124,7 @@ def _walk(folder: Path, ignored: _Ignored, above: frozenset[Path]) -> Iterator[P
         return
     yield folder
     if (folder / _IGNORE).is_file():
-        from pathspec import GitIgnoreSpec  # A node, which never walks, may have only Ray.
-
-        lines = os.fsdecode((folder / _IGNORE).read_bytes()).splitlines()
-        ignored = ignored | {folder: GitIgnoreSpec.from_lines(lines).match_file}
+        ignored = ignored | {folder: _read_ignored(folder / _IGNORE)}
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _is_ignored(path, ignored):
             continue
@@ -135,6 +132,18 @@ def _walk(folder: Path, ignored: _Ignored, above: frozenset[Path]) -> Iterator[P
             yield path
         elif path.is_dir() and not _is_generated(path):
             yield from _walk(path, ignored, above | {folder.resolve()})
+
+
+def _read_ignored(file: Path) -> Callable[[str], bool]:
+    from pathspec import GitIgnoreSpec, PathSpec  # A node, which never reads one, may lack it.
+
+    lines = os.fsdecode(file.read_bytes()).splitlines()
+    try:
+        files = GitIgnoreSpec.from_lines(lines)
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}") from None
+    folders = PathSpec.from_lines("gitignore", lines)  # GitIgnoreSpec misses the line `!*/`.
+    return lambda path: (folders if path.endswith("/") else files).match_file(path)
 
 
 def _is_ignored(path: Path, ignored: _Ignored) -> bool:

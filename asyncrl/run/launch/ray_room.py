@@ -193,9 +193,10 @@ class Room:
         alike = Counter((need.kind, need.resources, need.node) for need in needs)
         for (kind, share, node), count in alike.items():
             lines.append(f"  {count} × {kind} with {share}{', on this node' if node else ''}")
-        lines.append(f"The cluster has {_total(nodes.values())}, of which {self._free} were free:")
+        lines.append(f"The cluster has {_total(nodes.values())}:")
         lines.append(f"  this node with {nodes.pop(here)}")
         lines += [f"  {n} × other node with {room}" for room, n in Counter(nodes.values()).items()]
+        lines.append(f"At the start, {self._free} were free.")
         return ConfigError("\n".join([*lines, fix]))
 
 

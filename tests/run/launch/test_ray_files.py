@@ -64,6 +64,18 @@ def test_code_and_data_travel_but_no_run_environment_or_ignored_file(project):
     assert names_here() == {"maze.py", "data/level.txt", "linked/big.bin", *travel}
 
 
+def test_a_rayignore_may_name_what_to_keep(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("top.py", "sub/a.py", "sub/b.bin"):
+        (tmp_path / name).touch()
+    (tmp_path / ".rayignore").write_text("*\n!*/\n!*.py\n")
+    found = ray_files._walk(tmp_path, {}, frozenset())
+    assert {path.name for path in found if path.is_file()} == {"top.py", "a.py"}
+    (tmp_path / ".rayignore").write_text("data\\\n")
+    with pytest.raises(asyncrl.ConfigError, match=r"\.rayignore: .*data"):
+        list(ray_files._walk(tmp_path, {}, frozenset()))
+
+
 def test_the_working_directory_and_each_import_path_keep_their_places(project):
     write(project.parent, {"lib/tools.py": "", "project/.hidden/more.py": ""})
     files = send(project, project.with_name("lib"), project / ".hidden", factory="tools:make")
