@@ -1,7 +1,7 @@
 """Weights that a user names, for `--init-from`, `--weights` and `publish`: a run's, or a file."""
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from asyncrl.nests.nest import snapshot
 Offers = dict[str, Weights]
 """Sets of weights, by the name of their key or kept module. A plain file's name is ""."""
 
+_OBJECTION = "objection_to_part"
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
@@ -47,13 +48,11 @@ def whole_weights(own: Mapping[str, Any], key: str, path: Path, best: bool = Fal
     return next(iter(fitting.values()))
 
 
-async def publish_initial(
-    client: Client, path: Path, check_part: Callable[[Weights, Weights], None] | None = None
-) -> None:
+async def publish_initial(client: Client, path: Path) -> None:
     """Publish to each key the weights of its name, or else the first that fit.
 
     Several that fit are not refused, since a run may add a key, such as one for past opponents.
-    A file may be for a part of the network, which the agent's `check_part` may refuse. All the
+    A file may be for a part of the network, which the agent may object to. All the
     weights also go into the store, where the learner's `keep` finds them.
     """
     offers = _offers_in(path)
@@ -72,8 +71,7 @@ async def publish_initial(
             fitted = True
         elif "" in offers and (part := _as_part_of(own, renamed_to_fit(own, offers[""]))):
             _refuse_split_layers(own, part)
-            if check_part:
-                check_part(own, part)
+            await _refuse_if_the_agent_objects(client, key, part)
             completed[key] = own | part
             await client.model(key).publish(completed[key])
             left = ", ".join(_parts_without(own, part))
@@ -136,6 +134,11 @@ def _refuse_split_layers(own: Weights, part: Weights) -> None:
             f"the first weights lack {', '.join(missing[:8])}; give all of a layer's weights, as "
             "its state_dict() has them, or none"
         )
+
+
+async def _refuse_if_the_agent_objects(client: Client, key: str, part: Weights) -> None:
+    if client.serves(_OBJECTION) and (cause := await client.call(_OBJECTION, key, list(part))):
+        raise ConfigError(cause)
 
 
 def _parts_without(own: Iterable[str], given: Iterable[str]) -> list[str]:

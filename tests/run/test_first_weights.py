@@ -10,8 +10,8 @@ from gymnasium import spaces
 from in_process import invoke
 
 import asyncrl
-from asyncrl.agents import ppo
 from asyncrl.agents.nn.encoders import Encoder
+from asyncrl.agents.ppo.serving import objection_to_part
 from asyncrl.agents.spaces.observations import Observations
 from asyncrl.run.given_weights import publish_initial
 
@@ -139,13 +139,15 @@ async def test_a_batch_norm_without_its_statistics_is_refused(server, client, tm
         await publish_initial(client, tmp_path / "part.pt")
 
 
-async def test_images_need_no_normaliser(server, client, tmp_path):
+def test_images_need_no_normaliser():
     space = spaces.Box(0, 255, (8, 8, 3), np.uint8)
     encoder = Encoder(Observations(space, "auto"), normalise=True)
     whole = torch.nn.ModuleDict({"encoder": encoder, "actor": torch.nn.Linear(encoder.size, 2)})
-    server.bind("policy", asyncrl.TorchModel(whole))
-    actor = torch.nn.Linear(encoder.size, 2)
-    torch.save(actor.state_dict(prefix="actor."), tmp_path / "part.pt")
-    await publish_initial(client, tmp_path / "part.pt", ppo.check_part)
-    weights, _ = await client.model("policy").weights()
-    assert weights["actor.bias"].tolist() == actor.bias.tolist()
+    assert objection_to_part({"policy": whole}, "policy", ["actor.weight", "actor.bias"]) is None
+
+
+def test_an_agent_that_only_reuses_ppos_setup_keeps_its_objection(trained, tmp_path):
+    parts = "Settings, learn, play_together, setup"
+    (tmp_path / "reused.py").write_text(f"from asyncrl.agents.ppo import {parts}")
+    with pytest.raises(asyncrl.ConfigError, match=r"but not encoder\.moments"):
+        train_from(trained, "actor.", tmp_path, *sets(agent=tmp_path / "reused.py"))

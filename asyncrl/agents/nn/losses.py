@@ -59,9 +59,9 @@ def descend(
 def dealt(
     shard: Shard, count: int, rng: np.random.Generator, device: torch.device
 ) -> Iterator[tuple[Tensor, bool]]:
-    """For each of `count` minibatches, the indices of this rank's rows, and whether it has none.
+    """For each of `count` minibatches, the indices of this rank's rows, and `is_stand_in`.
 
-    If it has none, its first row stands in.
+    In a minibatch without any of this rank's rows, its first row stands in, and must not count.
 
     Each run of `count` rows is dealt to the minibatches at random. So the minibatches are the same
     however the rows are shared out, and each takes about as many rows of every rank.

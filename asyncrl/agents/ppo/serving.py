@@ -55,6 +55,7 @@ def setup(server: asyncrl.Server, config: asyncrl.Config) -> None:
                 "single agent"
             )
         server.expose(RENEW, Pool(server, config.run_dir, list(teams)).renew)
+    server.expose("objection_to_part", functools.partial(objection_to_part, networks))
     server.add_queue("unrolls", capacity=1)  # The learner sets it.
     first = next(iter(networks.values()))  # They are all of one kind.
     if first.encoder.has_heads and config.settings.hidden != Settings.hidden:
@@ -105,18 +106,21 @@ def _expose_to_both_sides(server: asyncrl.Server, agents: int, ranks: int) -> No
         server.expose(function.__name__, function)
 
 
-def check_part(whole: Mapping[str, Any], part: Mapping[str, Any]) -> None:
+def objection_to_part(networks: Mapping[str, nn.Module], key: str, names: list[str]) -> str | None:
     """A new normaliser would change what the given layers' inputs mean, at the first update."""
+    network = networks.get(key)
+    whole = network.state_dict() if network else {}  # Other keys do not learn.
     for normaliser, readers in _NORMALISERS.items():
         mean = f"{normaliser}.mean"
-        is_left_out = mean not in part and np.size(whole.get(mean, ()))  # Images have an empty one.
-        given = [name for name in whole if name in part and name.startswith(readers)]
+        is_left_out = mean not in names and len(whole.get(mean, ()))  # Images have an empty one.
+        given = [name for name in whole if name in names and name.startswith(readers)]
         if given and is_left_out:
-            raise asyncrl.ConfigError(
+            return (
                 f"the first weights have {given[0]}, but not {normaliser}, which normalises the "
                 "observations for it; add that normaliser's mean, variance and count, or, if they "
                 "were trained on raw observations, set settings.normalise_observations=false"
             )
+    return None
 
 
 def exportable(config: asyncrl.Config, checkpoint: asyncrl.Checkpoint, key: str) -> Exportable:
