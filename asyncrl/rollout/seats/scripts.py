@@ -261,6 +261,7 @@ class _Game:
         self._left_at: Leavers[int] = Leavers()
         self._time = 0
         self._is_watched = True
+        self._is_over = False
 
     def play(self) -> Script:
         try:
@@ -284,13 +285,15 @@ class _Game:
         while True:
             observations, _, terminated, truncated, infos = outcomes
             acting = [a for a in observations if not (terminated[a] or truncated[a])]
+            self._is_over = not acting
             masks = yield from self._masks(acting, observations, infos)
             for agent, own in observations.items():
                 seen = own if self._state_space is None else (own, state)
                 outcome = [field[agent] for field in outcomes[1:]]
                 self._add_outcome(agent, masks.get(agent), seen, *outcome)
-            self._release(self._steps_to_hold() if acting else 0)
-            if not acting:
+            if self._held:
+                self._release(self._steps_to_hold())
+            if self._is_over:
                 break
             actions = dict.fromkeys(acting)
             for _ in acting:
@@ -366,6 +369,8 @@ class _Game:
             self._add_last_step(agent, leaving)
 
     def _steps_to_hold(self) -> int:
+        if self._is_over:
+            return 0
         least = _WATCHED_STEPS if self._is_watched else 0
         return max(least, 2 * self._seating.longest_reward_delay)
 
@@ -374,8 +379,7 @@ class _Game:
             waited = self._time - self._left_at.get(agent, -math.inf)
             if waited >= after_steps:
                 self._add_last_step(agent, self._held.pop(agent))
-                if waited:  # One that left with the episode's end has shown nothing.
-                    self._is_watched = False
+                self._is_watched = False
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
         if reward and agent in self._left_at:
