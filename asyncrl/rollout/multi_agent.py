@@ -115,11 +115,11 @@ class TurnBased(Turns):
         starts another game, as in `MultiEpisodeEnv`, the agents that are back simply play on.
         """
         outcomes: dict[Any, _Outcome] = {}
-        while self.env.agents:
+        while agents := self.env.agents:  # Once, since each read passes through every wrapper.
             agent = self.env.agent_selection
             outcome = self._outcome_of(agent)
             if not _has_ended(outcome):
-                for back in outcomes.keys() & self.env.agents:
+                for back in outcomes.keys() & agents:
                     self._owed[back] += outcomes.pop(back).reward
                 outcomes[agent] = outcome._replace(reward=outcome.reward + self._owed.pop(agent, 0))
                 self._last_seen[agent] = outcome.observation
@@ -131,7 +131,7 @@ class TurnBased(Turns):
             self.env.step(None)
         for agent in [agent for agent, outcome in outcomes.items() if _has_ended(outcome)]:
             self._last_seen.pop(agent, None)
-        present = set(self.env.agents)
+        present = set(agents)
         gone = [agent for agent in self._last_seen if agent not in present]
         return {agent: self._without_a_last_turn(agent) for agent in gone} | outcomes
 
