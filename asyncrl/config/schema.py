@@ -30,6 +30,7 @@ class EnvTable:
     pad_images: bool = True
     scale_wide_actions: bool = True
     metrics: list[str] = field(default_factory=list)
+    late_reward_steps: Count | None = None
 
     def start_seconds(self, failures: int) -> float:
         """The limit on making an environment.

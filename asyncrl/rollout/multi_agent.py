@@ -167,8 +167,11 @@ class Parallel(Turns):
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         present = dict.fromkeys(self.env.agents)
         paid = {agent: None for agent in rewards if agent in self._leavers and rewards[agent]}
+        known = actions | present | paid
+        if len(self._leavers) == REMEMBERED_AGENTS:
+            _refuse_rewards_of_strangers(rewards, known)
         outcomes = {}
-        for agent in actions | present | paid:
+        for agent in known:
             truncated = bool(truncations.get(agent))
             terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
             outcomes[agent] = _Outcome(
@@ -183,15 +186,25 @@ class Parallel(Turns):
     def _seen_by(self, agent: Any, observations: ByAgent, acts: bool) -> Any:
         """The agent's observation. An agent that has ended may get none, and keeps its last."""
         last = self._last_seen.pop(agent, None)
-        last = self._leavers.pop(agent, last)
+        last = self._leavers.get(agent, last)
         if agent not in observations and (acts or last is None):
             raise ValueError(f"{agent!r} is among the agents, and has no observation")
         seen = observations.get(agent, last)
         if acts:
+            self._leavers.pop(agent, None)
             self._last_seen[agent] = seen
         else:
             self._leavers.add(agent, seen)
         return seen
+
+
+def _refuse_rewards_of_strangers(rewards: ByAgent, known: ByAgent) -> None:
+    for agent, reward in rewards.items():
+        if agent not in known and reward:
+            raise ConfigError(
+                f"the game paid {agent!r}, which is neither among its agents nor among the last "
+                f"{REMEMBERED_AGENTS:,} that left; keep an agent in the game until it is paid"
+            )
 
 
 def _innermost_parallel(env: Any) -> Any:

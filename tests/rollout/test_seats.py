@@ -15,6 +15,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 import asyncrl
 from asyncrl.reports import Tally
+from asyncrl.rollout.actor import environment_of
 
 ACTIONS = spaces.Discrete(5)
 SEEN = spaces.Dict(episode=spaces.Box(0, 1e6, (1,)), time=spaces.Discrete(99))
@@ -259,7 +260,7 @@ class Scout:
         return dict.fromkeys(actions, 0), rewards, {}, {}, {}
 
 
-@pytest.mark.parametrize("length", [3, 20])
+@pytest.mark.parametrize("length", [3, 20, 1500])
 async def test_a_reward_after_an_agent_has_left_goes_to_its_last_step(length):
     actors, tally = actors_of(Scout, count=1, length=length)
     paid = []
@@ -274,25 +275,68 @@ async def test_a_reward_after_an_agent_has_left_goes_to_its_last_step(length):
     assert tally.metrics.take_means() == {"return_scout": 3, "return_guard": 0}
 
 
-class Outlived(Scout):
-    """An endless game that never pays late. The scout leaves at once, and another may join."""
+class Couriers:
+    """An endless game. A new agent comes at each step, and some are paid after they have left."""
+
+    possible_agents = ()
+    observation_space = action_space = staticmethod(lambda agent: ACTIONS)
+
+    def __init__(self, delays):
+        self._due = {agent + 1 + delay: agent for agent, delay in delays()}
+
+    def reset(self, seed=None, options=None):
+        self.agents = [0]
+        return {0: 0}, {}
 
     def step(self, actions):
-        self._time += 1
-        self.agents = ["guard"] if self._time < self._length else ["guard", "another"]
-        return dict.fromkeys([*actions, *self.agents], 0), {}, {}, {}, {}
+        time = self.agents[0] + 1
+        self.agents = [time]
+        rewards = {self._due[time]: 1} if time in self._due else {}
+        return {time: 0}, rewards, {}, {}, {}
 
 
-@pytest.mark.parametrize(("joins_at", "held_for"), [(5, 4), (1000, 100)])
-async def test_a_held_step_comes_in_an_endless_game_and_takes_no_seat(joins_at, held_for):
-    actors, _ = actors_of(Outlived, count=1, length=joins_at)
-    ends = []
+async def rewards_of_couriers(delays, turns, **env):
+    actors, _ = actors_of(lambda: Couriers(delays.items), count=1)
+    vars(environment_of(actors[0]).config.env).update(env)
+    rewards = []
     async with asyncrl.Seats(actors) as seats:
-        for turn in range(150):
-            ready = await anext(seats)
-            seats.act(np.zeros(len(ready.seats), int))
-            ends += [turn] * ready.completed.terminated.sum()
-        assert (ends, seats.count) == ([1 + held_for], 2)
+        for _ in range(turns):
+            rewards += (await anext(seats)).completed.rewards.tolist()
+            seats.act([0])
+    return rewards
+
+
+@pytest.mark.parametrize(
+    ("delays", "env", "hold"),
+    [
+        ({}, {}, 0),
+        ({0: 300}, {}, 1200),
+        ({200: 3, 1500: 12}, {}, 48),
+        ({1500: 30}, {"late_reward_steps": 30}, 30),
+        ({0: 1100}, {"late_reward_steps": 1100}, 1100),
+    ],
+)
+async def test_an_endless_game_learns_late_rewards_and_holds_no_longer_than_it_must(
+    delays, env, hold
+):
+    rewards = await rewards_of_couriers(delays, 2001, **env)
+    assert len(rewards) == 2000 - hold
+    assert np.flatnonzero(rewards).tolist() == list(delays)
+
+
+@pytest.mark.parametrize(
+    ("delays", "env", "error"),
+    [
+        ({0: 1001}, {}, "agent 0, .*env.late_reward_steps.* is 1001 or"),
+        ({1500: 1}, {}, "agent 1500, .* is 1 or"),
+        ({200: 3, 1500: 13}, {}, "is 13 or more"),
+        ({0: 31}, {"late_reward_steps": 30}, "is 31 or more"),
+        ({0: 4200}, {"late_reward_steps": 5000}, "paid 0, which is neither among"),
+    ],
+)
+async def test_a_reward_that_cannot_be_learned_is_refused(delays, env, error):
+    with pytest.raises(asyncrl.ConfigError, match=error):
+        await rewards_of_couriers(delays, 5000, **env)
 
 
 class Passers:

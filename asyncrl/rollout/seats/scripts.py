@@ -21,19 +21,17 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.checks import ObservationCheck
 from asyncrl.rollout.environment import TEAM_RETURN, Environment
-from asyncrl.rollout.failures import warn_once
 from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
 from asyncrl.rollout.seats.lanes import Lane, Stepped
+from asyncrl.rollout.seats.late_rewards import too_late
 from asyncrl.rollout.seats.teams import Receiver, Seating, Team, TeamOf
 from asyncrl.rollout.survey import Seat, space_of_state
 from asyncrl.rollout.vector import VectorEnvironment
 
 Script = Generator[Any, Any, Any]
 ACTIONS = object()
-_WATCHED_STEPS = 100  # The longer a step is held, the older the weights that chose it.
-_TOO_LATE = "the game had never paid so long after an agent left; last steps now wait longer"
 
 
 def script_for(env: Environment, index: int, seating: Seating, resume: Receiver) -> Script:
@@ -238,9 +236,7 @@ class _Game:
     """The script for a game of several agents, who may take turns, join and leave.
 
     A game may pay an agent after it has left. So a leaving agent's last step is held back, and late
-    rewards are added to it. It is held for twice the longest delay so far, or until the episode
-    ends. That would lose the first late reward. So a new game is *watched*: its first leavers are
-    held for `_WATCHED_STEPS`, unless a new agent needs a seat.
+    rewards are added to it. It is held for `Hold.steps`, or until the episode ends.
     """
 
     def __init__(self, env: Environment, seating: Seating, resume: Receiver) -> None:
@@ -260,8 +256,7 @@ class _Game:
         self._held: dict[Any, _Leaving] = {}
         self._left_at: Leavers[int] = Leavers()
         self._time = 0
-        self._is_watched = True
-        self._is_over = False
+        self._hold = seating.hold
 
     def play(self) -> Script:
         try:
@@ -285,15 +280,15 @@ class _Game:
         while True:
             observations, _, terminated, truncated, infos = outcomes
             acting = [a for a in observations if not (terminated[a] or truncated[a])]
-            self._is_over = not acting
             masks = yield from self._masks(acting, observations, infos)
             for agent, own in observations.items():
                 seen = own if self._state_space is None else (own, state)
                 outcome = [field[agent] for field in outcomes[1:]]
-                self._add_outcome(agent, masks.get(agent), seen, *outcome)
+                if leaving := self._add_outcome(agent, masks.get(agent), seen, *outcome):
+                    self._leave(agent, leaving, is_held=bool(acting and self._hold.steps))
             if self._held:
-                self._release(self._steps_to_hold())
-            if self._is_over:
+                self._release(after_steps=self._hold.steps if acting else 0)
+            if not acting:
                 break
             actions = dict.fromkeys(acting)
             for _ in acting:
@@ -334,65 +329,59 @@ class _Game:
         terminated: bool,
         truncated: bool,
         info: Any,
-    ) -> None:
+    ) -> _Leaving | None:
+        """Add the agent's rows. If this is its last step, that is returned and not added."""
         team = self._team_of(agent)
         has_ended = terminated or truncated
-        if agent in self._left_at or agent in self._held:
+        if agent in self._left_at:
             self._pay_late(agent, reward, comes_back=not has_ended)
         is_first = agent not in self._seats
         if has_ended:
-            if not (is_first or agent in self._held):
-                last_mask = None if terminated else mask
-                self._leave(
-                    agent, _Leaving(observation, last_mask, reward, terminated, truncated, info)
-                )
-            return
+            if is_first or agent in self._held:
+                return None
+            last_mask = None if terminated else mask
+            return _Leaving(observation, last_mask, reward, terminated, truncated, info)
         if is_first:
-            if self._is_watched and self._held:
-                self._is_watched = False
-                self._release(self._steps_to_hold())
             self._seats[agent] = self._seating.seat_in(team)
         else:
             team.complete(self._seats[agent], reward, False, False, info)
         receiver = functools.partial(self._receive, agent)
         team.offer(self._seats[agent], is_first, observation, mask, info, receiver)
+        return None
 
     def _receive(self, agent: Any, action: Any) -> None:
         self._resume((agent, action))
 
-    def _leave(self, agent: Any, leaving: _Leaving) -> None:
+    def _leave(self, agent: Any, leaving: _Leaving, is_held: bool) -> None:
         self._left_at.add(agent, self._time)
-        if self._steps_to_hold():
+        if is_held:
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
             self._add_last_step(agent, leaving)
 
-    def _steps_to_hold(self) -> int:
-        if self._is_over:
-            return 0
-        least = _WATCHED_STEPS if self._is_watched else 0
-        return max(least, 2 * self._seating.longest_reward_delay)
-
-    def _release(self, after_steps: int) -> None:
-        for agent in list(self._held):
-            waited = self._time - self._left_at.get(agent, -math.inf)
-            if waited >= after_steps:
-                self._add_last_step(agent, self._held.pop(agent))
-                self._is_watched = False
+    def _release(self, after_steps: float) -> None:
+        while self._held:
+            oldest = next(iter(self._held))
+            if self._time - self._left_at.get(oldest, -math.inf) < after_steps:
+                return
+            self._add_held_step(oldest)
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
-        if reward and agent in self._left_at:
+        if reward:
             delay = self._time - self._left_at[agent]
-            self._seating.longest_reward_delay = max(self._seating.longest_reward_delay, delay)
-        if agent in self._held:
+            if agent not in self._held:
+                raise too_late(agent, delay)
             self._held[agent].reward += reward
-        elif reward and not comes_back:
-            warn_once("a reward came too late for its agent's last step", _TOO_LATE)
+            self._hold.longest_delay = max(self._hold.longest_delay, delay)
         if comes_back:
-            self._left_at.pop(agent, None)
+            del self._left_at[agent]
             if agent in self._held:
-                self._add_last_step(agent, self._held.pop(agent))
+                self._add_held_step(agent)
+
+    def _add_held_step(self, agent: Any) -> None:
+        self._hold.released += 1
+        self._add_last_step(agent, self._held.pop(agent))
 
     def _add_last_step(self, agent: Any, last: _Leaving) -> None:
         team = self._team_of(agent)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.rollout.actor import Actor, environment_of
 from asyncrl.rollout.seats.drivers import Driver
 from asyncrl.rollout.seats.lanes import step_lanes
+from asyncrl.rollout.seats.late_rewards import Hold
 from asyncrl.rollout.seats.teams import (
     Cast,
     Ready,
@@ -48,10 +50,13 @@ class Seats:
             raise TypeError(f"info takes a list of keys, such as [{info!r}]")
         self._envs = [environment_of(actor) for actor in actors]
         self._tally = self._envs[0].tally
-        members = self._envs[0].config.env.vector
+        table = self._envs[0].config.env
+        members = table.vector
         if once and members:
             raise ConfigError("Seats(once=True) plays single environments; remove env.vector")
-        self._seating = Seating(team_of, cast, Wanted(masks, tuple(info), stack, state), once)
+        wanted = Wanted(masks, tuple(info), stack, state)
+        hold = Hold(math.inf if once else table.late_reward_steps)  # One episode does end.
+        self._seating = Seating(team_of, cast, wanted, once, hold)
         self._least_count = len(actors) * (members or 1)
         self._drivers = [Driver(env, n, self._seating) for n, env in enumerate(self._envs)]
         self._stacks = stack

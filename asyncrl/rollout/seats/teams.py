@@ -14,6 +14,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.rollout.checks import casts_of, one_reward
 from asyncrl.rollout.masks import Flags, Masks, as_array, flattened
 from asyncrl.rollout.seats.columns import FIXED, Column, Numbers, observations_for
+from asyncrl.rollout.seats.late_rewards import Hold
 from asyncrl.rollout.survey import Seat
 
 ONE_TEAM = "policy"
@@ -289,7 +290,7 @@ class Seating:
     """What the environments of one `Seats` share."""
 
     def __init__(
-        self, team_of: TeamOf | None, cast: Cast | None, wanted: Wanted, once: bool
+        self, team_of: TeamOf | None, cast: Cast | None, wanted: Wanted, once: bool, hold: Hold
     ) -> None:
         self.team_of = team_of
         self.cast = cast
@@ -297,8 +298,7 @@ class Seating:
         self.teams: dict[str, Team] = {}
         self.seats = 0
         """How many seat numbers have been given out."""
-        self.longest_reward_delay = 0
-        """The most steps that have passed between an agent's leaving and a reward for it."""
+        self.hold = hold
         self.error: ConfigError | None = None
         self.woken = asyncio.Event()
         self.wake = self.woken.set
