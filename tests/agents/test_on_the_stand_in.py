@@ -56,16 +56,17 @@ def _serve_frames():
         async with asyncrl.Server("tcp://127.0.0.1:0") as server:
             server.bind("f", asyncrl.TorchModel(torch.nn.ReLU(), device=stand_in.DEVICE))
             async with asyncrl.connect(server.address) as client:
+                await asyncio.gather(*map(client.model("f"), rows))
+                stand_in.copies_to_pin.clear()  # The trials of the first batches are copied.
                 return await asyncio.gather(*map(client.model("f"), rows))
 
     rows = np.random.default_rng(0).normal(size=(100, 5000)).astype(np.float32)
-    stand_in.copies_to_pin.clear()
     np.testing.assert_array_equal(asyncio.run(main()), rows.clip(min=0))
     return stand_in.copies_to_pin
 
 
 def test_rows_are_gathered_in_pinned_memory_and_answers_are_waited_for(on_stand_in):
-    assert on_stand_in(_serve_frames) == [(2, 5000)]  # Only the trial of the first batch.
+    assert on_stand_in(_serve_frames) == []
 
 
 def _march_with_pasts():
