@@ -24,6 +24,7 @@ VARIANTS = {
     "No symmetries, and a plain network": sets(symmetries="false", residual="false"),
     "Actors are never held back": sets(games_ahead="none"),
     "No tree reuse": sets(reuse_tree="false"),
+    "The result alone as the value's target": sets(value_lambda=1),
     "Playout caps": sets(simulations=32, full_searches=0.25, cheap_simulations=4),
 }
 JUDGE = sets(eval_simulations=16, eval_playouts=100)

@@ -67,6 +67,25 @@ async def test_training_searches_through_chance(odds, wanted):
         assert played.positions["policy"][0, wanted] > 0.99
 
 
+@pytest.mark.parametrize("seed", range(4))
+async def test_value_targets_blend_the_searches_estimates_with_the_result(seed):
+    async def values_with(value_lambda):
+        settings = Settings(game="tic_tac_toe", opening_moves=0, value_lambda=value_lambda)
+        model, rng = answering(np.zeros(9)), np.random.default_rng(seed)
+        played = await match_of(settings).training_game(model, model, rng)
+        values = played.positions["value"]
+        return played.result, values * (-1) ** np.arange(len(values))  # Now all are player 0's.
+
+    (result, results), (_, estimates), (_, blended) = [await values_with(n) for n in (1, 0, 0.75)]
+    assert (results == result).all()
+    assert estimates[-1] == result  # The last search has seen the end.
+    assert abs(estimates[0]) < 0.5
+    for turn, target in enumerate(blended):
+        later = estimates[turn:]
+        weights = 0.25 * 0.75 ** np.arange(len(later))
+        assert target == pytest.approx(weights @ later + (1 - weights.sum()) * result, abs=1e-6)
+
+
 @pytest.mark.parametrize(
     "name", ["connect_four", "hex(board_size=3)", "nim", "pig(winscore=4)", "python_tic_tac_toe"]
 )

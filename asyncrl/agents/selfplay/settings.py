@@ -33,6 +33,7 @@ class Settings:
     full_searches: Annotated[float, Meta(gt=0, le=1)] = 1.0
     cheap_simulations: Count = 4
     reuse_tree: bool = False
+    value_lambda: Fraction = 1.0
     self_play: Fraction = 0.2
     league: Fraction = 0.0
     opening_moves: Count = 2
@@ -96,7 +97,7 @@ class Settings:
 
     def _unused(self) -> Iterator[tuple[str, str]]:
         if self.game in _PROBLEMS:
-            for_boards = "opening_moves eval_opponent eval_playouts"
+            for_boards = "opening_moves value_lambda eval_opponent eval_playouts"
             yield for_boards, f'it is for board games, and settings.game is "{self.game}"'
             yield "residual", "it is for OpenSpiel's games"
         if self.has_spiel_game:

@@ -35,6 +35,7 @@ class Board(Match):
         evaluator = Evaluator(rules, model)
         seat = game.player if game.outcome is None else 0  # Chance alone may have ended it.
         targets = Targets(rules, settings)
+        estimates = []
         searched = 0
         subtree = None
         while game.outcome is None:
@@ -55,9 +56,12 @@ class Board(Match):
             searched += 1
             if is_full:
                 targets.add(rules.inputs(game.state), found.policy, game.player)
+                estimate = float(found.q[found.action])
+                estimates.append(-estimate if game.player else estimate)
             subtree = below(found if settings.reuse_tree else None, game.make(found.action))
         result = -game.outcome if seat else game.outcome
-        return Played(targets.positions(game.outcome), searched, result)
+        values = lambda_returns(estimates, game.outcome, settings.value_lambda)
+        return Played(targets.positions(values), searched, result)
 
     async def arena_game(
         self, model: asyncrl.ModelHandle, opponent: asyncrl.ModelHandle, seed: int
@@ -104,3 +108,17 @@ class Board(Match):
                 child, _ = rules.step(state, int(rng.choice(rules.legal_moves(state))), rng)
                 state = child if rules.outcome(child) is None else state
         return state
+
+
+def lambda_returns(estimates: list[float], outcome: float, weight: float) -> list[float]:
+    """For each turn, its search's estimate blended with the next turn's target, as in TD(λ).
+
+    With a `weight` of 1, each is the outcome. All of a game's positions then have one label, which
+    a network can learn by heart.
+    """
+    returns = []
+    target = outcome
+    for estimate in reversed(estimates):
+        target = (1 - weight) * estimate + weight * target
+        returns.append(target)
+    return returns[::-1]

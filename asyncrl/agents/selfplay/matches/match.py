@@ -83,6 +83,7 @@ class _Row(NamedTuple):
     """A copy, since a game may reuse its buffer. It is packed as bytes for a user's network."""
     policy: Policy
     player: int
+    turn: int
 
 
 class Targets:
@@ -92,21 +93,24 @@ class Targets:
         self._rules = rules
         self._are_packed = bool(settings.network)
         self._rows: list[_Row] = []
+        self._turns = 0
 
     def add(self, inputs: Inputs, policy: Policy, player: int = 0) -> None:
         for image, turned in self._rules.equivalents(inputs, policy):
             kept = asyncrl.to_bytes(image) if self._are_packed else list(map(np.array, image))
-            self._rows.append(_Row(kept, np.array(turned), player))
+            self._rows.append(_Row(kept, np.array(turned), player, self._turns))
+        self._turns += 1
 
-    def positions(self, outcome: float) -> Positions:
-        """The rows for the replay. `outcome` is the game's result for player 0."""
+    def positions(self, values: float | list[float]) -> Positions:
+        """The rows for the replay. `values` are player 0's: one for each `add`, or one for all."""
         inputs = [row.inputs for row in self._rows]
         if self._are_packed:
             columns: tuple[Any, ...] = (np.array(inputs, object),)
         else:
             columns = tuple(map(np.array, zip(*inputs, strict=True)))
-        values = [-outcome if row.player else outcome for row in self._rows]
-        return positions(columns, [row.policy for row in self._rows], values)
+        by_turn = np.broadcast_to(values, self._turns).tolist()
+        own = [-by_turn[row.turn] if row.player else by_turn[row.turn] for row in self._rows]
+        return positions(columns, [row.policy for row in self._rows], own)
 
 
 class Evaluator:
