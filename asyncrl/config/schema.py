@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from asyncrl.checkpoints.folder import KEPT
 from asyncrl.protocol.limits import Limits
 
 Count = Annotated[int, Meta(ge=0)]
@@ -89,7 +90,7 @@ class StopTable:
 @dataclass
 class CheckpointTable:
     every_seconds: Seconds = 60.0
-    keep: Size = 3
+    keep: Size = KEPT
 
 
 @dataclass
