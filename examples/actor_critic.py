@@ -53,7 +53,7 @@ async def play_together(client, config, actors):
     async with asyncrl.Seats(actors, masks=False) as seats:
         while True:
             async with queue.slot() as put:  # It waits here, rather than make stale steps.
-                while recorder.steps < config.settings.unroll * seats.count:
+                while recorder.steps < config.settings.unroll * seats.agents:
                     ready = await anext(seats)
                     log_p = await policy.many(recorder.see(ready))
                     actions = (log_p + rng.gumbel(size=log_p.shape)).argmax(1)

@@ -156,6 +156,20 @@ class Crowd(Opposites):
     possible_agents = (*Opposites.possible_agents, *range(200))
 
 
+class Churn(Opposites):
+    """An endless game, in which a new agent takes the place of the last at each step."""
+
+    possible_agents = (0,)
+
+    def reset(self, seed=None, options=None):
+        self.agents = [0]
+        return {0: 0}, {}
+
+    def step(self, actions):
+        self.agents = [self.agents[0] + 1]
+        return dict.fromkeys(self.agents, 0), actions, {}, {}, {}
+
+
 class Relay:
     """All four at once, in a parallel game. Each agent sees a set of points, and must name its
     marked sign two steps later, when the mask lets it; "late" must name the other sign. That agent

@@ -167,7 +167,7 @@ class Parallel(Turns):
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         present = dict.fromkeys(self.env.agents)
         paid = {agent: None for agent in rewards if agent in self._leavers and rewards[agent]}
-        known = actions | present | paid
+        known = paid | actions | present  # The paid come first, before new leavers push them out.
         if len(self._leavers) == REMEMBERED_AGENTS:
             _refuse_rewards_of_strangers(rewards, known)
         outcomes = {}

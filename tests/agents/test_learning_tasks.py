@@ -8,7 +8,7 @@ import numpy as np
 import own_networks
 import pytest
 import tasks
-from commands import metrics
+from commands import metrics, summary
 from trained_tasks import BothWays, evaluation, mean_return, trained
 
 import asyncrl
@@ -118,6 +118,11 @@ def test_all_four_with_agents_that_join_and_leave(tmp_path):
         policy.reset()
         assert [policy(points, [0, 0, 1]), policy(0 * points, [0, 0, 1])] == [2, 2]
         assert policy(0 * points, [1, 1, 0]) == 1 - answer
+
+
+def test_agents_that_wait_for_late_rewards_do_not_enlarge_a_batch(tmp_path):
+    trained(tmp_path, "Churn", 4000, unroll=16, batch_size=256)
+    assert summary(tmp_path)["updates"] >= 8
 
 
 def test_a_turn_based_game_is_learnt_by_playing_itself(tmp_path):

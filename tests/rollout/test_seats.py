@@ -303,6 +303,8 @@ async def rewards_of_couriers(delays, turns, **env):
         for _ in range(turns):
             rewards += (await anext(seats)).completed.rewards.tolist()
             seats.act([0])
+    assert seats.agents == 1
+    assert seats.count <= max(66, turns - len(rewards) + 1)
     return rewards
 
 
@@ -310,7 +312,7 @@ async def rewards_of_couriers(delays, turns, **env):
     ("delays", "env", "hold"),
     [
         ({}, {}, 0),
-        ({0: 300}, {}, 1200),
+        ({0: 60}, {}, 240),
         ({200: 3, 1500: 12}, {}, 48),
         ({1500: 30}, {"late_reward_steps": 30}, 30),
         ({0: 1100}, {"late_reward_steps": 1100}, 1100),
@@ -327,16 +329,40 @@ async def test_an_endless_game_learns_late_rewards_and_holds_no_longer_than_it_m
 @pytest.mark.parametrize(
     ("delays", "env", "error"),
     [
-        ({0: 1001}, {}, "agent 0, .*env.late_reward_steps.* is 1001 or"),
-        ({1500: 1}, {}, "agent 1500, .* is 1 or"),
-        ({200: 3, 1500: 13}, {}, "is 13 or more"),
-        ({0: 31}, {"late_reward_steps": 30}, "is 31 or more"),
+        ({0: 70}, {}, "agent 0 at step 70 after .*env.late_reward_steps.* try 280"),
+        ({1500: 1}, {}, "agent 1500 at step 1 "),
+        ({200: 3, 1500: 13}, {}, "at step 13 "),
+        ({0: 31}, {"late_reward_steps": 30}, "at step 31 "),
         ({0: 4200}, {"late_reward_steps": 5000}, "paid 0, which is neither among"),
     ],
 )
 async def test_a_reward_that_cannot_be_learned_is_refused(delays, env, error):
     with pytest.raises(asyncrl.ConfigError, match=error):
         await rewards_of_couriers(delays, 5000, **env)
+
+
+async def test_the_oldest_leaver_is_paid_in_the_step_that_forgets_it():
+    rewards = await rewards_of_couriers({0: 4096}, 4200, late_reward_steps=4096)
+    assert np.flatnonzero(rewards).tolist() == [0]
+
+
+class Respawner(Scout):
+    """An endless game. The scout plays one step in four, and is paid once, as it comes back."""
+
+    def step(self, actions):
+        self._time += 1
+        self.agents = ["guard"] if self._time % 4 else ["guard", "scout"]
+        return dict.fromkeys(self.agents, 0), {"scout": self._time == self._length}, {}, {}, {}
+
+
+async def test_a_rare_reward_as_an_agent_comes_back_goes_to_its_last_step():
+    paid = []
+    async with asyncrl.Seats(actors_of(Respawner, count=1, length=1200)[0], team_of=str) as seats:
+        while len(paid) < 310:
+            ready = await anext(seats)
+            seats.act(np.zeros(len(ready.seats), int))
+            paid += ready.completed.rewards.tolist() if ready.team == "scout" else []
+    assert (np.flatnonzero(paid).tolist(), seats.count) == ([299], 2)
 
 
 class Passers:

@@ -54,7 +54,7 @@ async def play_together(
             chosen = await play.many(*features, draws=draws, mask=ready.masks)
             recorder.note(chosen)
             seats.act(chosen[0] + spaces.action_space.start)
-            if recorder.steps >= settings.unroll * seats.count:
+            if recorder.steps >= settings.unroll * seats.agents:
                 steps = recorder.take(longest=settings.unroll)
                 if steps.masks is not None or view.has_met_a_mask:
                     await mask_record.note(ready.team)

@@ -92,7 +92,7 @@ async def _play(
         steps = sum(player.recorder.steps for player in players.values())
         is_late = any(player.is_late() for player in players.values())
         length = min(settings.unroll, SHORTEST_UNROLL) if is_late else settings.unroll
-        return steps >= length * seats.count
+        return steps >= length * seats.agents
 
     async with pins, seats, asyncio.TaskGroup() as tasks:
         to_move = [see(await anext(seats))]
@@ -110,7 +110,7 @@ async def _play(
                     seats.act(actions)
                     if isinstance(player, RecordingPlayer):
                         moves += len(actions)
-                moves_left = settings.unroll - moves / seats.count
+                moves_left = settings.unroll - moves / seats.agents
                 if moves_left <= _SLOT_LEAD and settings.max_lag > 1:
                     next_slot = next_slot or _Slot(queue, tasks)
                 if settings.max_lag or moves_left > 2:

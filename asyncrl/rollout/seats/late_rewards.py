@@ -7,10 +7,11 @@ reward that still comes too late is refused, and never dropped.
 
 from asyncrl.errors import ConfigError
 
-FIRST_LEAVERS = 256
-FIRST_HOLD = 1000
-"""The steps that the first leavers are held for."""
+_FIRST_LEAVERS = 256
+_FIRST_HOLD = 1000  # steps
 _MARGIN = 4
+SPARE_SEATS = 64
+"""The most seats of one game that are held for longer than `needed`, while agents join."""
 
 
 class Hold:
@@ -21,19 +22,24 @@ class Hold:
         self.released = 0
         """How many held steps have been given out."""
         self.longest_delay = 0
-        """The most steps that have passed between an agent's leaving and a reward for it."""
+        """The most steps between an agent's leaving and a reward for it, or its coming back."""
+
+    @property
+    def is_finding_out(self) -> bool:
+        return self._fixed is None and self.released < _FIRST_LEAVERS
+
+    @property
+    def needed(self) -> float:
+        return _MARGIN * self.longest_delay if self._fixed is None else self._fixed
 
     @property
     def steps(self) -> float:
-        if self._fixed is not None:
-            return self._fixed
-        least = FIRST_HOLD if self.released < FIRST_LEAVERS else 0
-        return max(least, _MARGIN * self.longest_delay)
+        return max(_FIRST_HOLD, self.needed) if self.is_finding_out else self.needed
 
 
 def too_late(agent: object, delay: int) -> ConfigError:
     return ConfigError(
-        f"the game paid the agent {agent!r}, which had left, and whose last step was already "
-        "given out to learn from; set env.late_reward_steps to the game's longest delay in "
-        f"steps, which is {delay} or more"
+        f"the game paid the agent {agent!r} at step {delay} after it left, when its last step had "
+        "been given out to learn from; set env.late_reward_steps to the longest delay that the "
+        f"game can have, or try {_MARGIN * delay}; a run can be resumed with it"
     )

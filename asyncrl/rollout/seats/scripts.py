@@ -25,7 +25,7 @@ from asyncrl.rollout.masks import OR_NO_MASKS, Flags, mask_in, mask_of_agent
 from asyncrl.rollout.multi_agent import REMEMBERED_AGENTS, ByAgent, Leavers, Outcomes
 from asyncrl.rollout.seats.columns import FIXED, Numbers
 from asyncrl.rollout.seats.lanes import Lane, Stepped
-from asyncrl.rollout.seats.late_rewards import too_late
+from asyncrl.rollout.seats.late_rewards import SPARE_SEATS, too_late
 from asyncrl.rollout.seats.teams import Receiver, Seating, Team, TeamOf
 from asyncrl.rollout.survey import Seat, space_of_state
 from asyncrl.rollout.vector import VectorEnvironment
@@ -265,6 +265,7 @@ class _Game:
                 yield from self._play_episode()
         finally:
             for agent in list(self._seats):
+                self._team_of(agent).playing -= agent not in self._held
                 self._unseat(agent)
 
     def _play_episode(self) -> Script:
@@ -342,6 +343,7 @@ class _Game:
             last_mask = None if terminated else mask
             return _Leaving(observation, last_mask, reward, terminated, truncated, info)
         if is_first:
+            self._release(after_steps=self._hold.needed, keeping=SPARE_SEATS)
             self._seats[agent] = self._seating.seat_in(team)
         else:
             team.complete(self._seats[agent], reward, False, False, info)
@@ -354,26 +356,29 @@ class _Game:
 
     def _leave(self, agent: Any, leaving: _Leaving, is_held: bool) -> None:
         self._left_at.add(agent, self._time)
+        self._team_of(agent).playing -= 1
         if is_held:
             leaving.info = self._team_of(agent).wanted_of(leaving.info)
             self._held[agent] = copy.deepcopy(leaving)
         else:
             self._add_last_step(agent, leaving)
 
-    def _release(self, after_steps: float) -> None:
-        while self._held:
+    def _release(self, after_steps: float, keeping: int = 0) -> None:
+        while len(self._held) > keeping:
             oldest = next(iter(self._held))
             if self._time - self._left_at.get(oldest, -math.inf) < after_steps:
                 return
             self._add_held_step(oldest)
 
     def _pay_late(self, agent: Any, reward: float, comes_back: bool) -> None:
-        if reward:
-            delay = self._time - self._left_at[agent]
-            if agent not in self._held:
-                raise too_late(agent, delay)
+        delay = self._time - self._left_at[agent]
+        if agent in self._held:
             self._held[agent].reward += reward
-            self._hold.longest_delay = max(self._hold.longest_delay, delay)
+            # A game may pay an agent as it comes back. Later, that may be only a name used again.
+            if reward or (comes_back and self._hold.is_finding_out):
+                self._hold.longest_delay = max(self._hold.longest_delay, delay)
+        elif reward:
+            raise too_late(agent, delay)
         if comes_back:
             del self._left_at[agent]
             if agent in self._held:

@@ -66,8 +66,13 @@ class Seats:
 
     @property
     def count(self) -> int:
-        """The number of seats. It grows when more agents play at once than ever before."""
+        """The number of seats, with those of agents that have left and wait for late rewards."""
         return max(self._least_count, self._seating.seats)
+
+    @property
+    def agents(self) -> int:
+        """The most agents that have played at once in each team, summed over the teams."""
+        return max(self._least_count, self._seating.agents)
 
     def spaces(self, team: str) -> Seat:
         """The spaces of a team that has had a turn."""

@@ -160,6 +160,9 @@ class Team:
         self._last = _Observed(spaces, wanted, masks)
         self.free_seats: list[int] = []
         """The seats that agents have left. A seat's number always stays with its team."""
+        self.playing = 0
+        """How many of a game's agents have joined the team, and not left."""
+        self.most_playing = 0
         self.receivers: list[Receiver] = []
         self._block_sizes: list[int] = []
 
@@ -298,6 +301,8 @@ class Seating:
         self.teams: dict[str, Team] = {}
         self.seats = 0
         """How many seat numbers have been given out."""
+        self.agents = 0
+        """The sum of the teams' `most_playing`."""
         self.hold = hold
         self.error: ConfigError | None = None
         self.woken = asyncio.Event()
@@ -320,6 +325,10 @@ class Seating:
         return team
 
     def seat_in(self, team: Team) -> int:
+        team.playing += 1
+        if team.playing > team.most_playing:
+            team.most_playing += 1
+            self.agents += 1
         if team.free_seats:
             return team.free_seats.pop()
         self.seats += 1
