@@ -92,7 +92,7 @@ async def test_value_targets_blend_the_searches_estimates_with_the_result(seed):
 @pytest.mark.parametrize("residual", [False, True])
 async def test_openspiels_games_are_taken_by_name(server, client, name, residual):
     table = {"game": name, "simulations": 2, "eval_simulations": 2, "width": 4, "eval_playouts": 3}
-    table |= {"residual": residual, "reuse_tree": True}
+    table |= {"residual": residual, "reuse_tree": True, "value_lambda": 1}
     config = asyncrl.load_config("connect-four", {"settings": table})
     selfplay.setup(server, config)
     match, rng, model = match_of(config.settings), np.random.default_rng(0), client.model("best")
