@@ -14,8 +14,11 @@ from typing import Any
 from asyncrl.errors import ConfigError
 from asyncrl.rollout.environment import Environment, EnvironmentFailed
 from asyncrl.rollout.hosting.hosts import Call
-from asyncrl.rollout.seats.scripts import ACTIONS, Script, script_for
+from asyncrl.rollout.seats.game_script import GameScript
+from asyncrl.rollout.seats.scripts import ACTIONS, Script, play_single
 from asyncrl.rollout.seats.teams import Seating
+from asyncrl.rollout.seats.vector_script import VectorScript
+from asyncrl.rollout.vector import VectorEnvironment
 
 
 class Driver:
@@ -29,7 +32,7 @@ class Driver:
         self._index = index
         self._seating = seating
         self._send: Callable[[Any], Any]
-        """The `send` of the generator that `script_for` has made."""
+        """The `send` of the generator that `_new_script` has made."""
         self.pending: Any = None
         """The call that is under way, if it could not answer at once."""
         self._since = 0.0
@@ -41,8 +44,7 @@ class Driver:
         while True:
             await self._env.make()
             try:
-                script = script_for(self._env, self._index, self._seating, self.resume)
-                return await self._follow(script)
+                return await self._follow(self._new_script())
             except Exception as error:
                 failure = await self._env.failed(error)
                 if self._seating.once or not isinstance(failure, EnvironmentFailed):
@@ -62,6 +64,13 @@ class Driver:
             self._seating.error = error
         except Exception as error:
             self._events.put_nowait(error)
+
+    def _new_script(self) -> Script:
+        if isinstance(self._env, VectorEnvironment):
+            return VectorScript(self._env, self._index, self._seating, self.resume).play()
+        if self._env.multi_agent:
+            return GameScript(self._env, self._seating, self.resume).play()
+        return play_single(self._env, self._index, self._seating, self.resume)
 
     async def _follow(self, script: Script) -> None:
         self._send = script.send

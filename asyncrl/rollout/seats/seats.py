@@ -72,7 +72,8 @@ class Seats:
     @property
     def agents(self) -> int:
         """The most agents that have played at once in each team, summed over the teams."""
-        return max(self._least_count, self._seating.agents)
+        teams = self._seating.teams.values()
+        return max(self._least_count, sum(team.most_playing for team in teams))
 
     def spaces(self, team: str) -> Seat:
         """The spaces of a team that has had a turn."""

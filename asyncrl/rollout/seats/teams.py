@@ -25,8 +25,8 @@ Cast = Callable[[list[Any]], TeamOf | None]
 Receiver = Callable[[Any], object]
 """A function that takes one seat's action, or the actions of a vector's block of seats.
 
-It is the environment's `Driver.resume`. In a game of several agents it is `_Game._receive`, which
-calls that.
+It is the environment's `Driver.resume`. In a game of several agents it is `GameScript._receive`,
+which calls that.
 """
 
 
@@ -160,8 +160,8 @@ class Team:
         self._last = _Observed(spaces, wanted, masks)
         self.free_seats: list[int] = []
         """The seats that agents have left. A seat's number always stays with its team."""
-        self.playing = 0
-        """How many of a game's agents have joined the team, and not left."""
+        self.playing: set[int] = set()
+        """The seats of a game's agents that have joined the team, and not left."""
         self.most_playing = 0
         self.receivers: list[Receiver] = []
         self._block_sizes: list[int] = []
@@ -301,8 +301,6 @@ class Seating:
         self.teams: dict[str, Team] = {}
         self.seats = 0
         """How many seat numbers have been given out."""
-        self.agents = 0
-        """The sum of the teams' `most_playing`."""
         self.hold = hold
         self.error: ConfigError | None = None
         self.woken = asyncio.Event()
@@ -325,14 +323,14 @@ class Seating:
         return team
 
     def seat_in(self, team: Team) -> int:
-        team.playing += 1
-        if team.playing > team.most_playing:
-            team.most_playing += 1
-            self.agents += 1
         if team.free_seats:
-            return team.free_seats.pop()
-        self.seats += 1
-        return self.seats - 1
+            seat = team.free_seats.pop()
+        else:
+            seat = self.seats
+            self.seats += 1
+        team.playing.add(seat)
+        team.most_playing = max(team.most_playing, len(team.playing))
+        return seat
 
 
 def _cannot_copy(error: Exception) -> ConfigError:
