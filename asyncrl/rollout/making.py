@@ -20,6 +20,7 @@ _EXTRAS = {
     "MinAtar/": ("minatar", ["minatar.gym"]),
 }
 """By the prefix of an id: the extra that it needs, and the modules that register it."""
+_NUMBERS = int, float, np.number, np.bool, np.ndarray
 
 
 def make_env(env_id: str | None, factory: str | None, kwargs: dict[str, Any]) -> Any:
@@ -65,9 +66,10 @@ def make_vector(
 
 
 class _Members(gymnasium.vector.SyncVectorEnv):
-    """Gymnasium stacks the members' arrays in an info, and broadcasts or fails if shapes differ.
+    """Gymnasium makes each column of an info from the first member's value, and casts the others'.
 
-    Those arrays are kept as objects here, such as the masks of each member's own candidates.
+    Here a column grows to hold what comes. An int's column becomes one of floats, and arrays of
+    different shapes, such as the masks of each member's own candidates, are kept as objects.
     """
 
     def _add_info(
@@ -77,8 +79,11 @@ class _Members(gymnasium.vector.SyncVectorEnv):
             column = vector_infos.get(key)
             if not isinstance(column, np.ndarray) or column.dtype == object:
                 continue
-            if column.shape[1:] != getattr(value, "shape", ()):
+            row = np.asarray(value) if isinstance(value, _NUMBERS) else None
+            if row is None or row.shape != column.shape[1:]:
                 vector_infos[key] = np.fromiter(column, object, len(column))
+            elif row.dtype != column.dtype:
+                vector_infos[key] = column.astype(np.result_type(column, row))
         return super()._add_info(vector_infos, env_info, env_num)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
 from asyncrl.errors import ConfigError
@@ -22,14 +23,27 @@ def mask_in(observation: Any, info: Any) -> Any:
     return info.get(MASK) if isinstance(info, dict) else None
 
 
-def members_masks_in(observations: Any, info: Any, count: int) -> list[Any] | None:
-    """A vector environment's masks, as a list with a mask or None for each member."""
-    masks = mask_in(observations, info)
+def batched_mask_space(observation_space: Any, count: int) -> spaces.Space[Any] | None:
+    """The space of the masks in a vector's observations, if the members' space declares one."""
+    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:
+        return batch_space(observation_space[MASK], count)
+    return None
+
+
+def members_masks_in(
+    observations: Any, info: Any, count: int, space: spaces.Space[Any] | None
+) -> list[Any] | None:
+    """A vector environment's masks, as a list with a mask or None for each member.
+
+    `space` is the `batched_mask_space`. Only that tells a tuple of members from a tuple of parts.
+    """
+    masks = mask_in(observations, None)
+    if masks is not None:
+        return list(_by_member(masks, count) if space is None else iterate(space, masks))
+    masks = mask_in(None, info)
     if masks is None:
         return None
-    is_from_info = mask_in(observations, None) is None
-    given = info.get(f"_{MASK}", [True] * count) if is_from_info else [True] * count
-    pairs = zip(_by_member(masks, count), given, strict=True)
+    pairs = zip(_by_member(masks, count), info.get(f"_{MASK}", [True] * count), strict=True)
     return [mask if is_given else None for mask, is_given in pairs]
 
 

@@ -11,7 +11,7 @@ from asyncrl.rollout.checks import LARGEST_REWARD, one_each
 from asyncrl.rollout.environment import Environment, Outcome
 from asyncrl.rollout.failures import warn_once
 from asyncrl.rollout.hosting.hosts import Host
-from asyncrl.rollout.masks import members_masks_in
+from asyncrl.rollout.masks import batched_mask_space, members_masks_in
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 
@@ -46,12 +46,14 @@ class VectorEnvironment(Environment):
         self._resetting = np.zeros(0, int)
         """The members that the next step only resets."""
         super()._adopt(host)
+        space = self.declared("single_observation_space")
+        self._mask_space = batched_mask_space(space, len(self._returns))
 
     def _observation_space(self) -> tuple[Any, tuple[int, ...]]:
         return self.declared("single_observation_space"), self._returns.shape
 
     def mask_in(self, observation: Any, info: Any) -> Any:
-        return members_masks_in(observation, info, len(self._returns))
+        return members_masks_in(observation, info, len(self._returns), self._mask_space)
 
     def _begin(self, options: Any) -> None:
         everyone = np.ones(len(self._returns), bool)
