@@ -22,10 +22,10 @@ _MOST_EMPTY_EPISODES = 1000
 
 
 class CallbackEnv(gymnasium.Env[Any, Any]):
-    """`simulate(decide, rng)` plays one episode, and returns the last reward.
+    """`simulate(decide, rng)` plays one episode, and returns the last reward or `(reward, info)`.
 
     `action = decide(observation, reward=0.0, **info)` asks for a decision, and pays for the one
-    before it.
+    before it. With `truncated=True`, it cuts the episode short there.
     """
 
     _episode: "_Episode | None" = None
@@ -53,31 +53,33 @@ class CallbackEnv(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.close()
         for _ in range(_MOST_EMPTY_EPISODES):  # An episode without a decision teaches nothing.
+            self.close()
             episode = self._episode = _Episode(self._simulate)
             asked = episode.resume(episode.decide, self.np_random)
-            if not episode.stack.dead:
+            if not (episode.stack.dead or episode.is_cut):
                 self._observation, self._early_reward, info = asked
                 return self._observation, info
-        raise ConfigError(f"simulate never called decide in {_MOST_EMPTY_EPISODES:,} episodes")
+        raise ConfigError(
+            f"simulate never called decide in {_MOST_EMPTY_EPISODES:,} episodes; it must ask for a "
+            "decision before it returns, and in the thread that runs it"
+        )
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         episode = self._episode
-        if episode is None or episode.stack.dead:
+        if episode is None or episode.is_cut or episode.stack.dead:
             raise gymnasium.error.ResetNeeded("no episode is under way: call reset() first")
         result = episode.resume(action)
-        has_ended = episode.stack.dead
-        if has_ended:
+        terminated = episode.stack.dead
+        if terminated:
+            reward, info = _last_reward_and_info(result)
             self._observation = copy.deepcopy(self._observation)
-            reward = 0.0 if result is None else result
-            info: dict[str, Any] = {}
         else:
             self._observation, reward, info = result
         if self._early_reward:
             reward = reward + self._early_reward
             self._early_reward = None
-        return self._observation, reward, has_ended, False, info
+        return self._observation, reward, terminated, episode.is_cut, info
 
     def close(self) -> None:
         episode, self._episode = self._episode, None
@@ -90,6 +92,12 @@ class CallbackEnv(gymnasium.Env[Any, Any]):
             self.close()
 
 
+def _last_reward_and_info(result: Any) -> tuple[Any, dict[str, Any]]:
+    has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    reward, info = result if has_info else (result, {})
+    return 0.0 if reward is None else reward, info
+
+
 class _Episode:
     """One call of `simulate`."""
 
@@ -98,6 +106,7 @@ class _Episode:
         self._paused = self.stack
         """The stack that waits in `decide`. A simulator may have greenlets of its own."""
         self._caller = greenlet.getcurrent()
+        self.is_cut = False
         self._is_abandoned = False
 
     def resume(self, *values: Any) -> Any:
@@ -105,15 +114,21 @@ class _Episode:
         self._caller = self.stack.parent = greenlet.getcurrent()
         return self._paused.switch(*values)
 
-    def decide(self, observation: Any, reward: Any = 0.0, **info: Any) -> Any:
+    def decide(
+        self, observation: Any, reward: Any = 0.0, *, truncated: bool = False, **info: Any
+    ) -> Any:
         if self._is_abandoned:  # The simulator has caught the first one.
             raise greenlet.GreenletExit
+        self.is_cut = bool(truncated)
         self._paused = greenlet.getcurrent()
         return self._caller.switch(observation, reward, info)
 
     def unwind(self) -> None:
         """Raise `GreenletExit` in the simulator, so that its `finally` blocks run."""
         self._is_abandoned = True
-        if not self.stack.dead:
-            self.stack.parent = greenlet.getcurrent()
-            self.stack.throw()
+        if self.stack.dead:
+            return
+        for stack in self._paused, self.stack:
+            if not stack.dead:
+                stack.parent = greenlet.getcurrent()
+                stack.throw()

@@ -5,6 +5,7 @@ import threading
 import traceback
 from pathlib import Path
 
+import greenlet
 import gymnasium
 import numpy as np
 import pytest
@@ -39,6 +40,26 @@ def test_each_decision_pays_for_the_one_before():
     assert env.step(9) == (7, 9, True, False, {})
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step(0)
+
+
+def test_the_last_step_has_the_info_that_the_simulator_returns():
+    env = env_of(lambda decide, rng: (decide(0), {"is_success": True}))
+    env.reset()
+    assert env.step(3) == (0, 3, True, False, {"is_success": True})
+
+
+def test_a_simulator_cuts_its_episode_short():
+    def until_the_horizon(decide, rng):
+        action = decide(0, truncated=rng.random() < 0.5)  # Such an episode is skipped.
+        decide(action, 2.0, truncated=True, hours=4)
+        raise AssertionError("it went on")
+
+    env = env_of(until_the_horizon)
+    for seed in range(8):
+        assert env.reset(seed=seed) == (0, {})
+        assert env.step(6) == (6, 2.0, False, True, {"hours": 4})
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            env.step(0)
 
 
 def test_a_reward_before_the_first_decision_counts_in_the_return():
@@ -91,7 +112,11 @@ def stubborn(decide, note):
         plain(decide, note)
 
 
-@pytest.mark.parametrize("simulator", [plain, in_simpy, stubborn])
+def in_its_own_greenlet(decide, note):
+    greenlet.greenlet(plain).switch(decide, note)
+
+
+@pytest.mark.parametrize("simulator", [plain, in_simpy, stubborn, in_its_own_greenlet])
 @pytest.mark.parametrize("end", ["close", "reset", "drop"])
 def test_an_unfinished_episode_is_unwound(simulator, end):
     unwound = []
