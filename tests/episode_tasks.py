@@ -70,6 +70,17 @@ class OddOneOut(gymnasium.Env):
         return observation, {"action_mask": self._mask} if has_mask else {}
 
 
+class MaskObserved(OddOneOut):
+    """The mask is in the observation, with a flag for each point."""
+
+    flags = spaces.Sequence(spaces.Discrete(2), stack=True)
+    observation_space = spaces.Dict({**OddOneOut.observation_space, "action_mask": flags})
+
+    def _show(self):
+        observation, _ = super()._show()
+        return observation | {"action_mask": np.int64(self._mask[: len(observation["points"])])}, {}
+
+
 class PointScores(torch.nn.Module):
     """A user's network for candidates."""
 

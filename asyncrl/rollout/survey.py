@@ -63,15 +63,15 @@ class Seat:
     def _check(self) -> ObservationCheck:
         return ObservationCheck(self.observation_space)
 
-    def difference_from(self, others: "Seat") -> str | None:
+    def difference_from(self, others: "Seat", called: str = "the others") -> str | None:
         """Why one network cannot play both seats, or None. Observations' bounds may differ."""
         if _form_of(self.observation_space) != _form_of(others.observation_space):
-            return f"observes {self.observation_space}, and the others {others.observation_space}"
+            return f"observes {self.observation_space}, and {called} {others.observation_space}"
         if (
             self.action_space is not others.action_space
             and self.action_space != others.action_space
         ):
-            return f"acts in {self.action_space}, and the others in {others.action_space}"
+            return f"acts in {self.action_space}, and {called} in {others.action_space}"
         return None
 
 

@@ -67,6 +67,16 @@ def test_candidates(tmp_path, agent, env, settings, inputs):
     assert mean_return(config.make_env(), BothWays(tmp_path, inputs)) > 0.9
 
 
+def test_a_mask_of_candidates_in_a_vectors_observations(tmp_path):
+    env = {"vector": 4, "kwargs": {"masked": True}}
+    train(tmp_path, "MaskObserved", 5000, env, candidates="points", learning_rate=5e-3)
+    policy = BothWays(tmp_path, padded_points)
+    assert policy.names == ["observation.left", "observation.points", "present", "mask"]
+    assert evaluation(tmp_path)["mean_return"] > 0.9
+    env = episode_tasks.MaskObserved(masked=True)
+    assert mean_return(env, policy, lambda env, info: env._mask) > 0.9
+
+
 def test_an_export_ignores_what_pads_the_candidates(tmp_path):
     train(tmp_path, "OddOneOut", 600, candidates="points")
     invoke("export", tmp_path, "--out", tmp_path / "policy.onnx")

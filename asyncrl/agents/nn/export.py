@@ -17,7 +17,7 @@ from asyncrl.agents.nn.encoders import Inputs
 from asyncrl.agents.nn.own_network import examples_of
 from asyncrl.agents.nn.policies import PolicyNetwork
 from asyncrl.agents.spaces.images import image_layout
-from asyncrl.agents.spaces.observations import FIXED, Observations, Path, name_of, parts_of, without
+from asyncrl.agents.spaces.observations import FIXED, Observations, Path, name_of, parts_of
 from asyncrl.agents.spaces.readers import Leaves
 
 RESETS = 5
@@ -55,7 +55,7 @@ class GreedyPolicy(nn.Module):
         self._fixed = seat.observation_space
         self._of_each: list[tuple[Path, Any]] = []
         if candidates:
-            self._fixed = without(self._fixed, [candidates.key])
+            self._fixed = candidates.others
             self._of_each = [((candidates.key, *path), part) for path, part in candidates.parts]
         self._parts = list(parts_of(self._fixed))
         for path, part in self._parts + self._of_each:

@@ -54,6 +54,8 @@ class Candidates:
         self._bound = int(actions.n)
         self.parts = list(parts_of(self.space.feature_space))
         """The leaves of one candidate's space, with their paths."""
+        self.others = without(space, [key, "action_mask"])
+        """What the built-in network sees besides. A mask would show it the candidates' order."""
 
     def values_of(self, sequence: Any, path: tuple[Any, ...]) -> Any:
         """One leaf of each candidate, as an array or a list."""
@@ -112,7 +114,7 @@ class CandidateObservations(Reader):
 
     def __init__(self, candidates: Candidates, space: spaces.Dict, channel_axis: str) -> None:
         self.space = space
-        others = without(space, [candidates.key])
+        others = candidates.others
         self.others = Observations(others, channel_axis) if others.spaces else None
         self._candidates = candidates
         self._parts = [

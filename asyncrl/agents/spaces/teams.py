@@ -76,8 +76,8 @@ def check_evaluations(config: asyncrl.Config, teams: Mapping[str, Team]) -> None
             if agent is None and policies:
                 raise asyncrl.ConfigError("it has a single agent, and settings.policies has keys")
             in_training = teams[key_of(agent, policies)].seat
-            if difference := as_seen(seat).difference_from(as_seen(in_training)):
-                raise asyncrl.ConfigError(f"its agent {difference}, which are those of training")
+            if difference := as_seen(seat).difference_from(as_seen(in_training), "training's"):
+                raise asyncrl.ConfigError(f"its agent {difference}")
     except asyncrl.ConfigError as error:
         raise asyncrl.ConfigError(
             f"cannot play the environment of eval.env_kwargs: {error}"
