@@ -81,6 +81,18 @@ class MaskObserved(OddOneOut):
         return observation | {"action_mask": np.int64(self._mask[: len(observation["points"])])}, {}
 
 
+def horizon(left_over):
+    """The first point pays 1, and the episode is cut. The other pays 2, and nothing follows."""
+
+    def simulate(decide, rng):
+        points = np.float32([[0, 0], [1, 1]])
+        if decide({"points": points}):
+            return 2
+        return decide({"points": points[:left_over]}, 1, truncated=True)
+
+    return asyncrl.CallbackEnv(simulate, spaces.Dict(points=POINTS), spaces.Discrete(2))
+
+
 class PointScores(torch.nn.Module):
     """A user's network for candidates."""
 

@@ -22,10 +22,10 @@ _MOST_EMPTY_EPISODES = 1000
 
 
 class CallbackEnv(gymnasium.Env[Any, Any]):
-    """`simulate(decide, rng)` plays one episode, and returns the last reward or `(reward, info)`.
+    """`simulate(decide, rng)` plays one episode, and returns the last reward.
 
     `action = decide(observation, reward=0.0, **info)` asks for a decision, and pays for the one
-    before it. With `truncated=True`, it cuts the episode short there.
+    before it. With `terminated=True` or `truncated=True`, it ends the episode there.
     """
 
     _episode: "_Episode | None" = None
@@ -57,29 +57,27 @@ class CallbackEnv(gymnasium.Env[Any, Any]):
             self.close()
             episode = self._episode = _Episode(self._simulate)
             asked = episode.resume(episode.decide, self.np_random)
-            if not (episode.stack.dead or episode.is_cut):
-                self._observation, self._early_reward, info = asked
+            if not episode.has_ended():
+                self._observation, self._early_reward, _, _, info = asked
                 return self._observation, info
         raise ConfigError(
-            f"simulate never called decide in {_MOST_EMPTY_EPISODES:,} episodes; it must ask for a "
-            "decision before it returns, and in the thread that runs it"
+            f"simulate never called decide for an action in {_MOST_EMPTY_EPISODES:,} episodes; it "
+            "must do so before the episode ends, and in the thread that runs it"
         )
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         episode = self._episode
-        if episode is None or episode.is_cut or episode.stack.dead:
+        if episode is None or episode.has_ended():
             raise gymnasium.error.ResetNeeded("no episode is under way: call reset() first")
         result = episode.resume(action)
-        terminated = episode.stack.dead
-        if terminated:
-            reward, info = _last_reward_and_info(result)
-            self._observation = copy.deepcopy(self._observation)
-        else:
-            self._observation, reward, info = result
+        if episode.stack.dead:
+            last_reward = 0.0 if result is None else result
+            result = copy.deepcopy(self._observation), last_reward, True, False, {}
+        self._observation, reward, terminated, truncated, info = result
         if self._early_reward:
             reward = reward + self._early_reward
             self._early_reward = None
-        return self._observation, reward, terminated, episode.is_cut, info
+        return self._observation, reward, terminated, truncated, info
 
     def close(self) -> None:
         episode, self._episode = self._episode, None
@@ -92,12 +90,6 @@ class CallbackEnv(gymnasium.Env[Any, Any]):
             self.close()
 
 
-def _last_reward_and_info(result: Any) -> tuple[Any, dict[str, Any]]:
-    has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-    reward, info = result if has_info else (result, {})
-    return 0.0 if reward is None else reward, info
-
-
 class _Episode:
     """One call of `simulate`."""
 
@@ -106,8 +98,11 @@ class _Episode:
         self._paused = self.stack
         """The stack that waits in `decide`. A simulator may have greenlets of its own."""
         self._caller = greenlet.getcurrent()
-        self.is_cut = False
+        self._has_given_its_end = False
         self._is_abandoned = False
+
+    def has_ended(self) -> bool:
+        return self._has_given_its_end or self.stack.dead
 
     def resume(self, *values: Any) -> Any:
         """Run until the next decision, or the end. The simulator's errors come out here."""
@@ -115,13 +110,19 @@ class _Episode:
         return self._paused.switch(*values)
 
     def decide(
-        self, observation: Any, reward: Any = 0.0, *, truncated: bool = False, **info: Any
+        self,
+        observation: Any,
+        reward: Any = 0.0,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        **info: Any,
     ) -> Any:
         if self._is_abandoned:  # The simulator has caught the first one.
             raise greenlet.GreenletExit
-        self.is_cut = bool(truncated)
+        self._has_given_its_end = bool(terminated or truncated)
         self._paused = greenlet.getcurrent()
-        return self._caller.switch(observation, reward, info)
+        return self._caller.switch(observation, reward, bool(terminated), bool(truncated), info)
 
     def unwind(self) -> None:
         """Raise `GreenletExit` in the simulator, so that its `finally` blocks run."""

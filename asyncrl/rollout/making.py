@@ -5,11 +5,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncrl.config.arguments import fresh
 from asyncrl.config.objects import import_module, load_object
 from asyncrl.config.tables import plain_value
 from asyncrl.errors import ConfigError
+from asyncrl.rollout.masks import by_member
 from asyncrl.rollout.normalisers import refuse_normalised_observations
 from asyncrl.rollout.registered import is_called, register_carried
 
@@ -68,23 +70,33 @@ def make_vector(
 class _Members(gymnasium.vector.SyncVectorEnv):
     """Gymnasium makes each column of an info from the first member's value, and casts the others'.
 
-    Here a column grows to hold what comes. An int's column becomes one of floats, and arrays of
+    Here a column grows to hold what comes. An int's column becomes one of floats, and values of
     different shapes, such as the masks of each member's own candidates, are kept as objects.
     """
 
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
     ) -> dict[str, Any]:
+        others = {}
         for key, value in env_info.items():
             column = vector_infos.get(key)
-            if not isinstance(column, np.ndarray) or column.dtype == object:
+            if column is None or (isinstance(column, dict) and isinstance(value, dict)):
+                others[key] = value
                 continue
-            row = np.asarray(value) if isinstance(value, _NUMBERS) else None
-            if row is None or row.shape != column.shape[1:]:
-                vector_infos[key] = np.fromiter(column, object, len(column))
-            elif row.dtype != column.dtype:
-                vector_infos[key] = column.astype(np.result_type(column, row))
-        return super()._add_info(vector_infos, env_info, env_num)
+            if isinstance(column, dict):
+                column = np.fromiter(by_member(column, self.num_envs), object)
+            column = vector_infos[key] = _able_to_hold(value, column)
+            column[env_num] = value
+            vector_infos[f"_{key}"][env_num] = True
+        return super()._add_info(vector_infos, others, env_num)
+
+
+def _able_to_hold(value: Any, column: NDArray[Any]) -> NDArray[Any]:
+    row = np.asarray(value) if isinstance(value, _NUMBERS) else None
+    if row is None or row.shape != column.shape[1:]:
+        is_of_objects = column.dtype == object and column.ndim == 1
+        return column if is_of_objects else np.fromiter(column, object)
+    return column if row.dtype == column.dtype else column.astype(np.result_type(column, row))
 
 
 def check(env_id: str | None, factory: str | None) -> None:

@@ -39,27 +39,27 @@ def members_masks_in(
     """
     masks = mask_in(observations, None)
     if masks is not None:
-        return list(_by_member(masks, count) if space is None else iterate(space, masks))
+        return list(by_member(masks, count) if space is None else iterate(space, masks))
     masks = mask_in(None, info)
     if masks is None:
         return None
-    pairs = zip(_by_member(masks, count), info.get(f"_{MASK}", [True] * count), strict=True)
+    pairs = zip(by_member(masks, count), info.get(f"_{MASK}", [True] * count), strict=True)
     return [mask if is_given else None for mask, is_given in pairs]
 
 
-def _by_member(masks: Any, count: int) -> Any:
-    """A tuple or a dict has one batch for each part of the action."""
+def by_member(masks: Any, count: int) -> Any:
+    """Take a vector's batch apart. A tuple or a dict has one batch for each of its parts."""
     if masks is None:
         return [None] * count
     if isinstance(masks, tuple):
-        return list(zip(*(_by_member(part, count) for part in masks), strict=True))
+        return list(zip(*(by_member(part, count) for part in masks), strict=True))
     if not isinstance(masks, Mapping):
         return masks
     members: list[dict[Any, Any]] = [{} for _ in range(count)]
     for key in masks.keys() - {f"_{key}" for key in masks}:  # Those say which members gave it.
         given = masks.get(f"_{key}", [True] * count)
         for member, mask, is_given in zip(
-            members, _by_member(masks[key], count), given, strict=True
+            members, by_member(masks[key], count), given, strict=True
         ):
             member[key] = mask if is_given else None
     return members

@@ -77,6 +77,17 @@ def test_a_mask_of_candidates_in_a_vectors_observations(tmp_path):
     assert mean_return(env, policy, lambda env, info: env._mask) > 0.9
 
 
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+def test_a_truncated_episode_needs_candidates_to_be_valued_by(tmp_path, agent):
+    with pytest.raises(asyncrl.ConfigError, match="truncated at an observation without cand"):
+        train(tmp_path, "horizon", 600, {"kwargs": {"left_over": 0}}, agent, candidates="points")
+
+
+def test_a_simulators_horizon_is_not_its_end(tmp_path):
+    train(tmp_path, "horizon", 3000, {"kwargs": {"left_over": 2}}, candidates="points")
+    assert asyncrl.load_policy(tmp_path)({"points": np.float32([[0, 0], [1, 1]])}) == 0
+
+
 def test_an_export_ignores_what_pads_the_candidates(tmp_path):
     train(tmp_path, "OddOneOut", 600, candidates="points")
     invoke("export", tmp_path, "--out", tmp_path / "policy.onnx")

@@ -42,22 +42,17 @@ def test_each_decision_pays_for_the_one_before():
         env.step(0)
 
 
-def test_the_last_step_has_the_info_that_the_simulator_returns():
-    env = env_of(lambda decide, rng: (decide(0), {"is_success": True}))
-    env.reset()
-    assert env.step(3) == (0, 3, True, False, {"is_success": True})
-
-
-def test_a_simulator_cuts_its_episode_short():
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_a_simulator_ends_its_episode_with_an_observation_and_an_info(flag):
     def until_the_horizon(decide, rng):
-        action = decide(0, truncated=rng.random() < 0.5)  # Such an episode is skipped.
-        decide(action, 2.0, truncated=True, hours=4)
+        action = decide(0, **{flag: rng.random() < 0.5})  # Such an episode is skipped.
+        decide(action, 2.0, hours=4, **{flag: True})
         raise AssertionError("it went on")
 
     env = env_of(until_the_horizon)
     for seed in range(8):
         assert env.reset(seed=seed) == (0, {})
-        assert env.step(6) == (6, 2.0, False, True, {"hours": 4})
+        assert env.step(6) == (6, 2.0, flag == "terminated", flag == "truncated", {"hours": 4})
         with pytest.raises(gymnasium.error.ResetNeeded):
             env.step(0)
 

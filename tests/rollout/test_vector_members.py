@@ -14,19 +14,19 @@ MASKS = [[1, 1, 0], [1, 0, 0], [0, 1, 1]]
 
 
 class Constant(gymnasium.Env):
-    action_space = spaces.Discrete(3)
+    action_space = spaces.Dict(tool=spaces.Discrete(3))
 
-    def __init__(self, mask_space, mask, value):
-        self.observation_space = spaces.Dict(action_mask=mask_space)
-        self._given = {"action_mask": mask}, {"value": value}
+    def __init__(self, space, observation, info):
+        self.observation_space = space
+        self._given = observation, info
 
     def reset(self, seed=None, options=None):
         return self._given
 
 
-async def first_turn(mask_space, masks, values):
-    members = itertools.cycle(zip(masks, values, strict=True))
-    env = {"factory": lambda: Constant(mask_space, *next(members)), "vector": 3}
+async def first_turn(infos, space=FLAG, observations=(0, 0, 0)):
+    members = itertools.cycle(zip(observations, infos, strict=True))
+    env = {"factory": lambda: Constant(space, *next(members)), "vector": 3}
     actor = asyncrl.Actor(0, asyncrl.load_config({"env": env}))
     async with asyncrl.Seats([actor], info=["value"]) as seats:
         ready = await anext(seats)
@@ -45,7 +45,7 @@ async def first_turn(mask_space, masks, values):
     ],
 )
 async def test_no_members_number_is_cast_to_the_type_of_anothers(values):
-    ready = await first_turn(spaces.MultiBinary(3), np.int8(MASKS), values)
+    ready = await first_turn([{"value": value} for value in values])
     assert ready.info["value"].tolist() == [np.asarray(value).item() for value in values]
 
 
@@ -59,5 +59,13 @@ async def test_no_members_number_is_cast_to_the_type_of_anothers(values):
     ],
 )
 async def test_each_member_keeps_the_mask_in_its_observation(space, form):
-    ready = await first_turn(space, map(form, MASKS), [0] * 3)
+    observations = [{"action_mask": form(mask)} for mask in MASKS]
+    ready = await first_turn([{}] * 3, spaces.Dict(action_mask=space), observations)
     assert ready.masks.tolist() == MASKS
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+async def test_one_key_is_a_dict_for_one_member_and_something_else_for_others(order):
+    forms = [{"tool": np.int8(MASKS[0])}, None, np.int8(MASKS[2])]
+    ready = await first_turn([{"action_mask": forms[index]} for index in order])
+    assert ready.masks.tolist() == [[MASKS[0], [1, 1, 1], MASKS[2]][index] for index in order]

@@ -56,6 +56,7 @@ async def play_together(
             seats.act(chosen[0] + spaces.action_space.start)
             if recorder.steps >= settings.unroll * seats.agents:
                 steps = recorder.take(longest=settings.unroll)
+                view.check_ends(steps)
                 if steps.masks is not None or view.has_met_a_mask:
                     await mask_record.note(ready.team)
                 last_values = await _last_values(play, steps)

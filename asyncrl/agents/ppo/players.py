@@ -127,6 +127,7 @@ class RecordingPlayer(Player):
 
     def take_unroll(self) -> Unroll:
         steps = self.recorder.take(longest=self.settings.unroll)
+        self._view.check_ends(steps)
         drawn: Drawn = steps.notes
         terminated = steps.terminated
         if drawn.lives is not None:

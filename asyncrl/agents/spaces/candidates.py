@@ -162,3 +162,12 @@ def check_choices(column: NDArray[np.object_]) -> None:
             "there is no legal candidate, and the episode has not ended; go on to the next "
             "decision that has one, or add a candidate that waits"
         )
+
+
+def check_valued(column: NDArray[np.object_]) -> None:
+    """No decision is without candidates, so a network never learns the value of having none."""
+    if not all(column):
+        raise asyncrl.ConfigError(
+            "an episode was truncated at an observation without candidates, whose value cannot be "
+            "learned; truncate it at the next decision, or terminate it if nothing could follow"
+        )

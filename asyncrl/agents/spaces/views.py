@@ -13,7 +13,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 import asyncrl
-from asyncrl.agents.spaces.candidates import CandidateObservations, Candidates, check_choices
+from asyncrl.agents.spaces.candidates import (
+    CandidateObservations,
+    Candidates,
+    check_choices,
+    check_valued,
+)
 from asyncrl.agents.spaces.observations import (
     ColumnAt,
     Features,
@@ -168,11 +173,19 @@ class View(Reader):
 
     def for_call(self, features: Features) -> Features:
         """The columns from which the model chooses actions."""
-        if self._critic:
-            features = features[: -self._critic.columns]
+        features = self._without_the_critics(features)
         if self._candidates:
             check_choices(features[-1])
         return features
+
+    def check_ends(self, steps: asyncrl.Steps) -> None:
+        """Check the observations that a learner will bootstrap from."""
+        if self._candidates:
+            flags = self._without_the_critics(steps.last_observations)[-1]
+            check_valued(flags[~steps.terminated[steps.lengths.cumsum() - 1]])
+
+    def _without_the_critics(self, features: Features) -> Features:
+        return features[: -self._critic.columns] if self._critic else features
 
 
 def reader_for(space: Any, conventions: Conventions, candidates: Candidates | None) -> Reader:
