@@ -72,6 +72,16 @@ async def measure(pipe, make, size):
     )
 
 
+def ragged_windows(widths):
+    """Microseconds for a sample of windows, whose steps hold bytes as dqn's candidates do."""
+    replay = asyncrl.Replay(100 * BATCH)
+    for episode in range(100):
+        texts = np.array([bytes(step) for step in range(BATCH)], object)
+        observations = np.ones((BATCH, widths[episode % len(widths)]), np.float32)
+        replay.add_episode(ROWS | {"candidates": texts, "obs": observations})
+    return microseconds(lambda: replay.sample(BATCH, window=(0, 3)), repeats=20)
+
+
 def main():
     args = arguments(__doc__, size=1_000_000)
     sides = {
@@ -85,6 +95,13 @@ def main():
         ratio = statistics.median(other) / statistics.median(mine)
         rows.append((name, spread(mine, form), spread(other, form), f"{ratio:.2f}"))
     print_table(["", *sides, "cpprb ÷ asyncrl"], rows)
+
+    sides = {
+        "All of one shape, and stacked at once": lambda: ragged_windows([8]) / 1000,
+        "Of two shapes, and stacked one by one": lambda: ragged_windows([8, 9]) / 1000,
+    }
+    rows = [(name, spread(times)) for name, times in alternate(sides, args.rounds).items()]
+    print_table(["256 windows of 4 ragged steps", "ms a sample"], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Items that may differ, one by one: packing them, stacking them, and what they take in memory."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from asyncrl.errors import RequestError
 from asyncrl.nests.codec import pack
 from asyncrl.nests.layouts import with_any_numbers
 from asyncrl.nests.nest import Array, Nest, map_leaves
-from asyncrl.nests.rows import UnlikeRows, capture, cut, stack, unstack
+from asyncrl.nests.rows import UnlikeRows, assemble, capture, cut, stack, unstack
 from asyncrl.replay.columns import BLOCK_BYTES, blank, exactly_as, in_order_of, row_bytes
 
 _ROWS_AT_ONCE = 256
@@ -33,7 +35,23 @@ def stack_alike(rows: Sequence[Nest]) -> Nest:
         return list(rows)
 
 
-def stack_window(steps: Sequence[Nest], present: Array) -> Nest:
+def stack_windows(steps: list[Nest], present: Array) -> Nest:
+    """Stack the steps as `present`, which is (windows, steps), or list the windows.
+
+    It takes the steps out of the list, so that their memory is freed as it goes.
+    """
+    with contextlib.suppress(UnlikeRows, RequestError):
+        stacked = _stack_in_any_order(steps)
+        blank(stacked, ~present.ravel())
+        return map_leaves(lambda leaf: leaf.reshape(*present.shape, *leaf.shape[1:]), stacked)
+    windows = []
+    for own in present[::-1]:
+        windows.append(_stack_window(steps[-len(own) :], own))
+        del steps[-len(own) :]
+    return stack_alike(windows[::-1])
+
+
+def _stack_window(steps: Sequence[Nest], present: Array) -> Nest:
     """Stack the steps of one episode, with zeros for those that are not present."""
     try:
         stacked = _stack_in_any_order(steps)
@@ -63,18 +81,22 @@ def _stack_in_any_order(rows: Sequence[Nest]) -> Nest:
     """It stops at the first row that is unlike the others, as most rows of a ragged replay are."""
     layout = capture(rows[0], [], lend=0)
     alike = []
+    captured: list[list[Any]] = []
     has_other_numbers = False
     for row in rows:
-        if capture(row, [], lend=0) != layout:
+        cells: list[Any] = []
+        if capture(row, cells, lend=0) != layout:
             row = in_order_of(layout, row)
-            if (own := capture(row, [], lend=0)) != layout:
+            cells = []
+            if (own := capture(row, cells, lend=0)) != layout:
                 if with_any_numbers(own) != with_any_numbers(layout):
                     raise UnlikeRows
                 has_other_numbers = True
         alike.append(row)
-    return (
-        map_leaves(_joined, *(stack([row]) for row in alike)) if has_other_numbers else stack(alike)
-    )
+        captured.append(cells)
+    if has_other_numbers:
+        return map_leaves(_joined, *(stack([row]) for row in alike))
+    return assemble(layout, captured)
 
 
 def _joined(*parts: Array) -> Array:

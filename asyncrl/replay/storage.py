@@ -19,7 +19,7 @@ from asyncrl.nests.layouts import leaves_of
 from asyncrl.nests.nest import Array, Nest, leaves, map_leaves
 from asyncrl.nests.rows import assemble, capture
 from asyncrl.replay.columns import BLOCK_BYTES, Columns, release, row_bytes
-from asyncrl.replay.ragged import decoded_bytes, pack_rows, stack_alike, stack_window
+from asyncrl.replay.ragged import decoded_bytes, pack_rows, stack_alike, stack_windows
 
 _MOST_GROWTH = 80  # the memory of a decoded item, for each of its packed bytes: an empty dict's
 _COPIES = 2  # of a ragged sample: decoded, and then stacked or encoded
@@ -136,13 +136,7 @@ class Storage:
                 raise _TooLarge(size)
             return self._columns.take(positions, mask)
         rows = self._rows(positions.ravel().tolist())
-        if mask is None:
-            return stack_alike(rows)
-        windows = []
-        for present in mask[::-1]:  # From the end, so that each window's steps can be dropped.
-            windows.append(stack_window(rows[-len(present) :], present))
-            del rows[-len(present) :]
-        return stack_alike(windows[::-1])
+        return stack_alike(rows) if mask is None else stack_windows(rows, mask)
 
     def batches(self) -> list[Nest]:
         """Views of the items in the columns."""

@@ -134,3 +134,16 @@ def test_a_sample_that_finds_no_memory_loses_no_priority(monkeypatch):
         with pytest.raises(MemoryError):
             replay.sample(3)
     assert replay.sample(3).items.tolist() == [4321] * 3
+
+
+@pytest.mark.parametrize("widths", [(2, 2), (2, 3)])
+def test_windows_of_ragged_steps_are_blank_past_their_episode(widths):
+    replay = asyncrl.Replay(8, alpha=0)
+    for width, names in zip(widths, ([b"a", b"bb"], [b"ccc", b"d\0"]), strict=True):
+        replay.add_episode({"name": names, "seen": np.full((2, width), 7)})
+    items = replay.sample(4, window=(0, 1)).items
+    if widths[0] == widths[1]:
+        items = [{key: column[row] for key, column in items.items()} for row in range(4)]
+    names = [[b"a", b"bb"], [b"bb", ""], [b"ccc", b"d\0"], [b"d\0", ""]]
+    assert [window["name"].tolist() for window in items] == names
+    assert [window["seen"][:, 0].tolist() for window in items] == [[7, 7], [7, 0]] * 2
