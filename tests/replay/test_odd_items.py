@@ -138,7 +138,7 @@ def test_a_sample_that_finds_no_memory_loses_no_priority(monkeypatch):
 
 @pytest.mark.parametrize("widths", [(2, 2), (2, 3)])
 def test_windows_of_ragged_steps_are_blank_past_their_episode(widths):
-    replay = asyncrl.Replay(8, alpha=0)
+    replay = Replay(8, alpha=0)
     for width, names in zip(widths, ([b"a", b"bb"], [b"ccc", b"d\0"]), strict=True):
         replay.add_episode({"name": names, "seen": np.full((2, width), 7)})
     items = replay.sample(4, window=(0, 1)).items
