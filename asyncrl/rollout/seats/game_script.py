@@ -63,14 +63,13 @@ class GameScript:
                     self._held.add(agent, last, game_goes_on=bool(acting))
             if not acting:
                 break
-            self._held.release_due()
+            self._held.begin_step()
             actions = dict.fromkeys(acting)
             for _ in acting:
                 agent, actions[agent] = yield ACTIONS
             outcomes = env.finish_step((yield env.start_step(actions)))
             if self._state_space is not None:
                 state = yield from self._state()
-            self._held.time += 1
         self._held.release_all()
         if self._seating.team_of or self._name_of is not self._usual_team:
             means = self._multi_agent.mean_returns()
@@ -108,8 +107,7 @@ class GameScript:
         """Add the agent's rows. If this is its last step, that is returned and not added."""
         team = self._team_of(agent)
         has_ended = terminated or truncated
-        if agent in self._held.left_at:
-            self._held.pay(agent, reward, comes_back=not has_ended)
+        self._held.pay(agent, reward, comes_back=not has_ended)
         is_first = agent not in self._seats
         if has_ended:
             if is_first or self._seats[agent] not in team.playing:  # It has left before.

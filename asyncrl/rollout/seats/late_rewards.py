@@ -61,24 +61,26 @@ class HeldSteps:
         self._give_out = give_out
         self._steps: dict[Any, LastStep] = {}
         """Oldest first."""
-        self.time = 0
+        self._time = 0
         """The game's steps in this episode."""
-        self.left_at: Leavers[int] = Leavers()
+        self._left_at: Leavers[int] = Leavers()
 
     def begin_episode(self) -> None:
-        self.time = 0
-        self.left_at.clear()
+        self._time = 0
+        self._left_at.clear()
 
     def add(self, agent: Any, last: LastStep, game_goes_on: bool) -> None:
-        self.left_at.add(agent, self.time)
+        self._left_at.add(agent, self._time)
         if game_goes_on and self._hold.steps:
             self._steps[agent] = copy.deepcopy(last)  # The game may reuse its arrays.
         else:
             self._give_out(agent, last)
 
     def pay(self, agent: Any, reward: float, comes_back: bool) -> None:
-        """Add a reward to the last step of an agent that has left. Coming back ends the wait."""
-        delay = self.time - self.left_at[agent]
+        """If the agent has left, add the reward to its last step. Coming back ends the wait."""
+        if agent not in self._left_at:
+            return
+        delay = self._time - self._left_at[agent]
         if agent in self._steps:
             self._steps[agent].reward += reward
             # A game may pay an agent as it comes back. Later, that may be only a name used again.
@@ -89,11 +91,13 @@ class HeldSteps:
         elif reward:
             raise _too_late(agent, delay)
         if comes_back:
-            del self.left_at[agent]
+            del self._left_at[agent]
 
-    def release_due(self) -> None:
+    def begin_step(self) -> None:
+        """Give out the last steps that have waited long enough, and count the game's next step."""
         if self._steps:
             self._release_older_than(self._hold.steps)
+        self._time += 1
 
     def make_room(self) -> None:
         """Call it as an agent joins.
@@ -109,7 +113,7 @@ class HeldSteps:
     def _release_older_than(self, steps: float, keeping: int = 0) -> None:
         while len(self._steps) > keeping:
             oldest = next(iter(self._steps))
-            if self.time - self.left_at.get(oldest, -math.inf) < steps:
+            if self._time - self._left_at.get(oldest, -math.inf) < steps:
                 return
             self._release(oldest)
 
