@@ -81,16 +81,19 @@ class MaskObserved(OddOneOut):
         return observation | {"action_mask": np.int64(self._mask[: len(observation["points"])])}, {}
 
 
-def horizon(left_over):
-    """The first point pays 1, and the episode is cut. The other pays 2, and nothing follows."""
+HORIZON_POINTS = np.float32([[0, 0], [1, 1], [0, 1]])
+
+
+def horizon(left_over=3, last_mask=None):
+    """The first point pays 1, and the episode is cut. The others pay 2 and -10, and end it."""
 
     def simulate(decide, rng):
-        points = np.float32([[0, 0], [1, 1]])
-        if decide({"points": points}):
-            return 2
-        return decide({"points": points[:left_over]}, 1, truncated=True)
+        if chosen := decide({"points": HORIZON_POINTS}):
+            return 2 if chosen == 1 else -10
+        last = {"points": HORIZON_POINTS[:left_over]}
+        return decide(last, 1, truncated=True, action_mask=last_mask)
 
-    return asyncrl.CallbackEnv(simulate, spaces.Dict(points=POINTS), spaces.Discrete(2))
+    return asyncrl.CallbackEnv(simulate, spaces.Dict(points=POINTS), spaces.Discrete(3))
 
 
 class PointScores(torch.nn.Module):

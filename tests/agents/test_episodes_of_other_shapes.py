@@ -83,9 +83,10 @@ def test_a_truncated_episode_needs_candidates_to_be_valued_by(tmp_path, agent):
         train(tmp_path, "horizon", 600, {"kwargs": {"left_over": 0}}, agent, candidates="points")
 
 
-def test_a_simulators_horizon_is_not_its_end(tmp_path):
-    train(tmp_path, "horizon", 3000, {"kwargs": {"left_over": 2}}, candidates="points")
-    assert asyncrl.load_policy(tmp_path)({"points": np.float32([[0, 0], [1, 1]])}) == 0
+@pytest.mark.parametrize(("agent", "kwargs"), [("ppo", {}), ("dqn", {"last_mask": [0, 0, 0]})])
+def test_a_simulators_horizon_is_not_its_end(tmp_path, agent, kwargs):
+    train(tmp_path, "horizon", 3000, {"kwargs": kwargs}, agent, candidates="points")
+    assert asyncrl.load_policy(tmp_path)({"points": episode_tasks.HORIZON_POINTS}) == 0
 
 
 def test_an_export_ignores_what_pads_the_candidates(tmp_path):

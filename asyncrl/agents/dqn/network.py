@@ -48,7 +48,7 @@ class Network(PolicyNetwork):
         advantages = self.scorer(features, choices) * choices.legal
         counts = choices.legal.sum(1, keepdim=True)
         values = value + advantages - advantages.sum(1, keepdim=True) / counts.clamp(min=1)
-        # A final observation may have no legal candidate, and then has the state's value.
+        # An episode may terminate without candidates, and its unused value must be finite.
         return values.where(choices.legal | (counts == 0), -torch.inf)
 
     def play(self, *inputs: Any, draws: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:

@@ -147,12 +147,15 @@ class CandidateObservations(Reader):
 
 
 def padded_flags(column: NDArray[np.object_]) -> tuple[Flags, Flags]:
-    """Which places hold a candidate, and which a legal one. Both are (rows, longest)."""
+    """Which places hold a candidate, and which a legal one. Both are (rows, longest).
+
+    A final observation's mask may allow none. It then counts as allowing all, as in `Masks.stack`.
+    """
     counts = np.fromiter(map(len, column), np.intp, len(column))
     present = np.arange(max(1, counts.max())) < counts[:, None]
     legal = np.zeros_like(present)
     legal[present] = np.frombuffer(b"".join(column), bool)
-    return present, legal
+    return present, np.where(legal.any(1, keepdims=True), legal, present)
 
 
 def check_choices(column: NDArray[np.object_]) -> None:
@@ -169,5 +172,6 @@ def check_valued(column: NDArray[np.object_]) -> None:
     if not all(column):
         raise asyncrl.ConfigError(
             "an episode was truncated at an observation without candidates, whose value cannot be "
-            "learned; truncate it at the next decision, or terminate it if nothing could follow"
+            "learned; truncate it at the next decision, or terminate it if nothing could follow; "
+            "in a game of turns, show a player who waits the candidates that it would have"
         )

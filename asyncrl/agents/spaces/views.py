@@ -181,8 +181,9 @@ class View(Reader):
     def check_ends(self, steps: asyncrl.Steps) -> None:
         """Check the observations that a learner will bootstrap from."""
         if self._candidates:
-            flags = self._without_the_critics(steps.last_observations)[-1]
-            check_valued(flags[~steps.terminated[steps.lengths.cumsum() - 1]])
+            *_, flags = self._without_the_critics(steps.last_observations)
+            last_steps = steps.lengths.cumsum() - 1
+            check_valued(flags[~steps.terminated[last_steps]])
 
     def _without_the_critics(self, features: Features) -> Features:
         return features[: -self._critic.columns] if self._critic else features
