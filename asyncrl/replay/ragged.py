@@ -38,7 +38,7 @@ def stack_alike(rows: Sequence[Nest]) -> Nest:
 def stack_windows(steps: list[Nest], present: Array) -> Nest:
     """Stack the steps as `present`, which is (windows, steps), or list the windows.
 
-    It takes the steps out of the list, so that their memory is freed as it goes.
+    To list them it empties `steps`, so that their memory is freed as it goes.
     """
     with contextlib.suppress(UnlikeRows, RequestError):
         stacked = _stack_in_any_order(steps)

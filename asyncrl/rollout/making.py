@@ -77,26 +77,29 @@ class _Members(gymnasium.vector.SyncVectorEnv):
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
     ) -> dict[str, Any]:
-        others = {}
+        for_gymnasium = {}
         for key, value in env_info.items():
             column = vector_infos.get(key)
             if column is None or (isinstance(column, dict) and isinstance(value, dict)):
-                others[key] = value
+                for_gymnasium[key] = value
                 continue
             if isinstance(column, dict):
                 column = np.fromiter(by_member(column, self.num_envs), object)
             column = vector_infos[key] = _able_to_hold(value, column)
             column[env_num] = value
             vector_infos[f"_{key}"][env_num] = True
-        return super()._add_info(vector_infos, others, env_num)
+        return super()._add_info(vector_infos, for_gymnasium, env_num)
 
 
 def _able_to_hold(value: Any, column: NDArray[Any]) -> NDArray[Any]:
     row = np.asarray(value) if isinstance(value, _NUMBERS) else None
-    if row is None or row.shape != column.shape[1:]:
-        is_of_objects = column.dtype == object and column.ndim == 1
-        return column if is_of_objects else np.fromiter(column, object)
-    return column if row.dtype == column.dtype else column.astype(np.result_type(column, row))
+    if row is not None and row.shape == column.shape[1:]:
+        if row.dtype == column.dtype:
+            return column
+        if row.dtype.kind in "biuf" and column.dtype.kind in "biuf":
+            return column.astype(np.result_type(column, row))
+    is_of_objects = column.dtype == object and column.ndim == 1
+    return column if is_of_objects else np.fromiter(column, object)
 
 
 def check(env_id: str | None, factory: str | None) -> None:

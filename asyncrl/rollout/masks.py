@@ -47,21 +47,21 @@ def members_masks_in(
     return [mask if is_given else None for mask, is_given in pairs]
 
 
-def by_member(masks: Any, count: int) -> Any:
+def by_member(batch: Any, count: int) -> Any:
     """Take a vector's batch apart. A tuple or a dict has one batch for each of its parts."""
-    if masks is None:
+    if batch is None:
         return [None] * count
-    if isinstance(masks, tuple):
-        return list(zip(*(by_member(part, count) for part in masks), strict=True))
-    if not isinstance(masks, Mapping):
-        return masks
+    if isinstance(batch, tuple):
+        return list(zip(*(by_member(part, count) for part in batch), strict=True))
+    if not isinstance(batch, Mapping):
+        return batch
     members: list[dict[Any, Any]] = [{} for _ in range(count)]
-    for key in masks.keys() - {f"_{key}" for key in masks}:  # Those say which members gave it.
-        given = masks.get(f"_{key}", [True] * count)
-        for member, mask, is_given in zip(
-            members, by_member(masks[key], count), given, strict=True
+    for key in batch.keys() - {f"_{key}" for key in batch}:  # Those say which members gave it.
+        given = batch.get(f"_{key}", [True] * count)
+        for member, value, is_given in zip(
+            members, by_member(batch[key], count), given, strict=True
         ):
-            member[key] = mask if is_given else None
+            member[key] = value if is_given else None
     return members
 
 

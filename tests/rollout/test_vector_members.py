@@ -24,10 +24,14 @@ class Constant(gymnasium.Env):
         return self._given
 
 
-async def first_turn(infos, space=FLAG, observations=(0, 0, 0)):
+def actor_of(infos, space=FLAG, observations=(0, 0, 0), vector=3):
     members = itertools.cycle(zip(observations, infos, strict=True))
-    env = {"factory": lambda: Constant(space, *next(members)), "vector": 3}
-    actor = asyncrl.Actor(0, asyncrl.load_config({"env": env}))
+    env = {"factory": lambda: Constant(space, *next(members)), "vector": vector}
+    return asyncrl.Actor(0, asyncrl.load_config({"env": env}))
+
+
+async def first_turn(*arguments, **options):
+    actor = actor_of(*arguments, **options)
     async with asyncrl.Seats([actor], info=["value"]) as seats:
         ready = await anext(seats)
     await actor.env.close()
@@ -47,6 +51,20 @@ async def first_turn(infos, space=FLAG, observations=(0, 0, 0)):
 async def test_no_members_number_is_cast_to_the_type_of_anothers(values):
     ready = await first_turn([{"value": value} for value in values])
     assert ready.info["value"].tolist() == [np.asarray(value).item() for value in values]
+
+
+@pytest.mark.parametrize("vector", [None, 1])
+async def test_none_is_a_missing_value(vector):
+    ready = await first_turn([{"value": None}], observations=[0], vector=vector)
+    assert np.isnan(ready.info["value"]).tolist() == [True]
+
+
+@pytest.mark.parametrize("values", list(itertools.permutations([[1, 2], ["a", "bb"], ["ccc", ""]])))
+async def test_no_members_numbers_become_text(values):
+    actor = actor_of([{"value": np.array(value)} for value in values])
+    _, info = await actor.env.reset()
+    await actor.env.close()
+    assert tuple(row.tolist() for row in info["value"]) == values
 
 
 @pytest.mark.parametrize(

@@ -281,7 +281,10 @@ class Team:
     def _read(self, info: Any) -> list[float]:
         given = info if isinstance(info, Mapping) else {}
         try:
-            return [one_reward(given.get(key, math.nan)) for key in self._keys]
+            return [
+                math.nan if (value := given.get(key)) is None else one_reward(value)
+                for key in self._keys
+            ]
         except ValueError:
             values = {key: given.get(key) for key in self._keys}
             raise ConfigError(
