@@ -5,13 +5,17 @@ import sys
 
 import lifecycle
 import pytest
+import torch
 from commands import sets, summary
 
 
 @pytest.mark.parametrize("case", lifecycle.CASES)
-def test_an_agent_lives_in_bfloat16_and_every_parameter_learns(tmp_path, device, case):
+def test_an_agent_lives_in_bfloat16_and_every_parameter_learns(tmp_path, device, case, monkeypatch):
     if case in ("tictactoe", "connect-four"):
         pytest.importorskip("pyspiel")
+    if case == "ppo-own-lstm" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # Under autocast, torch hands an nn.LSTM to oneDNN even where that has no bfloat16.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     on_card = device != "cpu"
     options = {"server.device": device, "learner.device": device, "server.graphs": on_card}
     options["server.precision"] = "bfloat16"
